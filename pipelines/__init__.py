@@ -1,0 +1,1 @@
+"""One short recipe a data set. Run them with python -m pipelines.NAME."""

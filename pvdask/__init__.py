@@ -1,0 +1,37 @@
+"""Predict a column from rows whose entries are mostly missing, costly to read, or noisy.
+
+The names in `__all__` are the public interface. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `pvdask --help` loads neither numba nor Dask.
+_HOMES = {
+    "AveragedSGDRegressor": "estimators.sgd",
+    "BudgetedRegressor": "estimators.budgeted",
+    "InputError": "core.errors",
+    "KarmaRidge": "estimators.karma",
+    "KarmaSVC": "estimators.karma",
+    "KarmaSVR": "estimators.karma",
+    "NoisyKernelRegressor": "estimators.noisy",
+    "PvdaskWarning": "core.errors",
+    "RunError": "core.errors",
+    "estimate_function_of_mean": "estimators.noisy",
+    "karma_kernel": "estimators.gram",
+    "load_model": "workflow.loading",
+    "open_store": "store.view",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pvdask' has no attribute {name!r}")
+    return getattr(import_module(f"pvdask.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, locations, blocks of rows, tasks, progress and saving."""

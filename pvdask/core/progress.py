@@ -1,0 +1,78 @@
+"""What a run tells about itself. Solvers announce; the terminal, dashboard and report listen."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Round:
+    """One round of an iterative solver. An `index` that falls back starts a new solve."""
+
+    solver: str
+    index: int
+    measure: str  # "duality gap" or "loss"
+    value: float
+    rows_per_second: float
+    goal: float | None = None  # the value at which the solver stops, if it has one
+    kept_share: float | None = None  # of the kernel's blocks, in workers' memory
+
+
+class Listener:
+    """Override what you care about. Stages may nest."""
+
+    def stage_started(self, name: str) -> None:
+        pass
+
+    def stage_ended(self, name: str, seconds: float) -> None:
+        pass
+
+    def advanced(self, label: str, done: float, total: float) -> None:
+        pass
+
+    def round_ended(self, result: Round) -> None:
+        pass
+
+    def noted(self, text: str) -> None:
+        pass
+
+
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+
+
+@contextmanager
+def listening(*listeners: Listener) -> Iterator[None]:
+    token = _listeners.set(_listeners.get() + listeners)
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    for listener in _listeners.get():
+        listener.stage_started(name)
+    try:
+        yield
+    finally:
+        for listener in reversed(_listeners.get()):
+            listener.stage_ended(name, time.perf_counter() - started)
+
+
+def advance(label: str, done: float, total: float) -> None:
+    for listener in _listeners.get():
+        listener.advanced(label, done, total)
+
+
+def end_round(result: Round) -> None:
+    for listener in _listeners.get():
+        listener.round_ended(result)
+
+
+def note(text: str) -> None:
+    for listener in _listeners.get():
+        listener.noted(text)

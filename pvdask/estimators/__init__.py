@@ -1,0 +1,1 @@
+"""The scikit-learn surface: parameters, validation, fitted state and saving."""

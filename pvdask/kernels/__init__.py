@@ -1,0 +1,1 @@
+"""numba loops on plain arrays."""

@@ -1,0 +1,1 @@
+"""Drivers that turn rounds of tasks into fitted coefficients."""

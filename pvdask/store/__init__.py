@@ -1,0 +1,1 @@
+"""The zarr format: layouts, ids, mask layers and integrity."""

@@ -1,0 +1,1 @@
+"""The one path from a source to predictions, a model and a report."""

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import need, worker_cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets, which are never copied into the project."""
+    folder = os.environ.get("PVDASK_TEST_DATA", "")
+    need(folder and Path(folder).is_dir(), "set PVDASK_TEST_DATA to the folder of real data sets")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with worker_cluster(2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(shared_cluster):
+    """An active client on two worker processes that tests share, so do not kill them."""
+    with shared_cluster.get_client() as client:
+        yield client

@@ -1,0 +1,29 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def need(condition, reason):
+    """Skip on a user's machine, but fail in CI, where everything must be present."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def worker_cluster(n_workers, memory_limit="2GB"):
+    from distributed import LocalCluster
+
+    return LocalCluster(
+        n_workers=n_workers,
+        threads_per_worker=1,
+        memory_limit=memory_limit,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+    )
+
+
+def run_module(module, *arguments, **options):
+    """Run `python -m module` as a user would."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
