@@ -1,0 +1,1 @@
+"""pvdask beside its peers. Run each as python -m benchmarks.NAME."""

@@ -1,0 +1,35 @@
+"""How a command ends: 0 when done, 2 for bad input or usage, 1 otherwise."""
+
+import signal
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import click
+
+from pvdask.core.errors import InputError, PvdaskWarning, RunError
+
+_format_other_warning = warnings.formatwarning
+
+
+def run_command(command: click.Command, name: str | None = None) -> None:
+    warnings.formatwarning = _format_warning
+    # As an interrupt, SIGTERM unwinds the stack, and so removes the cluster.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command.main(prog_name=name, help_option_names=["-h", "--help"])
+    except InputError as error:
+        _fail(error, 2)
+    except RunError as error:
+        _fail(error, 1)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    click.echo(f"Error: {error}", err=True)
+    sys.exit(status)
+
+
+def _format_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:
+    if issubclass(category, PvdaskWarning):
+        return f"Warning: {message}\n"
+    return _format_other_warning(message, category, *where, **more)

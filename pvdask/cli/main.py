@@ -1,0 +1,42 @@
+"""The `pvdask` command."""
+
+from importlib import import_module
+
+import click
+
+from pvdask import __version__
+from pvdask.cli.exits import run_command
+
+_HOMES = {
+    "fit": "fit",
+    "predict": "predict",
+    "ingest": "stores",
+    "inspect": "stores",
+    "verify": "stores",
+    "models": "models",
+    "simulate": "simulate",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_HOMES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(import_module(f"pvdask.cli.{_HOMES[cmd_name]}"), cmd_name) if cmd_name in _HOMES else None
+
+
+@click.group(cls=_Commands)
+@click.version_option(__version__, prog_name="pvdask")
+def commands() -> None:
+    """Predict a column from rows whose entries are mostly missing, costly to read, or noisy.
+
+    \b
+    Example:
+      pvdask fit patients.csv --target outcome --id patient --out runs/outcome
+      pvdask predict runs/outcome/model new-patients.csv --out predictions.csv
+    """
+
+
+def main() -> None:
+    run_command(commands)
