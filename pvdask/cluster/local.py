@@ -1,0 +1,84 @@
+"""Worker processes on this machine, reachable from this machine only."""
+
+import logging
+import signal
+import socket
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, Nanny
+from distributed.core import Status
+
+from pvdask.cluster.settings import ClusterSettings
+from pvdask.core.errors import InputError
+
+_LOOPBACK = "127.0.0.1"
+
+# A worker whose own task fills its memory would pause for ever. Unpaused, it finishes or is restarted.
+WORKER_CONFIG = {"distributed.worker.memory.pause": False}
+
+
+class _BriskNanny(Nanny):
+    """Tasks are pure and their writes atomic, so a closing cluster need not wait for any to finish."""
+
+    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        if self.status == Status.closing and self.process and self.process.is_alive():
+            await self.process.process.kill()
+            await self.process.stopped.wait()
+        else:
+            await super().kill(timeout, reason)
+
+
+@contextmanager
+def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
+    if settings.dashboard_address:
+        _check_free(settings.dashboard_address)
+    sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(WORKER_CONFIG))
+        with _ctrl_c_withheld(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Port \d+ is already in use")
+            cluster = LocalCluster(
+                n_workers=settings.workers or CPU_COUNT,
+                threads_per_worker=1,
+                worker_class=_BriskNanny,
+                host=_LOOPBACK,
+                dashboard_address=settings.dashboard_address or f"{_LOOPBACK}:8787",
+                silence_logs=logging.CRITICAL if quiet else False,
+                **sized,
+            )
+            stack.enter_context(cluster)
+        yield stack.enter_context(Client(cluster))
+
+
+def _check_free(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot serve the dashboard at {address}: {error.strerror}. "
+            "Give --dashboard-address a free port on this machine, or 0 for any."
+        ) from error
+
+
+@contextmanager
+def _ctrl_c_withheld() -> Iterator[None]:
+    """Threads started in here never see Ctrl-C, nor do the processes that they start.
+
+    A terminal sends it to the whole process group, and each worker would print a traceback.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it later would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
