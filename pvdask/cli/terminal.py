@@ -1,0 +1,220 @@
+"""What a run shows in the terminal: notes, progress on long steps, and the closing scores.
+
+All of it goes to standard output, which leaves standard error to warnings and errors.
+"""
+
+import math
+import sys
+import time
+import unicodedata
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Column, Table
+from rich.text import Text
+
+from pvdask.core import progress
+from pvdask.core.figures import MEASURES, duration, score_digits
+
+_SHOWN_AFTER_SECONDS = 1.0
+_FIRST_PLAIN_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5.0, 60.0
+_WIDTH_OF_A_LOG = 200
+_SOLVE = None  # the key of the step that follows a solver, beside those of counted steps
+_SPINNER = Spinner("line", style="cyan")
+
+
+@contextmanager
+def terminal(quiet: bool) -> Iterator[None]:
+    if quiet:
+        yield
+        return
+    console = _console()
+    if not console.is_interactive:
+        with progress.listening(PlainLines(console)):
+            yield
+        return
+    bars = Bars(console)
+    live = Live(
+        console=console, get_renderable=bars.draw, transient=True, redirect_stderr=sys.stderr.isatty()
+    )
+    with live, progress.listening(bars):
+        yield
+
+
+def print_scores(metrics: dict[str, Any]) -> None:
+    """Every model's held-out score for each target, from the content of metrics.json."""
+    simulated = " on simulated data" if metrics["data"]["simulated"] else ""
+    table = Table(
+        Column("target", overflow="fold"),
+        Column("held out", justify="right", no_wrap=True),
+        Column("model", no_wrap=True),
+        Column("score", justify="right", no_wrap=True),
+        Column("95% interval", no_wrap=True),
+        title=f"Held-out scores{simulated} (lower is better; * is the model kept)",
+        title_justify="left",
+        title_style="bold",
+        box=box.HORIZONTALS,
+        show_edge=False,
+        pad_edge=False,
+        min_width=72,
+    )
+    for name, target in metrics["targets"].items():
+        label = f"{name} {target.get('title') or ''}".strip()
+        table.add_row(
+            Text(_printable(label)), f"{target['held_out']:,}", *_score_cells(target), end_section=True
+        )
+    console = _console()
+    console.line()
+    console.print(table)
+
+
+def _score_cells(target: dict[str, Any]) -> list[Text]:
+    """Three cells of one line a model, so that a long title can wrap beside them."""
+    models = sorted(target["models"].items(), key=lambda item: item[1]["score"])
+    digits = score_digits(target)
+    lines = []
+    for name, model in models:
+        mark, style = ("*", "bold green") if name == target["chosen"] else (" ", "")
+        score = f"{MEASURES[target['measure']]} {model['score']:,.{digits}f}"
+        interval = f"{model['low']:,.{digits}f} to {model['high']:,.{digits}f}"
+        lines.append([Text(cell, style) for cell in (f"{mark} {name}", score, interval)])
+    return [Text("\n").join(cells) for cells in zip(*lines, strict=True)]
+
+
+@dataclass
+class _Step:
+    name: str
+    started: float
+    depth: int
+    share: float | None = None
+    share_at_start: float = 0.0
+    detail: str = ""
+
+    def status(self, now: float) -> str:
+        if self.share is None:
+            return duration(now - self.started)
+        gained = self.share - self.share_at_start
+        if gained <= 0:
+            return f"{self.share:.0%}"
+        left = (now - self.started) * (1 - self.share) / gained
+        return f"{self.share:.0%}, {duration(max(round(left), 1))} left"
+
+
+class _Steps(progress.Listener):
+    """Follows what is under way, and prints notes and the long stages that have ended."""
+
+    def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
+        self._console = console
+        self._clock = clock
+        self._stages: list[_Step] = []
+        self._steps: dict[str | None, _Step] = {}
+        self._first_round: progress.Round | None = None
+        self._last_index = 0
+
+    def stage_started(self, name: str) -> None:
+        self._stages.append(_Step(name, self._clock(), len(self._stages)))
+
+    def stage_ended(self, name: str, seconds: float) -> None:
+        path = " > ".join(stage.name for stage in self._stages)
+        self._stages.pop()
+        self._steps = {key: step for key, step in self._steps.items() if step.depth <= len(self._stages)}
+        if seconds >= _SHOWN_AFTER_SECONDS:
+            self._say(f"{path}: {duration(seconds)}", "dim")
+
+    def advanced(self, label: str, done: float, total: float) -> None:
+        if done >= total:
+            self._steps.pop(label, None)
+            return
+        share = done / total
+        if label not in self._steps or share < (self._steps[label].share or 0):
+            self._steps[label] = _Step(label, self._clock(), len(self._stages), share_at_start=share)
+        self._steps[label].share = share
+        self._moved(self._steps[label])
+
+    def round_ended(self, result: progress.Round) -> None:
+        first = self._first_round
+        same_solve = _SOLVE in self._steps and result.index > self._last_index
+        if first is None or first.solver != result.solver or not same_solve:
+            first = self._first_round = result
+            self._steps[_SOLVE] = _Step(result.solver, self._clock(), len(self._stages))
+        self._last_index = result.index
+        step = self._steps[_SOLVE]
+        step.detail = f"round {result.index}, {result.measure} {result.value:.3g}"
+        if result.goal:
+            if result.value <= result.goal:
+                del self._steps[_SOLVE]
+                return
+            # A solver gains digits at a steady rate, so the way to its goal is measured in logarithms.
+            gained = math.log(first.value) - math.log(result.value)
+            share = gained / math.log(first.value / result.goal)
+            step.share = max(step.share or 0.0, share)
+            step.detail += f" > {result.goal:g}"
+        self._moved(step)
+
+    def noted(self, text: str) -> None:
+        for line in text.split("\n"):
+            self._say(line)
+
+    def _moved(self, step: _Step) -> None:
+        pass
+
+    def _say(self, line: str, style: str = "") -> None:
+        # Left to the terminal to wrap, so that an address stays in one piece.
+        self._console.print(Text(_printable(line), style), soft_wrap=True)
+
+
+class PlainLines(_Steps):
+    """For logs: a line now and then, and more rarely as the run goes on."""
+
+    def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__(console, clock)
+        self._began = self._last_line = clock()
+
+    def _moved(self, step: _Step) -> None:
+        now = self._clock()
+        silence = min(_FIRST_PLAIN_LINE_SECONDS + (now - self._began) / 4, _LONGEST_SILENCE_SECONDS)
+        if now - self._last_line >= silence and now - step.started >= _SHOWN_AFTER_SECONDS:
+            self._last_line = now
+            path = " > ".join(each.name for each in [*self._stages, step])
+            self._say(f"{path}: {step.status(now)}" + (f" ({step.detail})" if step.detail else ""))
+
+
+class Bars(_Steps):
+    """For a terminal: a line for each stage and step that has lasted a while."""
+
+    def draw(self) -> Table:
+        now = self._clock()
+        grid = Table.grid(Column(), Column(overflow="ellipsis"), padding=(0, 1))
+        # This runs on the display's own thread, hence the copy.
+        steps = sorted([*self._stages, *self._steps.copy().values()], key=lambda step: step.started)
+        for step in steps:
+            if now - step.started < _SHOWN_AFTER_SECONDS:
+                continue
+            name = Text(_printable("  " * step.depth + step.name), no_wrap=True, overflow="ellipsis")
+            bar = "" if step.share is None else ProgressBar(1, step.share, width=12, complete_style="cyan")
+            status = Text.assemble((step.status(now), "cyan"), (f"  {step.detail}".rstrip(), "dim"))
+            line = Table.grid(padding=(0, 1))
+            line.add_row(*filter(None, [name, bar, status]))
+            grid.add_row(_SPINNER.render(now), line)
+        return grid
+
+
+def _console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _WIDTH_OF_A_LOG
+    return console
+
+
+def _printable(text: str) -> str:
+    """Spell out what a terminal would obey, or what its encoding lacks."""
+    spelled = "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf") else c for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return spelled.encode(encoding, "backslashreplace").decode(encoding)
