@@ -1,16 +1,25 @@
 """A file or folder, on a disk or in an object store, behind one small interface."""
 
+import io
 import os
+import re
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
-from pvdask.core.errors import InputError, RunError, import_extra
+import locket
+
+from pvdask.core.errors import InputError, RunError
+
+_COPIES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class Location:
     def of(cls, address: "str | os.PathLike[str] | Location") -> "Location":
         text = str(address) if isinstance(address, Location) else os.fspath(address)
         if text.startswith("s3://"):
-            return cls(text.rstrip("/"))
+            return cls(_checked_s3(text))
         if "://" in text:
             scheme = text.partition("://")[0]
             raise InputError(f"{scheme}:// addresses are not supported. Give a path or an s3:// address.")
@@ -59,77 +68,109 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(str(self.path.parent) if self.is_local else self.url.rpartition("/")[0])
+        """A bucket, like a disk's root, is its own parent."""
+        if self.is_local:
+            return Location(str(self.path.parent))
+        return Location(self.url.rpartition("/")[0]) if self.url.count("/") > 2 else self
 
     def info(self) -> FileInfo | None:
         """None unless this is a file."""
         if self.is_local:
-            return _local_info(self.path, self.name) if self.path.is_file() else None
-        try:
-            return _remote_info(self._bucket.head(self._key), self.name) if self._key else None
-        except FileNotFoundError:
-            return None
+            return _local_info(self.path, self.name)
+        meta = _s3().head(self.url)
+        return _remote_info(meta, self.name) if meta else None
 
     def files(self) -> list[FileInfo]:
         """Every file below this folder, by name."""
         if self.is_local:
-            paths = (path for path in self.path.rglob("*") if path.is_file())
+            paths = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
             found = [_local_info(path, path.relative_to(self.path).as_posix()) for path in paths]
         else:
-            listed = self._bucket.list(self._key).collect()
-            found = [_remote_info(meta, meta["path"][len(self._key) :].lstrip("/")) for meta in listed]
-        return sorted(found, key=lambda info: info.name)
+            found = [_remote_info(meta, name) for name, meta in _s3().walk(self.url)]
+        return sorted(filter(None, found), key=lambda info: info.name)
 
     def exists(self) -> bool:
-        return self.path.exists() if self.is_local else bool(self.info() or self.files())
+        return self.path.exists() if self.is_local else bool(self.info() or next(_s3().walk(self.url), None))
 
     def open(self) -> IO[bytes]:
         """A seekable stream to read from."""
-        if self.is_local:
-            return self.path.open("rb")
-        import pyarrow
-
-        return pyarrow.PythonFile(import_extra("obstore", "s3").open_reader(self._bucket, self._key), "r")
+        return self.path.open("rb") if self.is_local else _s3().open_reader(self.url)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        if self.is_local:
-            with self.open() as file:
-                file.seek(start)
-                return file.read(-1 if stop is None else stop - start)
-        if stop is not None:
-            return bytes(self._bucket.get_range(self._key, start=start, end=stop))
-        return bytes(self._bucket.get(self._key).bytes())[start:]
+        if not self.is_local:
+            return _s3().read(self.url, start, stop)
+        with self.open() as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else max(stop - start, 0))
 
     def write(self, content: bytes) -> None:
+        self.write_from(io.BytesIO(content))
+
+    def write_from(self, stream: IO[bytes]) -> None:
+        """Write a seekable stream, from its start, without holding it in memory."""
+        stream.seek(0)
+        with self.writing():
+            if self.is_local:
+                with _replacing(self.path) as file:
+                    shutil.copyfileobj(stream, file)
+            else:
+                _s3().write(self.url, stream)
+
+    def create(self, content: bytes) -> bool:
+        """Write this file only if it is not there. Of several racers, one gets True."""
+        return self.swap(None, content)
+
+    def swap(self, old: bytes | None, new: bytes) -> bool:
+        """Write `new` only if the file holds `old`, in one step against other swaps.
+
+        On a disk this leaves a hidden lock file beside it.
+        """
         with self.writing():
             if not self.is_local:
-                self._bucket.put(self._key, content)
-                return
+                return _s3().swap(self.url, old, new)
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            partial = self.path.with_name(f".{self.name}.{uuid.uuid4().hex}.partial")
-            try:
-                partial.write_bytes(content)
-                partial.replace(self.path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with locket.lock_file(str(self.path.with_name(f".{self.name}.lock"))):
+                if (self.read() if self.info() else None) != old:
+                    return False
+                with _replacing(self.path) as file:
+                    file.write(new)
+                    file.flush()
+                    os.fsync(file.fileno())
+                return True
+
+    def copy_to(self, destination: "Location") -> None:
+        """Copy this file, or the files of this folder, so that `destination` names the copy."""
+
+        def copy(source: Location, target: Location) -> None:
+            with source.open() as stream:
+                target.write_from(stream)
+
+        names = [] if self.info() else [file.name for file in self.files()]
+        if not names:
+            copy(self, destination)
+            return
+        destination.info()  # A wrong setting for S3 is reported at once here, but retried on other threads.
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
+            list(pool.map(lambda name: copy(self / name, destination / name), names))
 
     def remove(self) -> None:
         """Remove this file or folder, if it is there."""
         with self.writing():
             if not self.is_local:
-                below = [f"{self._key}/{info.name}".lstrip("/") for info in self.files()]
-                self._bucket.delete([*below, *([self._key] if self.info() else [])])
+                _s3().remove(self.url)
             elif self.path.is_dir():
-                shutil.rmtree(self.path)
+                shutil.rmtree(self.path, onerror=_raise_unless_gone)
             else:
                 self.path.unlink(missing_ok=True)
 
     def zarr_store(self, *, read_only: bool) -> Any:
-        from zarr.storage import LocalStore, ObjectStore
-
         if self.is_local:
+            from zarr.storage import LocalStore
+
             return LocalStore(self.path, read_only=read_only)
-        return ObjectStore(_connect(self.url), read_only=read_only)
+        from pvdask.core.s3_zarr import S3Store
+
+        return S3Store(self.url, read_only)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -142,23 +183,49 @@ class Location:
                 "Free some space or choose a writable place, then repeat the command."
             ) from error
 
-    @property
-    def _key(self) -> str:
-        return self.url.removeprefix("s3://").partition("/")[2]
 
-    @property
-    def _bucket(self) -> Any:
-        return _connect("s3://" + self.url.removeprefix("s3://").partition("/")[0])
+def _s3() -> ModuleType:
+    """It needs an extra, so it is loaded on first use."""
+    return import_module("pvdask.core.s3")
 
 
-@cache
-def _connect(url: str) -> Any:
-    return import_extra("obstore.store", "s3").S3Store.from_url(url)
+def _checked_s3(text: str) -> str:
+    bucket, *parts = text.removeprefix("s3://").rstrip("/").split("/")
+    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+        # The address is not quoted, since what spoils it may be a key.
+        raise InputError(
+            "An s3:// address has no valid bucket name. Expected s3://BUCKET/PATH, with any keys in "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and the server in AWS_ENDPOINT_URL."
+        )
+    if any(part in ("", ".", "..") or re.search(r"[\x00-\x1f\x7f]", part) for part in parts):
+        raise InputError(f"{text!r} has a part that is empty, '.', '..' or unprintable. Give the plain path.")
+    return text.rstrip("/")
 
 
-def _local_info(path: Path, name: str) -> FileInfo:
-    status = path.stat()
-    return FileInfo(name, status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _raise_unless_gone(function: Any, path: str, failure: Any) -> None:
+    if not isinstance(failure[1], FileNotFoundError):
+        raise failure[1]
+
+
+def _local_info(path: Path, name: str) -> FileInfo | None:
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    stamp = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
+    return FileInfo(name, status.st_size, stamp) if stat.S_ISREG(status.st_mode) else None
 
 
 def _remote_info(meta: Any, name: str) -> FileInfo:
