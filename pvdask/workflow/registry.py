@@ -1,0 +1,233 @@
+"""Immutable versions of a model, and which one is current.
+
+    registry.json                 the index, changed only by compare-and-swap
+    versions/v0001/version.json   the version's record, beside whatever its run wrote
+    store/                        the data, unless a run keeps it elsewhere
+
+Every change is one swap of the index, so runs, rollbacks and prunes can race or die at any point.
+"""
+
+import json
+import re
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypeVar
+
+import pydantic
+
+from pvdask.core.errors import InputError, RunError, name_some
+from pvdask.core.location import Location
+
+FORMAT_VERSION = 1
+
+_INDEX = "registry.json"
+_RECORD = "version.json"
+_NAME = r"v\d{4,}"
+_ABANDONED_SECONDS = 7 * 24 * 3600
+_CHANGES_REMEMBERED = 32
+
+_Name = Annotated[str, pydantic.StringConstraints(pattern=f"^{_NAME}$")]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Version:
+    name: str
+    location: Location
+    record: dict[str, Any] = field(default_factory=dict, compare=False)
+    published: str | None = field(default=None, compare=False)  # ISO 8601, UTC
+
+
+class _Index(pydantic.BaseModel):
+    kind: str = "pvdask registry"
+    format_version: int = FORMAT_VERSION
+    last_number: int = 0
+    reserved: dict[_Name, float] = {}  # runs still writing, and when each began
+    published: list[_Name] = []
+    promoted: list[_Name] = []  # the last is current, and a rollback returns to the one before
+    changes: list[str] = []
+
+    @property
+    def current(self) -> str | None:
+        return self.promoted[-1] if self.promoted else None
+
+    def make_current(self, name: str) -> None:
+        self.promoted = [*(other for other in self.promoted if other != name), name]
+
+
+def is_registry(location: Location) -> bool:
+    index = location / _INDEX
+    return index.info() is not None and b'"pvdask registry"' in index.read(0, 100)
+
+
+class Registry:
+    """Open a registry, making one if the folder is absent or empty."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.store = location / "store"
+        self._index = location / _INDEX
+        if not is_registry(location):
+            self._start()
+        self._read()
+
+    def current(self) -> Version | None:
+        while name := self._read().current:
+            if version := self._load(name):
+                return version
+        return None
+
+    def versions(self) -> list[Version]:
+        """The published ones, oldest first."""
+        return [version for name in self._read().published if (version := self._load(name))]
+
+    def reserve(self) -> Version:
+        """A folder that no other run has or will have. It stays unlisted until it is published."""
+
+        def take_number(index: _Index) -> str:
+            index.last_number += 1
+            name = f"v{index.last_number:04}"
+            index.reserved[name] = time.time()
+            return name
+
+        name = self._change(take_number)
+        return Version(name, self._folder(name))
+
+    def publish(self, version: Version, record: dict[str, Any]) -> Version:
+        """List a version whose files are all written. It never changes afterwards."""
+
+        def check_reserved(index: _Index) -> None:
+            if version.name not in index.reserved:
+                raise RunError(
+                    f"{version.location} is already published, or was pruned after a week unfinished. "
+                    "Repeat the command to make a new version."
+                )
+
+        def enlist(index: _Index) -> None:
+            check_reserved(index)
+            del index.reserved[version.name]
+            index.published.append(version.name)
+
+        check_reserved(self._read())
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        content = {"format_version": FORMAT_VERSION, "published": now, "record": record}
+        (version.location / _RECORD).write(json.dumps(content, indent=1).encode())
+        self._change(enlist)
+        return Version(version.name, version.location, record, now)
+
+    def promote(self, version: Version, expected: Version | None) -> bool:
+        """Make a published version current, unless the current one is no longer `expected`."""
+
+        def move(index: _Index) -> bool:
+            if index.current != (expected and expected.name) or version.name not in index.published:
+                return False
+            index.make_current(version.name)
+            return True
+
+        return self._change(move)
+
+    def rollback(self, name: str | None = None) -> str:
+        """Return to the version that was current before this one, or to the one named."""
+
+        def move(index: _Index) -> str:
+            if name is None and len(index.promoted) > 1:
+                index.promoted.pop()
+            elif name in index.published:
+                index.make_current(name)
+            else:
+                problem = f"no version {name!r}" if name else "no version that was current before"
+                choices = name_some(reversed(index.published))
+                remedy = f"Give --to one of {choices}." if choices else "It is empty: train with --registry."
+                raise InputError(f"{self.location} has {problem}. {remedy}")
+            return index.promoted[-1]
+
+        return self._change(move)
+
+    def prune(self, keep: int) -> list[str]:
+        """Remove all but the current version and the newest `keep` others, and long-dead runs' folders."""
+
+        def delist(index: _Index) -> tuple[list[str], _Index]:
+            others = [name for name in index.published if name != index.current]
+            dropped = others[: max(len(others) - keep, 0)]
+            index.published = [name for name in index.published if name not in dropped]
+            index.promoted = [name for name in index.promoted if name not in dropped]
+            oldest = time.time() - _ABANDONED_SECONDS
+            index.reserved = {name: began for name, began in index.reserved.items() if began > oldest}
+            return dropped, index
+
+        # A folder is reserved before it is written, so one seen now and not in the later index is dead.
+        folders = {file.name.partition("/")[0] for file in (self.location / "versions").files()}
+        dropped, index = self._change(delist)
+        for name in sorted(folders - {*index.published, *index.reserved}):
+            if re.fullmatch(_NAME, name):
+                self._folder(name).remove()
+        return dropped
+
+    def _folder(self, name: str) -> Location:
+        return self.location / "versions" / name
+
+    def _start(self) -> None:
+        foreign = [file.name for file in self.location.files() if not file.name.startswith(f".{_INDEX}.")]
+        if not foreign and self.location.info() is None:
+            self._index.create(_Index().model_dump_json(indent=1).encode())
+        elif not is_registry(self.location):  # Another run may have just started it.
+            found = f"holds {name_some(foreign, 3)}" if foreign else "is a file"
+            raise InputError(
+                f"{self.location} is not a pvdask registry, and {found}. "
+                "Give --registry a registry, or a new or empty folder."
+            )
+
+    def _read(self) -> _Index:
+        return self._parse(self._index.read())
+
+    def _parse(self, text: bytes) -> _Index:
+        try:
+            return _Index.model_validate(_decode(text, self._index))
+        except pydantic.ValidationError as error:
+            raise _damaged(self._index) from error
+
+    def _change(self, edit: Callable[[_Index], _Result]) -> _Result:
+        """Apply `edit` to the index, afresh each time that another process gets there first."""
+        while True:
+            before = self._index.read()
+            index = self._parse(before)
+            result = edit(index)
+            mark = uuid.uuid4().hex[:12]
+            index.changes = [*index.changes, mark][-_CHANGES_REMEMBERED:]
+            swapped = self._index.swap(before, index.model_dump_json(indent=1).encode())
+            # If S3's answer is lost, the request is repeated and collides with its own first try.
+            if swapped or mark in self._read().changes:
+                return result
+
+    def _load(self, name: str) -> Version | None:
+        """None if it has just been pruned."""
+        file = self._folder(name) / _RECORD
+        try:
+            content = _decode(file.read(), file)
+            return Version(name, self._folder(name), content["record"], content["published"])
+        except (FileNotFoundError, KeyError) as error:
+            index = self._read()
+            if name in index.published or name == index.current:
+                raise _damaged(file) from error
+            return None
+
+
+def _decode(text: bytes, file: Location) -> dict[str, Any]:
+    try:
+        content = json.loads(text)
+        newer = content["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(file) from error
+    if newer:
+        raise InputError(
+            f"{file} has format version {content['format_version']}, and this pvdask reads up to "
+            f"{FORMAT_VERSION}. Upgrade pvdask."
+        )
+    return content
+
+
+def _damaged(file: Location) -> InputError:
+    return InputError(f"The registry is damaged: {file} is missing or cannot be read. Restore a copy of it.")
