@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import dask
 from distributed import Client
@@ -10,8 +10,9 @@ from distributed.utils import silence_logging_cmgr
 
 from pvdask.cluster.address import joined_client
 from pvdask.cluster.local import local_client
-from pvdask.cluster.settings import LOCAL, ClusterSettings
+from pvdask.cluster.settings import KUBERNETES, LOCAL, ClusterSettings
 from pvdask.core import progress
+from pvdask.core.errors import InputError, RunError, import_extra
 
 
 @contextmanager
@@ -22,11 +23,32 @@ def connect(settings: ClusterSettings) -> Iterator[Client]:
     quiet = not dask.config.get("logging", None)
     with ExitStack() as stack:
         if quiet:
-            for library in ("distributed", "bokeh", "tornado"):
-                stack.enter_context(silence_logging_cmgr(logging.CRITICAL, root=library))
-        if settings.where == LOCAL:
-            client = stack.enter_context(local_client(settings, quiet=quiet))
-        else:
-            client = stack.enter_context(joined_client(settings))
+            _silence_logs(stack)
+        client = stack.enter_context(_client(settings, quiet))
         progress.note(f"Dashboard: {client.dashboard_link}")
-        yield client
+        try:
+            yield client
+        except Exception as error:
+            if client.status == "running" or isinstance(error, InputError | RunError):
+                raise
+            raise RunError(
+                "The connection to the Dask scheduler was lost. Once it is back, repeat the command."
+            ) from error
+
+
+def _client(settings: ClusterSettings, quiet: bool) -> AbstractContextManager[Client]:
+    if settings.where == LOCAL:
+        return local_client(settings, quiet=quiet)
+    if settings.where == KUBERNETES:
+        import_extra("kr8s", "k8s")
+        from pvdask.cluster.kubernetes.launch import kubernetes_client
+
+        return kubernetes_client(settings)
+    return joined_client(settings)
+
+
+def _silence_logs(stack: ExitStack) -> None:
+    stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
+    for logger in map(logging.getLogger, ("asyncio", "bokeh", "tornado", "tornado.application")):
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)

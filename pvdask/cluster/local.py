@@ -13,13 +13,10 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Nanny
 from distributed.core import Status
 
-from pvdask.cluster.settings import ClusterSettings
+from pvdask.cluster.settings import WORKER_CONFIG, ClusterSettings
 from pvdask.core.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
-
-# A worker whose own task fills its memory would pause for ever. Unpaused, it finishes or is restarted.
-WORKER_CONFIG = {"distributed.worker.memory.pause": False}
 
 
 class _BriskNanny(Nanny):
@@ -36,7 +33,7 @@ class _BriskNanny(Nanny):
 @contextmanager
 def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
     if settings.dashboard_address:
-        _check_free(settings.dashboard_address)
+        check_dashboard_free(settings.dashboard_address)
     sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(WORKER_CONFIG))
@@ -55,7 +52,7 @@ def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
         yield stack.enter_context(Client(cluster))
 
 
-def _check_free(address: str) -> None:
+def check_dashboard_free(address: str) -> None:
     host, _, port = address.rpartition(":")
     family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
     try:

@@ -7,6 +7,9 @@ from pvdask.core.errors import InputError
 LOCAL = "local"
 KUBERNETES = "k8s"
 
+# A worker whose own task fills its memory would pause for ever. Unpaused, it finishes or is restarted.
+WORKER_CONFIG = {"distributed.worker.memory.pause": False}
+
 # Python with NumPy, numba and zarr loaded takes about this much before it holds any data.
 _LEAST_MEMORY = 256 * 2**20
 

@@ -1,0 +1,1 @@
+"""A Dask cluster for one run, made by the Dask operator."""
