@@ -15,9 +15,9 @@ class Minio:
     access_key = "tester-access-key"
     secret_key = "tester-secret-key"
 
-    def __init__(self, folder):
+    def __init__(self, folder, port=None):
         self.folder = folder
-        self.address = f"127.0.0.1:{free_port()}"
+        self.address = f"127.0.0.1:{port or free_port()}"
         self.environment = {
             "AWS_ACCESS_KEY_ID": self.access_key,
             "AWS_SECRET_ACCESS_KEY": self.secret_key,

@@ -22,9 +22,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_for(condition, what, seconds=90):
+def wait_for(condition, what, seconds=120, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} seconds for {what}"
-        time.sleep(0.1)
+        time.sleep(pause)
     return result

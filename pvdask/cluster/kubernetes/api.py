@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from ssl import SSLError
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -81,14 +82,22 @@ class Kubernetes:
         return f"{host}:{self._portal.call(start)}"
 
     def _sign_in(self) -> Any:
+        async def sign_in() -> Any:
+            with anyio.fail_after(_ANSWER_SECONDS):
+                return await kr8s.asyncio.api()
+
         try:
-            return self._portal.call(kr8s.asyncio.api)
+            with _explained("the server that the kubeconfig names"):
+                return self._portal.call(sign_in)
+            raise InputError("The server that the kubeconfig names is not Kubernetes. Correct its address.")
+        except (InputError, RunError):
+            raise
         except Exception as error:  # kr8s lets through whatever its parsers and login programs raise.
+            path = os.environ.get("KUBECONFIG", "~/.kube/config")
             raise InputError(
-                f"--cluster k8s found no usable kubeconfig at {os.environ.get('KUBECONFIG', '~/.kube/config')}"
-                f" and no Pod's service account ({type(error).__name__}). Set KUBECONFIG, or log in until "
-                "`kubectl get pods` works."
-            ) from None
+                f"--cluster k8s found no usable kubeconfig at {path}, and no Pod's service account. "
+                "Set KUBECONFIG, or log in until `kubectl get pods` works."
+            ) from error
 
     def _in_namespace(self, method: str, plural: str, name: str = "", **options: Any) -> Any:
         path = f"namespaces/{self.namespace}/{plural}/{name}".rstrip("/")
@@ -102,21 +111,29 @@ class Kubernetes:
                 async with self._api.call_api(method, api, url=path, **options) as response:
                     return response.json()
 
-        try:
+        with _explained(self.server):
             return self._portal.call(call)
-        except (httpx.TransportError, kr8s.APITimeoutError, OSError) as error:
-            raise RunError(
-                f"Kubernetes does not answer at {self.server} ({error or 'timed out'}). "
-                "Check the network, and that `kubectl config current-context` is the cluster you mean."
+        return None
+
+
+@contextmanager
+def _explained(server: str) -> Iterator[None]:
+    """Replace kr8s's errors, and swallow "not found"."""
+    try:
+        yield
+    except (httpx.TransportError, kr8s.APITimeoutError, TimeoutError, ConnectionError, SSLError) as error:
+        raise RunError(
+            f"Kubernetes does not answer at {server} ({str(error) or 'timed out'}). "
+            "Check the network, and that `kubectl config current-context` is the cluster you mean."
+        ) from error
+    except kr8s.ServerError as error:
+        status = error.response.status_code if error.response else 500
+        if status == 401:
+            raise InputError(f"Kubernetes refused the login at {server}. Log in again.") from error
+        if status != 404:
+            raise (InputError if status < 500 else RunError)(
+                f"Kubernetes refused a request: {error}"
             ) from error
-        except kr8s.ServerError as error:
-            status = error.response.status_code if error.response else 500
-            if status == 404:
-                return None
-            if status == 401:
-                raise InputError(f"Kubernetes at {self.server} refused the login. Log in again.") from error
-            kind = InputError if status < 500 else RunError
-            raise kind(f"Kubernetes refused a request: {error}") from error
 
 
 @contextmanager

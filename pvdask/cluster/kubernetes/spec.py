@@ -95,7 +95,7 @@ def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
         ],
         "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
         "ports": [{"name": key, "containerPort": port, "protocol": "TCP"} for key, port in ports.items()],
-        "readinessProbe": {"httpGet": {"path": "/health", "port": DASHBOARD_PORT}, "periodSeconds": 2},
+        "readinessProbe": {"httpGet": {"path": "/health", "port": "http-dashboard"}, "periodSeconds": 2},
         "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "4Gi"}},
     }
 
