@@ -1,0 +1,160 @@
+import time
+from urllib.parse import urljoin
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from prometheus_client.parser import text_string_to_metric_families
+
+from pvdask import AveragedSGDRegressor
+from pvdask.cluster.dashboard import dashboard
+from pvdask.cluster.dashboard_plugin import Board
+from pvdask.cluster.dashboard_status import Recorder
+from pvdask.core import progress, tasks
+from pvdask.core.progress import Round
+from tests.rigs.browser import browser_page
+
+AWKWARD = '<img src=x onerror="window.ran=1"> $$x$$'
+
+
+def fetch(client, path):
+    with build_opener(ProxyHandler({})).open(urljoin(client.dashboard_link, path), timeout=30) as answer:
+        return answer.read().decode()
+
+
+def scraped(client):
+    families = text_string_to_metric_families(fetch(client, "metrics"))
+    return {s.name: s for f in families for s in f.samples if s.labels.get("run") == client.id}
+
+
+def eventually(find):
+    deadline = time.monotonic() + 30
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def bare_cluster(dashboard_address="127.0.0.1:0", **scheduler_options):
+    return LocalCluster(
+        n_workers=0, host="127.0.0.1", dashboard_address=dashboard_address, scheduler_kwargs=scheduler_options
+    )
+
+
+class Notes(progress.Listener):
+    def __init__(self):
+        self.lines = []
+
+    def noted(self, text):
+        self.lines.append(text)
+
+
+def test_the_page_follows_a_real_fit(client):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(2000, 10))
+    y = X.sum(axis=1)
+    X[random.random(X.shape) < 0.3] = np.nan
+    seen = []
+
+    class Onlooker(progress.Listener):
+        """Holds the solver at its first two rounds until the page shows them."""
+
+        def round_ended(self, result):
+            if len(seen) < 2:
+                page.locator(".tile b", has_text=f"{result.value:.4g}").wait_for()
+                page.locator(".tile", has_text=f"({len(seen) + 1} in all solves)").wait_for()
+                page.wait_for_function(
+                    "value => Bokeh.documents[0].get_model_by_name('linear rounds').data.y.at(-1) == value",
+                    arg=result.value,
+                )
+                seen.append(page.locator("h1").inner_text())
+
+    with browser_page() as page:
+        with dashboard(client):
+            page.goto(client.dashboard_link)
+            page.get_by_role("link", name="pvdask").click()
+            with progress.stage("fit"), progress.stage(AWKWARD), progress.listening(Onlooker()):
+                AveragedSGDRegressor().fit(X, y)
+        page.get_by_text("The run finished").wait_for()
+        assert seen == [f"fit > {AWKWARD}"] * 2
+        assert page.locator("td", has_text=AWKWARD).count() == 1
+        assert page.evaluate("window.ran") is None
+        assert page.errors == []
+
+
+def test_prometheus_lists_the_figures_while_the_run_lasts(client):
+    with dashboard(client), progress.stage("fit"):
+        progress.advance("kernel blocks", np.int64(1), np.int64(4))
+        progress.end_round(Round("exact", np.int64(7), "duality gap", np.float32(0.25), 900.0, 1e-3, 0.5))
+        eventually(lambda: "pvdask_round" in scraped(client))
+        samples = scraped(client)
+    assert samples.pop("pvdask_run_seconds").value > 0
+    assert samples["pvdask_stage"].labels["stage"] == "fit"
+    assert {name: sample.value for name, sample in samples.items()} == {
+        "pvdask_stage": 1,
+        "pvdask_step_done_ratio": 0.25,
+        "pvdask_rounds_total": 1,
+        "pvdask_round": 7,
+        "pvdask_duality_gap": 0.25,
+        "pvdask_rows_per_second": 900,
+        "pvdask_kernel_blocks_kept_ratio": 0.5,
+    }
+    eventually(lambda: not scraped(client))
+
+
+def test_stages_are_spans(client, shared_cluster):
+    with dashboard(client), progress.stage("select"), progress.stage("fold 1"):
+        tasks.run("negate-one", np.negative, 1)
+    [span] = shared_cluster.scheduler.extensions["spans"].spans_search_by_name["select", "fold 1"]
+    assert [group.prefix.name for group in span.groups] == ["negate-one"]
+
+
+def test_runs_share_a_scheduler_and_each_tells_how_it_ended():
+    with bare_cluster(http_prefix="dask") as cluster, Client(cluster) as first, Client(cluster) as second:
+        with dashboard(first):
+            with pytest.raises(ZeroDivisionError), dashboard(second):
+                raise ZeroDivisionError
+            runs = cluster.scheduler.plugins["pvdask"].runs
+            eventually(lambda: len(runs) == 2)
+            assert fetch(first, "dask/pvdask").count('href="pvdask"') == 1
+            first.close()
+        eventually(lambda: runs[first.id]["state"] == "disconnected")
+        assert runs[second.id]["state"] == "failed"
+
+
+def test_a_scheduler_without_a_dashboard_still_has_the_metrics():
+    notes = Notes()
+    with bare_cluster(dashboard=False) as cluster, Client(cluster) as client:
+        with progress.listening(notes), dashboard(client):
+            eventually(lambda: scraped(client))
+        assert notes.lines == []
+
+
+def test_a_run_goes_on_if_the_page_cannot_be_added(monkeypatch):
+    def refuse(self, scheduler):
+        raise ImportError("no bokeh")
+
+    monkeypatch.setattr(Board, "start", refuse)
+    notes = Notes()
+    with bare_cluster() as cluster, Client(cluster) as client, progress.listening(notes), dashboard(client):
+        progress.end_round(Round("exact", 1, "duality gap", 0.5, 10.0))
+    assert notes.lines == ["The dashboard cannot show this run (ImportError: no bokeh)."]
+
+
+def test_the_status_stays_small_however_long_the_run():
+    recorder = Recorder()
+    recorder.stage_ended("begun before the recorder", 1.0)
+    recorder.stage_started("fit")
+    for solve in range(40):
+        recorder.stage_started(f"fold {solve}")
+        for index in range(1000 if solve == 39 else 3):
+            recorder.round_ended(Round("exact", index, "duality gap", 1 / (index + 1), 5.0))
+        recorder.stage_ended(f"fold {solve}", 0.1)
+    status = recorder.status()
+    assert (status["stage"], status["rounds"]) == ("fit", 1117)
+    assert (status["stages"][0]["name"], status["stages"][-1]["name"]) == ("fit", "fold 39")
+    assert max(len(status["stages"]), len(status["solves"])) <= 16
+    rounds = [index for index, _ in status["solves"][-1]]
+    assert (rounds[0], rounds[-1], len(rounds), len(status["speeds"])) == (0, 999, 200, 200)
+    assert np.diff(rounds).max() <= 10
