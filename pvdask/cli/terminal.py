@@ -21,7 +21,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pvdask.core import progress
-from pvdask.core.figures import MEASURES, duration, score_digits
+from pvdask.core.figures import MEASURES, duration, interval_text, ranked_models, score_text
 
 _SHOWN_AFTER_SECONDS = 1.0
 _FIRST_PLAIN_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5.0, 60.0
@@ -77,14 +77,11 @@ def print_scores(metrics: dict[str, Any]) -> None:
 
 def _score_cells(target: dict[str, Any]) -> list[Text]:
     """Three cells of one line a model, so that a long title can wrap beside them."""
-    models = sorted(target["models"].items(), key=lambda item: item[1]["score"])
-    digits = score_digits(target)
     lines = []
-    for name, model in models:
+    for name, model in ranked_models(target):
         mark, style = ("*", "bold green") if name == target["chosen"] else (" ", "")
-        score = f"{MEASURES[target['measure']]} {model['score']:,.{digits}f}"
-        interval = f"{model['low']:,.{digits}f} to {model['high']:,.{digits}f}"
-        lines.append([Text(cell, style) for cell in (f"{mark} {name}", score, interval)])
+        score = f"{MEASURES[target['measure']]} {score_text(model['score'], target)}"
+        lines.append([Text(cell, style) for cell in (f"{mark} {name}", score, interval_text(model, target))])
     return [Text("\n").join(cells) for cells in zip(*lines, strict=True)]
 
 

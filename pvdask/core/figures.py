@@ -1,9 +1,10 @@
-"""How times and scores are written for people, alike in the terminal and in the report."""
+"""How times and scores are written for people, alike in the terminal, the dashboard and the report."""
 
 import math
 from typing import Any
 
 MEASURES = {"rmse": "RMSE", "error": "error"}
+UNMEASURED = "n/a"
 
 
 def duration(seconds: float) -> str:
@@ -15,10 +16,30 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
-def score_digits(target: dict[str, Any]) -> int:
-    """Decimal places for all of a target's scores: enough for three figures of the best, four from 1 up."""
-    best = min(model["score"] for model in target["models"].values())
-    if target["measure"] == "error" or not 0 < best < math.inf:
-        return 3
+def is_measured(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def ranked_models(target: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """A target's models from metrics.json, best first."""
+    models = target["models"].items()
+    return sorted(models, key=lambda item: item[1]["score"] if is_measured(item[1]["score"]) else math.inf)
+
+
+def score_text(value: float | None, target: dict[str, Any]) -> str:
+    """All of a target's scores get the same places: three figures of the best, or four from 1 up."""
+    if value is None or not is_measured(value):
+        return UNMEASURED
+    best = ranked_models(target)[0][1]["score"]
+    if target["measure"] == "error" or not is_measured(best) or best <= 0:
+        return f"{value:,.3f}"
     magnitude = math.floor(math.log10(best))
-    return max(3 - magnitude, 0) if magnitude >= 0 else min(2 - magnitude, 12)
+    if not -6 <= magnitude < 12:
+        return f"{value:.3g}"
+    return f"{value:,.{max(3 - magnitude, 0) if magnitude >= 0 else 2 - magnitude}f}"
+
+
+def interval_text(model: dict[str, Any], target: dict[str, Any]) -> str:
+    if not (is_measured(model["low"]) and is_measured(model["high"])):
+        return UNMEASURED
+    return f"{score_text(model['low'], target)} to {score_text(model['high'], target)}"

@@ -1,0 +1,130 @@
+"""From parts of metrics.json to plots. Each function gives None where there is nothing to draw."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+from typing import Any
+
+from pvdask.core.figures import MEASURES, score_text
+from pvdask.workflow.report.plot import Axis, Marks, Plot
+
+_MOST_DOTS = 600
+_MOST_LEVELS = 12
+_MOST_SOLVES = 30
+_MOST_ROUNDS = 150
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+
+
+def score_axis(target: dict[str, Any]) -> Axis | None:
+    models = target["models"].values()
+    ends = [model[key] for model in models for key in ("low", "score", "high") if model[key] is not None]
+    return Axis.linear("", ends) if ends else None
+
+
+def error_by_observed(target: dict[str, Any]) -> Plot | None:
+    groups = [g for g in target.get("by_observed") or [] if None not in (g["score"], g["constant"])]
+    if not groups:
+        return None
+    names = [f"{g['from']:,.0f}" + (f"–{g['to']:,.0f}" if g["to"] != g["from"] else "") for g in groups]
+    scores = [group[key] for group in groups for key in ("score", "constant")]
+    plot = Plot(Axis.named("entries observed in the row", names), _score_axis(target["measure"], scores))
+    for key, style, name in [("constant", "baseline", "constant"), ("score", "model", target["chosen"])]:
+        points = [(place, group[key]) for place, group in enumerate(groups)]
+        hints = [f"{score_text(group[key], target)} on {group['rows']:,} held out" for group in groups]
+        plot.marks.append(Marks(style, points, name, line=True, radius=3.5, hints=hints))
+    return plot
+
+
+def predicted_against_actual(target: dict[str, Any]) -> Plot | None:
+    found = target.get("predicted_vs_actual") or {"actual": [], "predicted": []}
+    pairs = [pair for pair in zip(found["actual"], found["predicted"], strict=True) if None not in pair]
+    if not pairs:
+        return None
+    by_level = defaultdict(list)
+    for actual, predicted in pairs:
+        by_level[actual].append(predicted)
+    levels = sorted(by_level)
+    dots, means = _thinned(pairs, _MOST_DOTS), []
+    if 1 < len(levels) <= min(_MOST_LEVELS, len(pairs) / 3):
+        # Ratings would fall on a few lines, so they are spread sideways.
+        spread = min(high - low for low, high in pairwise(levels)) / 2.5
+        dots = [(x + spread * (i * _GOLDEN_RATIO % 1 - 0.5), y) for i, (x, y) in enumerate(dots)]
+        means = [(level, fmean(by_level[level])) for level in levels]
+    ends = [value for pair in [*dots, *means] for value in pair]
+    marks = [
+        Marks("baseline", [(min(ends),) * 2, (max(ends),) * 2], "perfect", line=True),
+        Marks("cloud", dots, "held out, spread sideways" if means else "held out", radius=2.5),
+        Marks("accent", means, "mean", line=True, radius=3.5),
+    ]
+    return Plot(Axis.linear("actual", ends), Axis.linear("predicted", ends), marks)
+
+
+@dataclass(frozen=True)
+class Solves:
+    stage: str
+    solver: str
+    count: int
+    plot: Plot
+
+
+def convergence(solves: Sequence[dict[str, Any]]) -> list[Solves]:
+    """One plot for all of a solver's solves in a stage."""
+    groups = defaultdict(list)
+    for solve in solves:
+        groups[solve["stage"], solve["solver"], solve["measure"]].append(solve)
+    plots = {key: _rounds(group) for key, group in groups.items()}
+    return [Solves(key[0], key[1], len(groups[key]), plot) for key, plot in plots.items() if plot]
+
+
+def history(versions: Sequence[dict[str, Any]], target: str) -> Plot | None:
+    scored = [version for version in versions if target in version["scores"]]
+    scores = [version["scores"][target] for version in scored]
+    candidate, current = (
+        [(place, score[key]) for place, score in enumerate(scores) if score[key] is not None]
+        for key in ("candidate", "current")
+    )
+    if len(candidate) < 2:
+        return None
+    marks = [
+        Marks("baseline", current, "the version then current", line=True, radius=3.5),
+        Marks("model", candidate, "the new version", line=True, radius=3.5),
+    ]
+    y = _score_axis(scores[-1]["measure"], [score for _, score in candidate + current])
+    return Plot(Axis.named("version", [version["version"] for version in scored]), y, marks)
+
+
+def _rounds(solves: Sequence[dict[str, Any]]) -> Plot | None:
+    measure, goal = solves[-1]["measure"], solves[-1].get("goal")
+    # A gap falls by orders of magnitude, whereas a debiased loss can be negative.
+    least = 0 if goal else -math.inf
+    lines = [
+        _thinned(
+            [(i, v) for i, v in enumerate(solve["values"], 1) if v is not None and v > least], _MOST_ROUNDS
+        )
+        for solve in _thinned(solves, _MOST_SOLVES)
+    ]
+    if not (lines := [line for line in lines if line]):
+        return None
+    values, last_round = [value for line in lines for _, value in line], max(line[-1][0] for line in lines)
+    x = Axis.linear("round", [0, last_round], whole=True)
+    plot = Plot(x, Axis.log(measure, [*values, goal]) if goal else Axis.linear(measure, values))
+    for line in lines[:-1]:
+        plot.marks.append(Marks("faint", line, "earlier solves", line=True, radius=2 * (len(line) == 1)))
+    plot.marks.append(Marks("model", lines[-1], "last solve", line=True, radius=2.5 * (len(lines[-1]) < 40)))
+    if goal:
+        plot.marks.append(Marks("baseline", [(0, goal), (last_round, goal)], "goal", line=True))
+    return plot
+
+
+def _score_axis(measure: str, scores: Sequence[float]) -> Axis:
+    return Axis.linear(MEASURES[measure], scores)
+
+
+def _thinned(items: Sequence[Any], most: int) -> list[Any]:
+    """Evenly spaced, with the first and the last."""
+    if len(items) <= most:
+        return list(items)
+    return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
