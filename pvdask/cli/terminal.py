@@ -99,7 +99,7 @@ class _Step:
             return duration(now - self.started)
         gained = self.share - self.share_at_start
         if gained <= 0:
-            return f"{self.share:.0%}"
+            return f"{self.share:.0%} after {duration(now - self.started)}"
         left = (now - self.started) * (1 - self.share) / gained
         return f"{self.share:.0%}, {duration(max(round(left), 1))} left"
 
@@ -119,8 +119,8 @@ class _Steps(progress.Listener):
         self._stages.append(_Step(name, self._clock(), len(self._stages)))
 
     def stage_ended(self, name: str, seconds: float) -> None:
-        path = " > ".join(stage.name for stage in self._stages)
-        self._stages.pop()
+        path = " > ".join(stage.name for stage in self._stages) or name
+        del self._stages[-1:]
         self._steps = {key: step for key, step in self._steps.items() if step.depth <= len(self._stages)}
         if seconds >= _SHOWN_AFTER_SECONDS:
             self._say(f"{path}: {duration(seconds)}", "dim")
@@ -152,7 +152,7 @@ class _Steps(progress.Listener):
             gained = math.log(first.value) - math.log(result.value)
             share = gained / math.log(first.value / result.goal)
             step.share = max(step.share or 0.0, share)
-            step.detail += f" > {result.goal:g}"
+            step.detail += f", goal {result.goal:g}"
         self._moved(step)
 
     def noted(self, text: str) -> None:

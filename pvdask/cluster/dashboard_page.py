@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from bokeh.document import Document
 from bokeh.layouts import column, row
-from bokeh.models import ColumnDataSource, Div, NumeralTickFormatter, Select, Span
+from bokeh.models import ColumnDataSource, NumeralTickFormatter
+from bokeh.models.widgets.inputs import Select
+from bokeh.models.widgets.markups import Div
 from bokeh.plotting import figure
 from distributed import Scheduler
 from distributed.dashboard.components.scheduler import env as dask_templates
@@ -80,27 +82,27 @@ class _Page:
 class _Convergence:
     """The solve under way, over the solver's earlier ones."""
 
-    def __init__(self, scale: str) -> None:
-        self._least = 0 if scale == "log" else -math.inf
+    def __init__(self, scale: Literal["linear", "log"]) -> None:
         self._earlier = ColumnDataSource({"x": [], "y": []})
         self._current = ColumnDataSource({"x": [], "y": []}, name=f"{scale} rounds")
-        self._goal = Span(dimension="width", line_color=_GOAL, line_dash="dashed")
+        self._goal = ColumnDataSource({"x": [], "y": []})
         self.plot = _plot("", "round", scale)
         self.plot.multi_line("x", "y", source=self._earlier, color=_FAINT)
         self.plot.line("x", "y", source=self._current, color=_INK, width=2)
         self.plot.scatter("x", "y", source=self._current, color=_INK, size=4)
+        self.plot.line("x", "y", source=self._goal, color=_GOAL, dash="dashed")
         self.plot.xaxis.ticker.min_interval = 1
-        self.plot.add_layout(self._goal)
 
     def show(self, latest: dict[str, Any], solves: Sequence[Sequence[tuple[int, float]]]) -> None:
-        *earlier, current = (_columns([p for p in solve if p[1] > self._least]) for solve in solves)
+        least = latest["goal"] / 100 if latest["goal"] else -math.inf  # A logarithmic axis has no zero.
+        *earlier, current = (_columns([(x, max(y, least)) for x, y in solve]) for solve in solves)
         _replace(self._earlier, {axis: [solve[axis] for solve in earlier] for axis in "xy"})
         _replace(self._current, current)
         remark = " (earlier solves in grey)" if earlier else ""
         self.plot.title.text = f"{latest['measure'].capitalize()} by round{remark}"
         if latest["goal"]:
-            self._goal.location = latest["goal"]
-            self.plot.y_range.start = min([latest["goal"], *current["y"]]) / 3
+            last_round = max(solve[-1][0] for solve in solves)
+            _replace(self._goal, _columns([(0, latest["goal"]), (last_round, latest["goal"])]))
 
 
 def _panel() -> Div:
@@ -108,7 +110,7 @@ def _panel() -> Div:
     return Div(sizing_mode="stretch_width", disable_math=True, stylesheets=[style])
 
 
-def _plot(title: str, x_label: str, scale: str) -> Any:
+def _plot(title: str, x_label: str, scale: Literal["linear", "log"]) -> Any:
     look: dict[str, Any] = {"height": 320, "sizing_mode": "stretch_width", "toolbar_location": None}
     return figure(title=title, x_axis_label=x_label, y_axis_type=scale, tools="", **look)
 

@@ -1,4 +1,5 @@
-import time
+import subprocess
+import sys
 from urllib.parse import urljoin
 from urllib.request import ProxyHandler, build_opener
 
@@ -14,6 +15,7 @@ from pvdask.cluster.dashboard_status import Recorder
 from pvdask.core import progress, tasks
 from pvdask.core.progress import Round
 from tests.rigs.browser import browser_page
+from tests.rigs.programs import free_port, wait_for
 
 AWKWARD = '<img src=x onerror="window.ran=1"> $$x$$'
 
@@ -26,14 +28,6 @@ def fetch(client, path):
 def scraped(client):
     families = text_string_to_metric_families(fetch(client, "metrics"))
     return {s.name: s for f in families for s in f.samples if s.labels.get("run") == client.id}
-
-
-def eventually(find):
-    deadline = time.monotonic() + 30
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def bare_cluster(dashboard_address="127.0.0.1:0", **scheduler_options):
@@ -87,7 +81,7 @@ def test_prometheus_lists_the_figures_while_the_run_lasts(client):
     with dashboard(client), progress.stage("fit"):
         progress.advance("kernel blocks", np.int64(1), np.int64(4))
         progress.end_round(Round("exact", np.int64(7), "duality gap", np.float32(0.25), 900.0, 1e-3, 0.5))
-        eventually(lambda: "pvdask_round" in scraped(client))
+        wait_for(lambda: "pvdask_round" in scraped(client), "the round")
         samples = scraped(client)
     assert samples.pop("pvdask_run_seconds").value > 0
     assert samples["pvdask_stage"].labels["stage"] == "fit"
@@ -100,7 +94,7 @@ def test_prometheus_lists_the_figures_while_the_run_lasts(client):
         "pvdask_rows_per_second": 900,
         "pvdask_kernel_blocks_kept_ratio": 0.5,
     }
-    eventually(lambda: not scraped(client))
+    wait_for(lambda: not scraped(client), "the metrics to go")
 
 
 def test_stages_are_spans(client, shared_cluster):
@@ -116,18 +110,36 @@ def test_runs_share_a_scheduler_and_each_tells_how_it_ended():
             with pytest.raises(ZeroDivisionError), dashboard(second):
                 raise ZeroDivisionError
             runs = cluster.scheduler.plugins["pvdask"].runs
-            eventually(lambda: len(runs) == 2)
+            wait_for(lambda: len(runs) == 2, "both runs")
             assert fetch(first, "dask/pvdask").count('href="pvdask"') == 1
             first.close()
-        eventually(lambda: runs[first.id]["state"] == "disconnected")
+        wait_for(lambda: runs[first.id]["state"] == "disconnected", "the lost client")
         assert runs[second.id]["state"] == "failed"
+
+
+def test_a_scheduler_in_another_process_gets_the_page_and_its_death_raises_nothing_here():
+    port = free_port()
+    flags = ["--host=127.0.0.1", f"--port={port}", "--dashboard-address=127.0.0.1:0"]
+    scheduler = subprocess.Popen([sys.executable, "-m", "dask", "scheduler", *flags])
+    try:
+        with Client(f"127.0.0.1:{port}", timeout=120) as client, dashboard(client):
+            assert 'href="pvdask"' in fetch(client, "pvdask")
+            progress.end_round(Round("SGD", 1, "loss", -0.5, 10.0))
+            assert wait_for(lambda: scraped(client).get("pvdask_loss"), "the loss").value == -0.5
+            scheduler.kill()
+            scheduler.wait()
+            with progress.stage("fit"):
+                progress.end_round(Round("SGD", 2, "loss", -0.6, 10.0))
+    finally:
+        scheduler.kill()
+        scheduler.wait()
 
 
 def test_a_scheduler_without_a_dashboard_still_has_the_metrics():
     notes = Notes()
     with bare_cluster(dashboard=False) as cluster, Client(cluster) as client:
         with progress.listening(notes), dashboard(client):
-            eventually(lambda: scraped(client))
+            wait_for(lambda: scraped(client), "the metrics")
         assert notes.lines == []
 
 

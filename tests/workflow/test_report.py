@@ -133,7 +133,7 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
         "karma kept 0.800 0.750 to 0.850 C 1.5, kernel Film",
         "90% interval runs from 1.25 below it to 1.5 above",
         "Version v0003 was not promoted",
-        "v0002 current 2026-03-02 04:00 UTC passed 7: RMSE 0.8 against 0.84",
+        "v0002 current 2026-03-02 04:00 UTC passed RMSE 0.800 against 0.840",
         "exact, 2 solves",
         "Film 1 min 15 s 256.00 MiB 2.00 GiB",
         "Data: Film",

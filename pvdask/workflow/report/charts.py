@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from pvdask.core.figures import MEASURES, score_text
-from pvdask.workflow.report.plot import Axis, Marks, Plot
+from pvdask.workflow.report.plot import Axis, Marks, Plot, Point
 
 _MOST_DOTS = 600
 _MOST_LEVELS = 12
@@ -30,7 +30,9 @@ def error_by_observed(target: dict[str, Any]) -> Plot | None:
         return None
     names = [f"{g['from']:,.0f}" + (f"–{g['to']:,.0f}" if g["to"] != g["from"] else "") for g in groups]
     scores = [group[key] for group in groups for key in ("score", "constant")]
-    plot = Plot(Axis.named("entries observed in the row", names), _score_axis(target["measure"], scores))
+    plot = Plot(
+        Axis.named("entries observed in the row", names), Axis.linear(MEASURES[target["measure"]], scores)
+    )
     for key, style, name in [("constant", "baseline", "constant"), ("score", "model", target["chosen"])]:
         points = [(place, group[key]) for place, group in enumerate(groups)]
         hints = [f"{score_text(group[key], target)} on {group['rows']:,} held out" for group in groups]
@@ -92,24 +94,18 @@ def history(versions: Sequence[dict[str, Any]], target: str) -> Plot | None:
         Marks("baseline", current, "the version then current", line=True, radius=3.5),
         Marks("model", candidate, "the new version", line=True, radius=3.5),
     ]
-    y = _score_axis(scores[-1]["measure"], [score for _, score in candidate + current])
+    y = Axis.linear(MEASURES[scores[-1]["measure"]], [score for _, score in candidate + current])
     return Plot(Axis.named("version", [version["version"] for version in scored]), y, marks)
 
 
 def _rounds(solves: Sequence[dict[str, Any]]) -> Plot | None:
     measure, goal = solves[-1]["measure"], solves[-1].get("goal")
-    # A gap falls by orders of magnitude, whereas a debiased loss can be negative.
-    least = 0 if goal else -math.inf
-    lines = [
-        _thinned(
-            [(i, v) for i, v in enumerate(solve["values"], 1) if v is not None and v > least], _MOST_ROUNDS
-        )
-        for solve in _thinned(solves, _MOST_SOLVES)
-    ]
+    lines = [_curve(solve["values"], goal) for solve in _thinned(solves, _MOST_SOLVES)]
     if not (lines := [line for line in lines if line]):
         return None
     values, last_round = [value for line in lines for _, value in line], max(line[-1][0] for line in lines)
     x = Axis.linear("round", [0, last_round], whole=True)
+    # A gap falls by orders of magnitude, whereas a debiased loss can be negative.
     plot = Plot(x, Axis.log(measure, [*values, goal]) if goal else Axis.linear(measure, values))
     for line in lines[:-1]:
         plot.marks.append(Marks("faint", line, "earlier solves", line=True, radius=2 * (len(line) == 1)))
@@ -119,8 +115,10 @@ def _rounds(solves: Sequence[dict[str, Any]]) -> Plot | None:
     return plot
 
 
-def _score_axis(measure: str, scores: Sequence[float]) -> Axis:
-    return Axis.linear(MEASURES[measure], scores)
+def _curve(values: Sequence[float | None], goal: float | None) -> list[Point]:
+    """A logarithmic axis has no zero, so what is far below the goal is drawn at a hundredth of it."""
+    least = goal / 100 if goal else -math.inf
+    return _thinned([(i, max(v, least)) for i, v in enumerate(values, 1) if v is not None], _MOST_ROUNDS)
 
 
 def _thinned(items: Sequence[Any], most: int) -> list[Any]:

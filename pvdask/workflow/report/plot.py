@@ -20,7 +20,7 @@ class Axis:
     label: str
     low: float
     high: float
-    ticks: list[tuple[float, str]]
+    ticks: Sequence[tuple[float, str]]
     logarithmic: bool = False
 
     @classmethod
