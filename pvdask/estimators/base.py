@@ -43,14 +43,21 @@ class Model(BaseEstimator):
         raise NotImplementedError
 
     def _training_data(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
-        """Features held by the workers, and targets. `y` may name a column of X, whose gaps are left out."""
+        """Features held by the workers, and targets."""
+        table, targets = self._labelled(X, y)
+        return self._learn_features(table), targets
+
+    def _labelled(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
+        """`y` may name a column of X, whose gaps are then left out."""
         table = as_table(X)
         if isinstance(y, str):
             table, y = _split_off(table, y)
         targets = self._checked_targets(y, table.n_rows)
-        table = table.persist()
+        return table.persist(), targets
+
+    def _learn_features(self, table: Table) -> Table:
         self._set_schema(Schema.learn(table))
-        return self._features(table), targets
+        return self._features(table)
 
     def _set_schema(self, schema: Schema) -> None:
         self._schema_ = schema

@@ -39,6 +39,15 @@ def as_table(X: Any) -> Table:
     return _from_array(X)
 
 
+def as_block(X: Any) -> Block:
+    """All of X in this process."""
+    return (
+        _checked_block(X, None)
+        if isinstance(X, np.ndarray) or scipy.sparse.issparse(X)
+        else as_table(X).collect()
+    )
+
+
 def _is(X: Any, module: str, name: str) -> bool:
     """isinstance, without importing a library that the caller has not."""
     return module in sys.modules and isinstance(X, getattr(sys.modules[module], name))

@@ -71,3 +71,25 @@ def read_column(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, col
         if entry < stop and indices[entry] == column:
             found[row] = values[entry]
     return found
+
+
+@jit
+def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> np.ndarray:
+    """Lines of count, mean, squares about the mean, lowest and highest value."""
+    # Sums are taken about each column's first value, or a large offset would swallow a small spread.
+    sums = np.zeros((n_columns, 6))
+    sums[:, 3], sums[:, 4] = np.inf, -np.inf
+    for entry in range(len(indices)):
+        column, value = np.uint32(indices[entry]), values[entry]
+        if sums[column, 0] == 0:
+            sums[column, 5] = value
+        step = value - sums[column, 5]
+        sums[column, 0] += 1
+        sums[column, 1] += step
+        sums[column, 2] += step * step
+        sums[column, 3], sums[column, 4] = min(sums[column, 3], value), max(sums[column, 4], value)
+    for column in range(n_columns):
+        step = sums[column, 1] / max(sums[column, 0], 1)
+        sums[column, 2] = max(sums[column, 2] - step * sums[column, 1], 0)
+        sums[column, 1] = sums[column, 5] + step
+    return np.ascontiguousarray(sums[:, :5].T)

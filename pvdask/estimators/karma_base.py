@@ -1,0 +1,177 @@
+"""What the KARMA estimators share: choose a kernel and a loss, then solve."""
+
+import warnings
+from copy import copy
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+
+from pvdask.core import checkpoint, progress, tasks
+from pvdask.core.errors import InputError, name_some
+from pvdask.core.table import Table
+from pvdask.estimators.base import Model, check_choice, check_number
+from pvdask.estimators.features import column_shares
+from pvdask.solvers.karma import sizing
+from pvdask.solvers.karma.expansion import Expansion
+from pvdask.solvers.karma.fitting import Plan, fit_expansion
+from pvdask.solvers.karma.importance import feature_effects
+from pvdask.solvers.karma.kernel import Kernel
+from pvdask.solvers.karma.problem import Problem
+from pvdask.solvers.karma.recipe import CHOICES, MOST_DEGREE, Recipe
+from pvdask.solvers.karma.relevance import learn_relevance
+from pvdask.solvers.karma.sample import FLOAT32_RIDGE
+from pvdask.solvers.karma.scaling import Moments, Scaling
+from pvdask.solvers.karma.selection import Choice, Request, choose, limits_of
+
+SOLVERS = ("auto", "exact", "nystrom", "online")
+
+# A warm start keeps the earlier choice until the rows have grown or shrunk by this factor since it was made.
+_STALE_FACTOR = 1.5
+
+
+class KarmaModel(Model):
+    degree: int | None
+    kernel: str | dict[str, Any]
+    solver: str
+    centres: int | None
+    effort: float
+    tol: float
+    max_iter: int
+    warm_start: bool
+
+    def _fit(self, X: Any, y: Any, losses: tuple[str, ...], C: float | None, epsilon: float | None) -> None:
+        self._check_settings()
+        parts, literal = self._pinned_parts(), self.kernel == "paper"
+        earlier = copy(self) if self.warm_start and hasattr(self, "kernel_") else None
+        raw, y = self._labelled(X, y)
+        table, targets = self._learn_features(raw), self._encode(y)
+        moments = Moments.of(table)
+        unweighted = Scaling.of(Recipe(), moments)
+        plan = self._plan(table.n_rows, unweighted)
+        plan.check_room(table.n_rows, unweighted)
+        whole = plan.in_one_task(table.n_rows)
+        online = plan.solver == "online"
+        request = Request(
+            parts, losses, C, epsilon, is_classifier(self), literal, online, whole, self.effort, plan.seed
+        )
+        if earlier is None or not earlier._still_fits(request, targets):
+            self._choice_: Choice = checkpoint.step(
+                "kernel search", lambda: choose(table, targets, moments, request)
+            )
+            self._searched_ = (request.key, *targets.shape)
+        choice = self._choice_
+
+        relevance = None
+        if choice.recipe.relevance:
+            relevance = learn_relevance(table, targets, np.full(table.n_rows, -1), choice.recipe, moments)[-1]
+        scaling = Scaling.of(choice.recipe, moments, relevance)
+        totals = scaling.totals(table)
+        kernel = Kernel.fit(choice.recipe, scaling, totals, "float64")
+        loss = replace(choice.loss, C=choice.loss.C * kernel.divisor) if literal else choice.loss
+        if not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10):
+            kernel = replace(kernel, dtype="float32")
+        start = None
+        if earlier is not None and not whole and not online and earlier._accepts(raw, targets):
+            start = earlier._function_.scores(earlier._features(raw))
+        # An offset would only cost precision: the intercept takes it back.
+        offset = 0.0 if is_classifier(self) else float(targets.mean())
+        problem = Problem.of(targets - offset, loss)
+        start = None if start is None else start - offset
+        function, solution = fit_expansion(table, kernel, kernel.diagonal(totals), problem, plan, start)
+        if not solution.converged:
+            message = (
+                f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
+                f"{solution.gap:.2g}. Raise max_iter or tol, or regularise more (a lower C, a higher alpha)."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+        intercepts = function.intercepts + offset + (0 if choice.biases is None else choice.biases)
+        baseline = None if literal else self._baseline(targets)
+        limits = None if literal or is_classifier(self) else limits_of(targets)
+        self._function_: Expansion = replace(
+            function, intercepts=intercepts, baseline=baseline, limits=limits
+        )
+        self.column_importances_ = column_shares(
+            self._schema_, feature_effects(table, kernel, solution.coefficients)
+        )
+        self.kernel_ = asdict(choice.recipe)
+        self.solver_ = plan.solver
+        self.n_iter_ = solution.rounds
+        self.duality_gap_ = solution.gap
+        self.chosen_params_ = {
+            **self._loss_params(),
+            "kernel": "paper" if literal else self.kernel_,
+            "degree": choice.recipe.degree,
+            "solver": plan.solver,
+        }
+
+    def _encode(self, y: np.ndarray) -> np.ndarray:
+        """The solver's targets, lines × rows."""
+        return y[None]
+
+    def _baseline(self, targets: np.ndarray) -> np.ndarray:
+        return targets.mean(axis=1)
+
+    def _loss_params(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _submit_scores(self, features: Table) -> list[tasks.Handle]:
+        return self._function_.submit(features)
+
+    def _check_settings(self) -> None:
+        check_choice("solver", self.solver, SOLVERS)
+        check_number("centres", self.centres, 1, 16_384, whole=True)
+        check_number("effort", self.effort or 0, 1e-3)
+        check_number("tol", self.tol or 0, 0, strict=True)
+        check_number("max_iter", self.max_iter or 0, 1, whole=True)
+
+    def _pinned_parts(self) -> dict[str, Any]:
+        if isinstance(self.kernel, dict):
+            parts = dict(self.kernel)
+        else:
+            check_choice("kernel", self.kernel, ("auto", "paper"))
+            parts = (
+                {} if self.kernel == "auto" else {k: v for k, v in asdict(Recipe()).items() if k != "degree"}
+            )
+        if self.degree is not None:
+            parts["degree"] = self.degree
+        known = [field.name for field in fields(Recipe)]
+        if unknown := [name for name in parts if name not in known]:
+            raise InputError(f"The kernel has no part {name_some(unknown)}. Its parts: {', '.join(known)}.")
+        parts = {name: value for name, value in parts.items() if value is not None}
+        for name, value in parts.items():
+            if name in CHOICES:
+                check_choice(name, value, CHOICES[name])
+            elif name in ("degree", "power"):
+                check_number(name, value, 1, MOST_DEGREE, whole=True)
+            else:
+                check_number(
+                    name, value, 0, 1 if name in ("cosine", "rarity") else 1e6, strict=name == "gamma"
+                )
+        return {
+            name: value.item() if isinstance(value, np.generic) else value for name, value in parts.items()
+        }
+
+    def _plan(self, n_rows: int, scaling: Scaling) -> Plan:
+        solver, centres = self.solver, self.centres or sizing.default_centres(self.effort)
+        if solver == "auto":
+            solver = sizing.choose_solver(n_rows, scaling, self.effort)
+            if n_rows > sizing.ONE_TASK_ROWS:
+                detail = f", with {centres:,} centres" if solver == "nystrom" else ""
+                progress.note(f"Solver for {n_rows:,} rows at effort {self.effort:g}: {solver}{detail}")
+        return Plan(solver, centres, self.tol, self.max_iter, self._seed())
+
+    def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
+        key, n_lines, n_rows = self._searched_
+        similar = 1 / _STALE_FACTOR <= targets.shape[1] / n_rows <= _STALE_FACTOR
+        return key == request.key and n_lines == len(targets) and similar
+
+    def _accepts(self, table: Table, targets: np.ndarray) -> bool:
+        try:
+            self._features(table)
+        except InputError:
+            return False
+        return len(self._function_.intercepts) == len(targets)

@@ -1,0 +1,129 @@
+"""The two sums under every KARMA kernel: inner products and overlaps, over the columns that two rows share.
+
+Columns fall into three tiers by how often they are observed. Dense ones take a matrix product and a
+popcount, common ones a sparse row against dense strips, and the long tail an inverted index.
+Loops index with unsigned integers, which spares numba's test for negative indices.
+"""
+
+import numpy as np
+
+from pvdask.kernels.intrinsics import STRIP_ROWS, add_strip, popcount
+from pvdask.kernels.jit import jit
+from pvdask.kernels.rows import Compressed
+
+
+@jit
+def fill_dense(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    places: np.ndarray,
+    dense: np.ndarray,
+    bits: np.ndarray,
+) -> None:
+    """Write column j of each row at places[j], unless that is negative, and set its bit."""
+    observed = np.zeros(64 * bits.shape[1], np.uint8)
+    octets = observed.view(np.uint64)
+    for row in range(len(indptr) - 1):
+        observed[:] = 0
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            place = places[np.uint32(indices[entry])]
+            if place >= 0:
+                dense[row, np.uint32(place)] = values[entry]
+                observed[np.uint32(place)] = 1
+        # Any fixed order of the bits will do, so eight words of flags are simply laid over each other.
+        for word in range(bits.shape[1]):
+            packed = np.uint64(0)
+            for shift in range(8):
+                packed |= octets[8 * word + shift] << np.uint64(shift)
+            bits[row, word] = packed
+
+
+@jit
+def fill_strips(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, strips: np.ndarray) -> None:
+    for row in range(len(indptr) - 1):
+        strip, lane = strips[row // STRIP_ROWS], row % STRIP_ROWS
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            strip[np.uint32(indices[entry]), lane] = values[entry]
+
+
+@jit
+def invert(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_columns: int) -> Compressed:
+    """For each column, the rows that have it and their values."""
+    starts = np.zeros(n_columns + 2, np.uint32)
+    for entry in range(indptr[0], indptr[-1]):
+        starts[indices[entry] + 2] += 1
+    for column in range(n_columns):
+        starts[column + 2] += starts[column + 1]
+    rows = np.empty(indptr[-1] - indptr[0], np.uint32)
+    inverted = np.empty(len(rows), values.dtype)
+    for row in range(len(indptr) - 1):
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            cursor = np.uint32(indices[entry] + 1)
+            rows[starts[cursor]] = row
+            inverted[starts[cursor]] = values[entry]
+            starts[cursor] += 1
+    return starts[:-1], rows, inverted
+
+
+@jit
+def count_dense(x_bits: np.ndarray, z_words: np.ndarray, overlaps: np.ndarray) -> None:
+    """Set overlaps[i, j] to the bits shared by x_bits[i] and z_words[:, j]. Words come in pairs."""
+    counts = np.empty(overlaps.shape[1], np.int32)
+    for row in range(len(x_bits)):
+        counts[:] = 0
+        for pair in range(x_bits.shape[1] // 2):
+            x_low, x_high = x_bits[row, 2 * pair], x_bits[row, 2 * pair + 1]
+            z_low, z_high = z_words[2 * pair], z_words[2 * pair + 1]
+            for other in range(len(counts)):
+                counts[other] += popcount(x_low & z_low[other]) + popcount(x_high & z_high[other])
+        out = overlaps[row]
+        for other in range(len(counts)):
+            out[other] = counts[other]
+
+
+@jit
+def add_common(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    strips: np.ndarray,
+    products: np.ndarray,
+    overlaps: np.ndarray,
+) -> None:
+    """One strip at a time, so that it stays in cache while all rows pass by."""
+    for number in range(len(strips)):
+        strip, first = strips[number], number * STRIP_ROWS
+        for row in range(len(indptr) - 1):
+            start, stop = indptr[row], indptr[row + 1]
+            add_strip(
+                strip,
+                indices[start:stop],
+                values[start:stop],
+                weights,
+                products[row, first:],
+                overlaps[row, first:],
+            )
+
+
+@jit
+def add_tail(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    inverted: Compressed,
+    products: np.ndarray,
+    overlaps: np.ndarray,
+) -> None:
+    starts, others, other_values = inverted
+    for row in range(len(indptr) - 1):
+        row_products, row_overlaps = products[row], overlaps[row]
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column, value = np.uint32(indices[entry]), values[entry]
+            weight = values.dtype.type(weights[column])
+            for posting in range(np.uint64(starts[column]), np.uint64(starts[column + np.uint32(1)])):
+                other = others[posting]
+                row_products[other] += value * other_values[posting]
+                row_overlaps[other] += weight

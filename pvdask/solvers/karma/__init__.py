@@ -1,0 +1,1 @@
+"""The KARMA kernel family: choosing a member, and solving for its coefficients."""

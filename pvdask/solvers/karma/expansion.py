@@ -1,0 +1,67 @@
+"""A fitted kernel function, and its values on new rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pvdask.core import tasks
+from pvdask.core.block import Block
+from pvdask.core.saving import saved_as
+from pvdask.core.table import Table
+from pvdask.kernels.panels import Panel
+from pvdask.solvers.karma.kernel import Kernel, submit_panels
+from pvdask.solvers.karma.linear_part import LinearRows
+
+
+@saved_as("karma-expansion")
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """Σ coefficient·k(row, x) + intercept, for each line of coefficients.
+
+    With `linear` weights, they carry the kernel's linear part, and the rows only the rest of it.
+    """
+
+    kernel: Kernel
+    rows: Table
+    coefficients: np.ndarray
+    intercepts: np.ndarray
+    linear: np.ndarray | None = None
+    # What a row with no entries gets instead.
+    baseline: np.ndarray | None = None
+    limits: tuple[float, float] | None = None
+
+    def submit(self, table: Table) -> list[tasks.Handle]:
+        """For each block, a task that gives its scores, rows × lines."""
+        kernel = tasks.share(self.kernel)
+        weights = tasks.share((self.coefficients, self.intercepts, self.linear, self.baseline, self.limits))
+        return table.submit("predict-kernel", _scores, kernel, submit_panels(self.rows, kernel), weights)
+
+    def scores(self, table: Table) -> np.ndarray:
+        """Lines × rows."""
+        return np.concatenate(tasks.gather(self.submit(table), "predict")).T
+
+
+def weighted_sums(
+    panel: Panel, kernel: Kernel, others: list[Panel], coefficients: np.ndarray, beyond_linear: bool = False
+) -> np.ndarray:
+    """coefficients @ K(others, panel), one tile at a time."""
+    sums = np.zeros((len(coefficients), len(panel)))
+    tiles = [tile for other in others for _, tile in other.tiles()]
+    pieces = np.split(coefficients.astype(kernel.dtype), np.cumsum([len(tile) for tile in tiles]), axis=1)
+    for rows, own in panel.tiles():
+        index = kernel.index(own)
+        for tile, piece in zip(tiles, pieces[:-1], strict=True):
+            sums[:, rows] += piece @ kernel.tile(tile, index, beyond_linear=beyond_linear)
+    return sums
+
+
+def _scores(block: Block, kernel: Kernel, others: list[Panel], weights: tuple) -> np.ndarray:
+    coefficients, intercepts, linear, baseline, limits = weights
+    scores = np.tile(intercepts, (block.n_rows, 1))
+    if others:
+        scores += weighted_sums(kernel.panel(block), kernel, others, coefficients, linear is not None).T
+    if linear is not None:
+        scores += LinearRows.of(block, kernel).multiply(linear).T
+    if baseline is not None:
+        scores[block.row_counts == 0] = baseline
+    return scores if limits is None else np.clip(scores, *limits)

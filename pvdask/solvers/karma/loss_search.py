@@ -1,0 +1,64 @@
+"""Choosing the loss, C and ε by cross-validation on the sample, around what the best ridge suggests."""
+
+import numpy as np
+
+from pvdask.core import tasks
+from pvdask.solvers.karma.admm import minimise
+from pvdask.solvers.karma.cholesky import Cholesky
+from pvdask.solvers.karma.online import solve_online_dense
+from pvdask.solvers.karma.problem import Loss, Problem
+from pvdask.solvers.karma.sample import N_FOLDS
+
+_TOLERANCE = 0.02
+_MOST_ROUNDS = 60
+
+
+def candidates(
+    names: tuple[str, ...], C: float | None, epsilon: float | None, alpha: float, noise: float, online: bool
+) -> list[list[Loss]]:
+    """Losses in groups that share a factorisation. `noise` is the ridge's error, root mean square."""
+    groups = []
+    for name in names:
+        quadratic = Loss(name, 1).is_quadratic
+        # Where a typical residual pulls as hard as it does in ridge regression.
+        typical = 0.5 / alpha if quadratic else noise / alpha
+        factors = (0.03, 0.1, 0.3, 1, 3, 10) if online else (1,) if name == "squared" else (0.4, 1, 2.5)
+        shares = ((0, 0.3) if quadratic else (0.1, 0.5, 0.9)) if "epsilon" in name else (0,)
+        margins = [share * noise for share in shares] if epsilon is None else [epsilon]
+        for strength in [factor * typical for factor in factors] if C is None else [C]:
+            groups.append([Loss(name, strength, margin) for margin in margins])
+    return groups
+
+
+def cross_validate(
+    grams: list[tasks.Handle],
+    targets: np.ndarray,
+    folds: np.ndarray,
+    groups: list[list[Loss]],
+    online_seed: int | None,
+) -> dict[Loss, np.ndarray]:
+    """Each loss's scores for the rows that it was not fitted on. There is one kernel, or one for each fold."""
+    held = np.split(folds == np.arange(N_FOLDS)[:, None], len(grams))
+    calls = [
+        (gram, rows, targets, group, online_seed)
+        for group in groups
+        for gram, rows in zip(grams, held, strict=True)
+    ]
+    results = iter(tasks.run_each("try-loss", _out_of_fold, calls))
+    found = {}
+    for group in groups:
+        found.update(zip(group, np.sum([next(results) for _ in grams], axis=0), strict=True))
+    return found
+
+
+def _out_of_fold(
+    gram: np.ndarray, held: np.ndarray, targets: np.ndarray, losses: list[Loss], online_seed: int | None
+) -> np.ndarray:
+    """All these folds and losses are lines of one problem."""
+    problem = Problem.stack([Problem.of(targets, loss).without(rows) for loss in losses for rows in held])
+    if online_seed is None:
+        solution = minimise(Cholesky(gram), problem, _TOLERANCE, _MOST_ROUNDS)
+    else:
+        solution = solve_online_dense(gram, problem, online_seed)
+    scores = solution.coefficients.astype(gram.dtype) @ gram + solution.intercepts[:, None]
+    return (scores.reshape(len(losses), len(held), *targets.shape) * held[:, None]).sum(axis=1)

@@ -1,0 +1,41 @@
+"""One member of the kernel family, by name and number."""
+
+from dataclasses import dataclass
+
+from pvdask.core.saving import saved_as
+
+MOST_DEGREE = 16
+
+CHOICES = {
+    "scaling": ("centred", "standard", "unit", "none"),
+    "centre_rows": (False, True),
+    "overlap": ("cosine", "count"),
+    "base": ("linear", "poly", "rbf", "laplace"),
+}
+
+
+@saved_as("karma-recipe")
+@dataclass(frozen=True)
+class Recipe:
+    """K = (1 + o + … + o^(degree−1)) ⊙ (base(G) + mask_weight·o + mean_weight·r rᵀ).
+
+    The defaults are the paper's kernel. docs/methods.md explains each part.
+    """
+
+    degree: int = 1
+    scaling: str = "none"
+    centre_rows: bool = False
+    relevance: float = 0.0
+    rarity: float = 0.0
+    cosine: float = 0.0
+    overlap: str = "count"
+    base: str = "linear"
+    power: int = 3
+    gamma: float = 0.5
+    mask_weight: float = 0.0
+    mean_weight: float = 0.0
+
+    @property
+    def preparation(self) -> tuple[object, ...]:
+        """Recipes that agree in this share their products and overlaps."""
+        return self.scaling, self.centre_rows, self.relevance, self.rarity

@@ -1,0 +1,120 @@
+"""How a row's values and mask are weighted before rows are compared. Learnt from training rows only."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pvdask.core import tasks
+from pvdask.core.block import Block
+from pvdask.core.saving import saved_as
+from pvdask.core.table import Table
+from pvdask.kernels.karma import scale_rows
+from pvdask.kernels.panels import Tiers
+from pvdask.kernels.rows import column_moments
+from pvdask.solvers.karma.recipe import Recipe
+
+# A row's mean is shrunk as if it had this many more entries, all average.
+_ROW_PRIOR = 5.0
+# Overlap weights are whole numbers; this is the one of the most frequent column when they differ.
+_OVERLAP_STEPS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    n_rows: int
+    count: np.ndarray
+    mean: np.ndarray
+    squares: np.ndarray  # about the mean
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table) -> "Moments":
+        count, mean, squares, low, high = np.stack(table.map("measure-columns", _measure), axis=1)
+        total = count.sum(axis=0)
+        overall = (count * mean).sum(axis=0) / np.maximum(total, 1)
+        spread = (squares + count * (mean - overall) ** 2).sum(axis=0)
+        lowest, highest = np.where(total > 0, [low.min(axis=0), high.max(axis=0)], 0)
+        return cls(table.n_rows, total, overall, spread, lowest, highest)
+
+    def shrunk_means(self) -> np.ndarray:
+        """Empirical Bayes: toward the common mean, as far as the columns are alike. Mixed units stay apart."""
+        seen = self.count > 0
+        if self.count.sum() <= seen.sum():
+            return self.mean
+        common = np.average(self.mean, weights=self.count)
+        within = self.squares.sum() / (self.count.sum() - seen.sum())
+        between = np.average(
+            (self.mean - common) ** 2 - within / np.maximum(self.count, 1), weights=self.count
+        )
+        prior = within / max(between, within / 25, 1e-300)
+        return common + (self.mean - common) * self.count / np.maximum(self.count + prior, 1e-300)
+
+
+@saved_as("karma-scaling")
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    # A line for each column: shift, scale, weight after centring rows, weight in the overlap.
+    columns: np.ndarray
+    frequencies: np.ndarray
+    centre_rows: bool
+    # Whether a last, always observed column of ones is added.
+    constant: bool
+
+    @classmethod
+    def of(cls, recipe: Recipe, moments: Moments, relevance: np.ndarray | None = None) -> "Scaling":
+        ones = np.ones(len(moments.count))
+        varies = moments.high > moments.low
+        deviation = np.sqrt(moments.squares / np.maximum(moments.count, 1))
+        shift, width = {
+            "none": (0 * ones, ones),
+            "centred": (moments.shrunk_means(), ones),
+            "standard": (moments.mean, np.where(varies, deviation, np.inf)),
+            "unit": (moments.low, np.where(varies, moments.high - moments.low, np.inf)),
+        }[recipe.scaling]
+        weight, overlap_weight = ones, ones
+        if relevance is not None and recipe.relevance:
+            weight = np.sqrt(1 + recipe.relevance * relevance)
+        if recipe.rarity:
+            rarity = (moments.count.max() + 3) / (moments.count + 3)
+            overlap_weight = np.round(_OVERLAP_STEPS * np.minimum(rarity**recipe.rarity, 250))
+        columns = np.column_stack([shift, 1 / width, weight, overlap_weight])
+        frequencies = moments.count / moments.n_rows
+        if recipe.scaling == "unit":
+            columns = np.vstack([columns, [0, 1, 1, overlap_weight.min()]])
+            frequencies = np.append(frequencies, 1)
+        return cls(columns, frequencies, recipe.centre_rows, recipe.scaling == "unit")
+
+    @cached_property
+    def tiers(self) -> Tiers:
+        return Tiers(self.frequencies, self.overlap_weights)
+
+    @property
+    def overlap_weights(self) -> np.ndarray:
+        return self.columns[:, 3]
+
+    def apply(self, block: Block, dtype: str) -> tuple[Block, np.ndarray]:
+        """The scaled rows, and for each its squared norm, its overlap with itself and its mean."""
+        if self.constant:
+            ends = block.indptr[1:]
+            indices, values = (
+                np.insert(block.indices, ends, block.n_columns),
+                np.insert(block.values, ends, 1),
+            )
+            block = Block(block.indptr + np.arange(block.n_rows + 1), indices, values, block.n_columns + 1)
+        scaled = np.empty(len(block.values), dtype)
+        totals = scale_rows(*block.arrays, self.columns, self.centre_rows, _ROW_PRIOR, scaled)
+        return Block(block.indptr, block.indices, scaled, block.n_columns), totals
+
+    def totals(self, table: Table) -> np.ndarray:
+        """The second result of `apply`, for all rows."""
+        return np.concatenate(table.map("measure-rows", _totals, tasks.share(self)), axis=1)
+
+
+def _measure(block: Block) -> np.ndarray:
+    return column_moments(block.indices, block.values, block.n_columns)
+
+
+def _totals(block: Block, scaling: Scaling) -> np.ndarray:
+    return scaling.apply(block, "float32")[1]

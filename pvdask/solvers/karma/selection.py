@@ -1,0 +1,127 @@
+"""Everything that is chosen before the final solve: the kernel, the loss, and for classes the calibration."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from pvdask.core import tasks
+from pvdask.core.block import Block
+from pvdask.core.saving import saved_as
+from pvdask.core.table import Columns, Table
+from pvdask.solvers.karma import loss_search
+from pvdask.solvers.karma.calibration import calibrate
+from pvdask.solvers.karma.centres import draw_rows
+from pvdask.solvers.karma.kernel_search import KernelSearch, Pins, Trial
+from pvdask.solvers.karma.problem import Loss
+from pvdask.solvers.karma.recipe import Recipe
+from pvdask.solvers.karma.relevance import learn_relevance
+from pvdask.solvers.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, dtype_for
+from pvdask.solvers.karma.scaling import Moments
+from pvdask.solvers.karma.sizing import sample_rows
+
+# On so few rows a try costs less than scheduling it, and the whole search is one task.
+_ONE_TASK_ROWS = 700
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user has pinned. None is searched."""
+
+    parts: dict[str, Any]
+    losses: tuple[str, ...]
+    C: float | None
+    epsilon: float | None
+    classes: bool
+    # The paper's kernel: C is for it as it is, not scaled to a unit diagonal.
+    literal: bool
+    online: bool
+    float64: bool
+    effort: float
+    seed: int
+
+    @property
+    def key(self) -> str:
+        """Equal for requests that one choice can serve."""
+        return repr(
+            (sorted(self.parts.items()), self.losses, self.C, self.epsilon, self.online, self.float64)
+        )
+
+
+@saved_as("karma-choice")
+@dataclass(frozen=True, eq=False)
+class Choice:
+    recipe: Recipe
+    loss: Loss
+    # For classes: the softmax's slope, and what is added to each line's scores.
+    slope: float = 1.0
+    biases: np.ndarray | None = None
+
+
+def limits_of(targets: np.ndarray) -> tuple[float, float]:
+    """An end of the targets' range is taken as the end of their scale if several rows sit on it."""
+    enough = max(3, 0.005 * targets.size)
+    low, high = (float(end) for end in (targets.min(), targets.max()))
+    return low if (targets == low).sum() >= enough else -np.inf, high if (
+        targets == high
+    ).sum() >= enough else np.inf
+
+
+def choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
+    pinned = len(request.parts) == len(fields(Recipe)) and request.C and request.epsilon is not None
+    if (pinned and not request.classes) or table.n_rows < N_FOLDS:
+        loss = Loss(request.losses[0], request.C or 1.0, request.epsilon or 0.0)
+        return Choice(replace(Recipe(scaling="standard"), **request.parts), loss)
+    if table.n_rows <= _ONE_TASK_ROWS:
+        return tasks.run(
+            "choose-kernel", _choose_here, table.handles(), table.columns, targets, moments, request
+        )
+    return _choose(table, targets, moments, request)
+
+
+def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choice:
+    return _choose(Table.of_block(Block.stack(blocks), columns), *arguments)
+
+
+def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
+    drawn = draw_rows(table.n_rows, sample_rows(request.effort), request.seed)
+    folds = np.full(table.n_rows, -1)
+    folds[drawn] = np.random.default_rng(request.seed).permutation(drawn.sum()) % N_FOLDS
+    limits = (-np.inf, np.inf) if request.literal and not request.classes else limits_of(targets)
+    sample = Sample(table.take(drawn).collect(), targets[:, drawn], folds[drawn], moments, limits)
+    alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
+    pins = Pins(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
+    search, relevances = KernelSearch(sample, pins), []
+    best = search.run(table.columns.ratings)
+    if request.parts.get("relevance", True):
+        relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]
+        best = search.weigh_columns(best, relevances)
+    return _choose_loss(sample, best, relevances, request)
+
+
+def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], request: Request) -> Choice:
+    divisor = sample.kernel(best.recipe).divisor if request.literal else 1.0
+    C = request.C and request.C * divisor
+    noise = float(np.sqrt(best.loss / len(sample.targets))) or 1e-9
+    if request.losses == ("squared",) and not request.online:
+        found = {Loss("squared", C or 0.5 / best.alpha): best.scores}
+    else:
+        groups = loss_search.candidates(request.losses, C, request.epsilon, best.alpha, noise, request.online)
+        seed = request.seed if request.online else None
+        shared = tasks.share(sample), best.recipe, dtype_for(0 if request.literal else best.alpha)
+        each = relevances if best.recipe.relevance else [None]
+        grams = [tasks.submit("share-kernel", _gram, *shared, relevance) for relevance in each]
+        found = loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed)
+    choices = []
+    for loss, scores in found.items():
+        choice = Choice(best.recipe, replace(loss, C=request.C or loss.C / divisor))
+        if request.classes:
+            slope, biases, losses = calibrate(scores, sample.targets, with_biases=not request.literal)
+            choices.append((losses, replace(choice, slope=slope, biases=biases)))
+        else:
+            choices.append((sample.losses(scores), choice))
+    return min(choices, key=lambda pair: pair[0].mean())[1]
+
+
+def _gram(sample: Sample, recipe: Recipe, dtype: str, relevance: np.ndarray | None) -> np.ndarray:
+    return sample.products(recipe, dtype, relevance).gram(recipe)[0]
