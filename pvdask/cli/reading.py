@@ -1,0 +1,76 @@
+"""The flags that say how to read a source."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import click
+
+from pvdask.readers.options import ReadOptions
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
+
+
+def _separator(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    separator = _SEPARATOR_NAMES.get(value or "", value)
+    if separator is not None and (not separator or set(separator) & set('"\r\n')):
+        raise click.BadParameter("give the characters between fields, or 'tab' or 'space'.")
+    return separator
+
+
+_FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
+    "missing": (
+        "--missing",
+        {"multiple": True, "metavar": "TOKEN", "help": "A word or number that means missing. Repeatable."},
+    ),
+    "drop": ("--drop", {"multiple": True, "metavar": "COLUMN", "help": "A column to leave out. Repeatable."}),
+    "id_column": ("--id", {"metavar": "COLUMN", "help": "The column of row ids. Default: numbers from 0."}),
+    "categorical": (
+        "--categorical",
+        {"multiple": True, "metavar": "COLUMN", "help": "A column whose values are categories. Repeatable."},
+    ),
+    "duplicates": (
+        "--duplicates",
+        {
+            "type": click.Choice(["error", "last", "mean"]),
+            "default": "error",
+            "help": "What to do when a user rates an item twice. Default: error.",
+        },
+    ),
+    "format": (
+        "--format",
+        {
+            "type": click.Choice(["auto", "netflix", "ratings", "table"]),
+            "default": "auto",
+            "help": "The Prize's format, user-item-rating lines, or a table. Default: from the content.",
+        },
+    ),
+    "separator": (
+        "--separator",
+        {"callback": _separator, "metavar": "TEXT", "help": "Between fields, such as ';', tab or space."},
+    ),
+    "decimal": ("--decimal", {"type": click.Choice([".", ","]), "help": "The decimal mark."}),
+    "dates": (
+        "--dates",
+        {"type": click.Choice(["day-first", "month-first"]), "help": "How to read 01/02/2024."},
+    ),
+    "header": (
+        "--header",
+        {"type": click.IntRange(min=0), "metavar": "LINE", "help": "The header's line, or 0 for none."},
+    ),
+    "encoding": ("--encoding", {"metavar": "NAME", "help": "For text not in UTF-8, UTF-16 or Latin-1."}),
+    "sheet": ("--sheet", {"metavar": "NAME", "help": "The workbook's sheet to read."}),
+}
+
+
+def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags to a command, which receives them as `reading: ReadOptions`."""
+
+    @wraps(command)
+    def with_reading(*arguments: Any, **settings: Any) -> Any:
+        reading = ReadOptions(**{field: settings.pop(field) for field in _FLAGS})
+        return command(*arguments, reading=reading, **settings)
+
+    for field, (flag, details) in reversed(_FLAGS.items()):
+        with_reading = click.option(flag, field, **details)(with_reading)  # type: ignore[assignment]
+    return with_reading

@@ -1,0 +1,203 @@
+"""The `pvdask ingest`, `inspect` and `verify` commands."""
+
+import json
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from pvdask.cli.catalog_options import catalog_options
+from pvdask.cli.cluster_options import cluster_options
+from pvdask.cli.reading import reading_options
+from pvdask.cluster.settings import LOCAL, ClusterSettings
+from pvdask.readers.options import ReadOptions
+
+if TYPE_CHECKING:
+    from pvdask.store.store import Store
+
+_LISTED_COLUMNS, _LISTED_ITEMS, _LISTED_CATEGORIES = 50, 10, 5
+
+
+@click.command()
+@click.argument("source")
+@click.argument("store")
+@click.option(
+    "--layout", type=click.Choice(["dense", "sparse"]), help="Default: by the share of entries present."
+)
+@click.option(
+    "--ingest",
+    "mode",
+    type=click.Choice(["replace", "append"]),
+    default="replace",
+    help="Whether SOURCE is the whole data (the default) or a batch to add.",
+)
+@click.option("--overwrite", is_flag=True, help="Write the store into a folder that holds other files.")
+@reading_options
+@catalog_options
+@cluster_options
+@click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
+def ingest(
+    source: str,
+    store: str,
+    layout: Any,
+    mode: Any,
+    overwrite: bool,
+    reading: ReadOptions,
+    catalog: str | None,
+    data_dir: str | None,
+    cluster: ClusterSettings,
+    quiet: bool,
+) -> None:
+    """Read ratings or a table into a store.
+
+    SOURCE is a file, a folder, an archive, a store, an s3:// address or a name in the catalog.
+
+    \b
+    Examples:
+      pvdask ingest nf_prize_dataset.tar.gz stores/netflix
+      pvdask ingest sensors.csv stores/sensors --missing -200
+      pvdask ingest monday.csv stores/ratings --ingest append
+    """
+    from contextlib import ExitStack
+
+    from pvdask.cli.terminal import terminal
+    from pvdask.core import progress
+    from pvdask.core.location import Location
+    from pvdask.readers import ingest as reader
+    from pvdask.readers.catalog import locate
+
+    destination = Location.of(store)
+    with terminal(quiet), ExitStack() as stack:
+        located = locate(source, catalog, data_dir)
+        unset = {
+            name: value
+            for name, value in located.reading.items()
+            if getattr(reading, name) == getattr(ReadOptions, name)
+        }
+        # The work releases the GIL, so this process's threads serve unless workers are asked for.
+        if cluster != ClusterSettings(where=LOCAL):
+            from pvdask.cluster.connect import connect
+            from pvdask.cluster.reach import check_reach
+
+            check_reach(stack.enter_context(connect(cluster)), [located.location], [destination])
+        with progress.stage("ingest"):
+            options = replace(reading, **unset)
+            written = reader.ingest(
+                located.location, destination, options, layout=layout, mode=mode, overwrite=overwrite
+            )
+        progress.note(f"{destination}: {_summary(written)}")
+
+
+@click.command()
+@click.argument("store")
+@click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON, with every column.")
+def inspect(store: str, as_json: bool) -> None:
+    """Show what a store holds."""
+    from pvdask.cli.terminal import terminal
+    from pvdask.core import progress
+    from pvdask.core.location import Location
+    from pvdask.store.store import Store
+
+    opened = Store.open(Location.of(store))
+    facts = _facts(opened)
+    if as_json:
+        click.echo(json.dumps(facts, indent=1))
+        return
+    with terminal(quiet=False):
+        progress.note("\n".join([_summary(opened), *_details(facts), "", *_column_lines(facts)]))
+
+
+@click.command()
+@click.argument("store")
+def verify(store: str) -> None:
+    """Check every file of a store against its manifest."""
+    from pvdask.cli.terminal import terminal
+    from pvdask.core import progress
+    from pvdask.core.location import Location
+    from pvdask.store.store import Store
+
+    opened = Store.open(Location.of(store))
+    with terminal(quiet=False):
+        opened.verify()
+        progress.note(
+            f"{opened.location} is intact: all {len(opened.manifest.files):,} files match the manifest"
+        )
+
+
+def _summary(store: "Store") -> str:
+    n_rows, n_columns = store.n_rows, store.manifest.n_columns
+    share = f"{store.n_entries / max(n_rows * n_columns, 1) * 100:.3g}%"
+    if store.manifest.ratings:
+        return f"{store.n_entries:,} ratings by {n_rows:,} users of {n_columns:,} items ({share} present)"
+    missing = n_rows * n_columns - store.n_entries
+    return f"{n_rows:,} rows, {n_columns:,} columns, {store.n_entries:,} values and {missing:,} missing ({share} present)"
+
+
+def _facts(store: "Store") -> dict[str, Any]:
+    from pvdask.store.manifest import FORMAT_VERSION
+    from pvdask.store.versions import home
+
+    manifest, columns = store.manifest, store.columns
+    return {
+        "kind": "ratings" if columns.ratings else "table",
+        "rows": store.n_rows,
+        "entries": store.n_entries,
+        "layout": store.layout,
+        "blocks": store.grid.n_blocks,
+        "bytes": sum(int(checksum.partition(":")[0]) for checksum in manifest.files.values()),
+        "dates": store.has_dates,
+        "attributes": manifest.attributes,
+        "layers": {name: layer["offsets"][-1] for name, layer in manifest.layers.items()},
+        "batches": len(manifest.sources),
+        "fingerprint": store.fingerprint,
+        "format_version": FORMAT_VERSION,
+        "zarr_group": str(home(store.location, manifest.version)),
+        "columns": [
+            {
+                "name": columns.name(place),
+                "entries": int(count),
+                "title": store.titles.get(columns.name(place)),
+                "categories": columns.categories.get(place),
+            }
+            for place, count in enumerate(store.column_counts)
+        ],
+    }
+
+
+def _details(facts: dict[str, Any]) -> list[str]:
+    from dask.utils import format_bytes
+
+    details = {
+        "layout": f"{facts['layout']}, {format_bytes(facts['bytes'])} in {facts['blocks']:,} block{'s' * (facts['blocks'] > 1)}",
+        "also holds": ", ".join(["dates"] * facts["dates"] + facts["attributes"]),
+        "layers": ", ".join(f"{name} ({count:,} pairs)" for name, count in facts["layers"].items()),
+        "batches": facts["batches"] if facts["batches"] > 1 else "",
+        "fingerprint": facts["fingerprint"],
+        "zarr group": f"{facts['zarr_group']} (store format {facts['format_version']})",
+    }
+    return [f"{name:<12} {text}" for name, text in details.items() if text]
+
+
+def _column_lines(facts: dict[str, Any]) -> list[str]:
+    from pvdask.core.errors import name_some
+
+    def holds(column: dict[str, Any]) -> str:
+        labels = column["categories"]
+        return "numbers" if labels is None else f"categories: {name_some(labels, _LISTED_CATEGORIES)}"
+
+    columns = facts["columns"]
+    if facts["kind"] == "ratings":
+        top = sorted(columns, key=lambda column: -column["entries"])[:_LISTED_ITEMS]
+        rows = [
+            ("most rated", "ratings", ""),
+            *((c["name"], f"{c['entries']:,}", c["title"] or "") for c in top),
+        ]
+    else:
+        rows = [("column", "missing", "holds")]
+        rows += [
+            (c["name"], f"{facts['rows'] - c['entries']:,}", holds(c)) for c in columns[:_LISTED_COLUMNS]
+        ]
+    widths = [max(len(row[place]) for row in rows) for place in (0, 1)]
+    lines = [f"{name:<{widths[0]}}  {count:>{widths[1]}}  {rest}".rstrip() for name, count, rest in rows]
+    more = len(columns) - len(rows) + 1
+    return [*lines, f"and {more:,} more, which --json lists"] if more else lines

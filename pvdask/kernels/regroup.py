@@ -1,0 +1,114 @@
+"""Bringing entries that come in any order into rows.
+
+A record is an element of a structured array with the fields `column`, `day` and `value`.
+"""
+
+import numpy as np
+
+from pvdask.kernels.jit import jit
+
+
+@jit
+def number_small_ids(ids: np.ndarray, largest: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ids in order, and each id's place among them. Ids lie between 0 and `largest`."""
+    present = np.zeros(largest + 1, np.uint8)
+    for entry in range(len(ids)):
+        present[np.uint64(ids[entry])] = 1
+    places = np.empty(largest + 1, np.int32)
+    distinct = np.empty(len(ids) + 1, np.int64)
+    found = 0
+    for candidate in range(largest + 1):
+        places[candidate] = found
+        distinct[found] = candidate
+        found += present[candidate]
+    codes = np.empty(len(ids), np.int32)
+    for entry in range(len(ids)):
+        codes[entry] = places[np.uint64(ids[entry])]
+    return distinct[:found], codes
+
+
+@jit
+def match_sorted(ids: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where each id would go in `among`. Both ascend."""
+    places = np.empty(len(ids), np.int32)
+    place = np.searchsorted(among, ids[0]) if len(ids) else 0
+    for entry in range(len(ids)):
+        while place < len(among) and among[place] < ids[entry]:
+            place += 1
+        places[entry] = place
+    return places
+
+
+@jit
+def count_codes(codes: np.ndarray, n_codes: int) -> np.ndarray:
+    counts = np.zeros(n_codes, np.int32)
+    for entry in range(len(codes)):
+        counts[np.uint32(codes[entry])] += 1
+    return counts
+
+
+@jit
+def group_by_row(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    days: np.ndarray,
+    cursors: np.ndarray,
+    records: np.ndarray,
+) -> None:
+    """Write each entry at its row's cursor, and advance that. A row's entries keep their order."""
+    for entry in range(len(rows)):
+        row = np.uint32(rows[entry])
+        record = records[np.uint32(cursors[row])]
+        cursors[row] += 1
+        record["column"] = columns[entry]
+        record["day"] = days[entry]
+        record["value"] = values[entry]
+
+
+@jit
+def place_runs(
+    records: np.ndarray,
+    runs: np.ndarray,
+    numbers: np.ndarray,
+    cursors: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    days: np.ndarray,
+) -> None:
+    """Add runs of records, each a (row, length), to their rows, with column j moved to numbers[j]."""
+    source = np.uint64(0)
+    for run in range(len(runs)):
+        row, length = runs[run, 0], np.uint64(runs[run, 1])
+        target = np.uint64(cursors[row])
+        for step in range(length):
+            record = records[source + step]
+            indices[target + step] = numbers[np.uint32(record["column"])]
+            values[target + step] = record["value"]
+            days[target + step] = record["day"]
+        cursors[row] += runs[run, 1]
+        source += length
+
+
+@jit
+def rows_ascend(indptr: np.ndarray, indices: np.ndarray) -> bool:
+    """Whether every row's columns are in order, with none repeated."""
+    faults = 0
+    for row in range(len(indptr) - 1):
+        for entry in range(np.uint64(indptr[row] + 1), np.uint64(indptr[row + 1])):
+            faults += indices[entry] <= indices[entry - np.uint64(1)]
+    return faults == 0
+
+
+@jit
+def find_entries(
+    indptr: np.ndarray, indices: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """Where each (row, column) is stored, or -1."""
+    found = np.full(len(rows), -1, np.int64)
+    for pair in range(len(rows)):
+        start, stop = indptr[rows[pair]], indptr[rows[pair] + 1]
+        entry = start + np.searchsorted(indices[start:stop], columns[pair])
+        if entry < stop and indices[entry] == columns[pair]:
+            found[pair] = entry
+    return found

@@ -1,0 +1,28 @@
+"""What a reader hands to the store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from pvdask.core.table import Columns
+from pvdask.store.spill import Spill
+
+
+@dataclass(frozen=True)
+class FoundRatings:
+    spills: list[Spill]
+    # Where a user rates an item, for the message about a repeated rating.
+    places: Callable[[str, str], list[str]]
+    titles: dict[str, str] = field(default_factory=dict)
+    users: pa.Table | None = None  # the ids first, then the attributes
+
+
+@dataclass(frozen=True)
+class FoundTable:
+    """In its spills, rows and columns are known by their positions."""
+
+    spills: list[Spill]
+    columns: Columns
+    n_rows: int
+    row_ids: pa.Array | None

@@ -1,0 +1,19 @@
+"""How to read a source, and how the names that users type are matched to its columns."""
+
+from collections.abc import Iterable, Sequence
+
+from pvdask.store.options import ReadOptions
+
+__all__ = ["ReadOptions", "loosely", "match_names"]
+
+
+def loosely(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, int]:
+    """The position of each wanted name that is there: exactly, else ignoring case and stray spaces."""
+    exact = {name: position for position, name in enumerate(names)}
+    loose = {loosely(name): position for position, name in reversed(list(enumerate(names)))}
+    found = {name: exact.get(name, loose.get(loosely(name))) for name in wanted}
+    return {name: position for name, position in found.items() if position is not None}

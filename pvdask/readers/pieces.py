@@ -1,0 +1,150 @@
+"""Cutting text at line ends into pieces for tasks, and naming the file and line of what a task finds wrong."""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pvdask.core import tasks
+from pvdask.core.errors import InputError
+from pvdask.readers import limits
+from pvdask.readers.files import File
+
+_LINE_END = re.compile(rb"\r\n?|\n")
+_WINDOW = 2**14
+
+
+@dataclass(frozen=True)
+class Span:
+    """Whole lines of a file."""
+
+    file: File
+    start: int
+    stop: int
+
+    def text(self) -> bytes:
+        """As UTF-8. What is not that is taken as Latin-1, with Windows' additions."""
+        content = self.file.read(self.start, self.stop)
+        if content.isascii():
+            return content
+        content = content.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)
+        try:
+            content.decode()
+        except UnicodeDecodeError:
+            return content.decode("utf-8", "pvdask-latin").encode()
+        return content
+
+    def place(self, line: int) -> str:
+        """For a message. `line` counts from 0 at this span's start."""
+        before, last = 0, b""
+        for chunk in self.file.chunks(self.start):
+            before += count_lines(last + chunk) - count_lines(last)
+            last = chunk[-1:]
+        return f"{self.file.name}, {'row' if self.file.is_sheet else 'line'} {before + line + 1}"
+
+
+class LineError(Exception):
+    """A fault in a piece. Counting the lines before it is left to the driver, which does so once."""
+
+    def __init__(self, piece: Any, line: int, problem: str) -> None:
+        super().__init__(piece, line, problem)
+        self.piece, self.line, self.problem = piece, line, problem
+
+    def explained(self) -> InputError:
+        return InputError(f"{self.piece.place(self.line)}: {self.problem}")
+
+
+class OpenQuoteError(LineError):
+    """A quote is wrong, or its field goes on in the next piece."""
+
+
+def count_lines(text: bytes) -> int:
+    return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
+
+
+def cut(file: File, start: int, size: int) -> list[Span]:
+    """Spans of about `size` bytes and of about equal length, from `start` to the end."""
+    length = file.size - start
+    count = max(-(-length // size), 1)
+    inner = (end_of_line(file, start + length * number // count) for number in range(1, count))
+    borders = sorted({start, *inner, file.size})
+    return [Span(file, *bounds) for bounds in zip(borders, borders[1:], strict=False)] or [
+        Span(file, start, start)
+    ]
+
+
+def end_of_line(file: File, position: int) -> int:
+    """Where the line after the one at `position` starts."""
+    for window in (_WINDOW, limits.LONGEST_LINE):
+        text = file.read(position, position + window + 1)
+        if (found := _LINE_END.search(text)) and found.start() < window:
+            return position + found.end()
+        if position + window >= file.size:
+            return file.size
+    raise InputError(
+        f"{Span(file, position, position).place(0)}: this line is longer than {limits.LONGEST_LINE // 2**20} MiB, "
+        "which is the limit. Check that the file is delimited text, with a line for each row."
+    )
+
+
+def skip_lines(span: Span, count: int) -> int:
+    """Where the span's line number `count` starts, from 0."""
+    position = span.start
+    for seen, found in enumerate(_LINE_END.finditer(span.file.read(span.start, span.stop))):
+        if seen == count:
+            return position
+        position = span.start + found.end()
+    return position if count <= count_lines(span.file.read(span.start, span.stop)) else span.stop
+
+
+def read_pieces(
+    name: str,
+    function: Callable[..., Any],
+    pieces: list[Any],
+    *shared: Any,
+    each: Sequence[Any] | None = None,
+) -> list[Any]:
+    """function(piece, each[i], *shared) in a task for each piece. The first fault in the source is raised.
+
+    Where a cut fell inside a quoted field, it is moved back, in `pieces` itself, and both sides are read again.
+    """
+    own = [()] * len(pieces) if each is None else [(item,) for item in each]
+    held = [tasks.share(value) for value in shared]
+
+    def attempt(numbers: Sequence[int]) -> list[Any]:
+        return tasks.run_each(name, _attempt, [(function, pieces[n], *own[n], *held) for n in numbers])
+
+    results = attempt(range(len(pieces)))
+    for number, result in enumerate(results):
+        if isinstance(result, OpenQuoteError) and _move_cut(pieces, number, result.line):
+            result, results[number + 1] = results[number], _ = attempt([number, number + 1])
+        if isinstance(result, LineError):
+            raise result.explained() from None
+    return results
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except LineError as error:
+        return error.with_traceback(None)
+
+
+def _move_cut(pieces: list[Any], number: int, line: int) -> bool:
+    if number + 1 == len(pieces) or not isinstance(piece := pieces[number], Span):
+        return False
+    border, following = skip_lines(piece, line), pieces[number + 1]
+    if following.file != piece.file or piece.stop - border > limits.LONGEST_LINE:
+        return False
+    pieces[number : number + 2] = replace(piece, stop=border), replace(following, start=border)
+    return True
+
+
+def _as_latin(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
+
+
+codecs.register_error("pvdask-latin", _as_latin)

@@ -1,0 +1,62 @@
+"""A workbook's sheet as comma-separated text, so that it is read by the same rules as any other table."""
+
+import csv
+import io
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import IO, Any
+
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from pvdask.core.errors import InputError, name_some
+from pvdask.readers.options import ReadOptions, match_names
+
+_ROWS_AT_ONCE = 1_000
+
+
+def sheet_text(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[bytes]:
+    """A line for each row, from the sheet's first, so that line numbers are row numbers."""
+    try:
+        rows = _choose_sheet(CalamineWorkbook.from_filelike(stream), name, options).to_python(
+            skip_empty_area=False
+        )
+    except CalamineError as error:
+        raise InputError(
+            f"{name} cannot be read as a workbook ({error}). Save it again, or as CSV."
+        ) from error
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        text = io.StringIO()
+        csv.writer(text).writerows(list(map(_spell, row)) for row in rows[start : start + _ROWS_AT_ONCE])
+        yield text.getvalue().encode()
+
+
+def _choose_sheet(workbook: CalamineWorkbook, name: str, options: ReadOptions) -> Any:
+    names = workbook.sheet_names
+    if options.sheet is not None:
+        if not (found := match_names([options.sheet], names)):
+            raise InputError(
+                f"{name} has no sheet {options.sheet!r}. Give --sheet one of {name_some(names)}."
+            )
+        return workbook.get_sheet_by_index(found[options.sheet])
+    shown = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+    filled = [sheet for sheet in map(workbook.get_sheet_by_name, shown) if sheet.height]
+    # Cover pages and notes are a single row or column.
+    tables = [sheet for sheet in filled if min(sheet.height, sheet.width) > 1] or filled
+    if not tables:
+        raise InputError(f"{name} has no sheet with data. Check that it was saved.")
+    if len(tables) > 1:
+        sheets = name_some(sheet.name for sheet in tables)
+        raise InputError(f"{name} has data in the sheets {sheets}. Choose one with --sheet.")
+    return tables[0]
+
+
+def _spell(cell: Any) -> str:
+    if type(cell) is float:
+        if cell.is_integer() and abs(cell) < 1e18:
+            return str(int(cell))
+        # With three decimals, the point could pass for a mark of thousands beside text such as "2,5".
+        text = repr(cell)
+        return f"{text}0" if text[-4:-3] == "." and "e" not in text else text
+    if isinstance(cell, timedelta):
+        return repr(cell / timedelta(hours=1))
+    return " ".join(str(cell).splitlines())
