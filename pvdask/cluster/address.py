@@ -1,13 +1,14 @@
 """Joining a scheduler that is already running."""
 
+import asyncio
 import socket
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from distributed import Client
-from distributed.comm import get_address_host_port
+from distributed import Client, Security
+from distributed.comm import connect, get_address_host_port
 from distributed.versions import VersionMismatchWarning
 
 from pvdask.cluster.settings import ClusterSettings
@@ -39,12 +40,14 @@ def joined_client(settings: ClusterSettings) -> Iterator[Client]:
 
 def open_client(address: str) -> Client:
     try:
+        # Dask's own timeout does not cover a server that accepts the call and says nothing.
+        asyncio.run(asyncio.wait_for(_shake_hands(address), _ANSWER_SECONDS))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VersionMismatchWarning)  # check_versions says it more plainly.
             return Client(address, timeout=_ANSWER_SECONDS)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"What listens at {address} does not answer as a Dask scheduler ({error}). "
+            f"What listens at {address} does not answer as a Dask scheduler ({str(error) or 'timed out'}). "
             "Give --cluster the scheduler's own address, usually port 8786, not its dashboard's."
         ) from error
 
@@ -56,6 +59,11 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
             return False
         time.sleep(0.25)
     return True
+
+
+async def _shake_hands(address: str) -> None:
+    comm = await connect(address, **Security().get_connection_args("client"))
+    await comm.close()
 
 
 def _check_listening(address: str) -> None:

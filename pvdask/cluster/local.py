@@ -13,7 +13,7 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Nanny
 from distributed.core import Status
 
-from pvdask.cluster.settings import WORKER_CONFIG, ClusterSettings
+from pvdask.cluster.settings import DASK_CONFIG, ClusterSettings
 from pvdask.core.errors import InputError
 
 _LOOPBACK = "127.0.0.1"
@@ -36,7 +36,7 @@ def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
         check_dashboard_free(settings.dashboard_address)
     sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(WORKER_CONFIG))
+        stack.enter_context(dask.config.set(DASK_CONFIG))
         with _ctrl_c_withheld(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Port \d+ is already in use")
             cluster = LocalCluster(

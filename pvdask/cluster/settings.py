@@ -7,8 +7,12 @@ from pvdask.core.errors import InputError
 LOCAL = "local"
 KUBERNETES = "k8s"
 
-# A worker whose own task fills its memory would pause for ever. Unpaused, it finishes or is restarted.
-WORKER_CONFIG = {"distributed.worker.memory.pause": False}
+DASK_CONFIG = {
+    # A worker whose own task fills its memory would pause for ever. Unpaused, it finishes or is restarted.
+    "distributed.worker.memory.pause": False,
+    # Dask blames a worker's death on every task in its queue, and gives a task up after three.
+    "distributed.scheduler.allowed-failures": 7,
+}
 
 # Python with NumPy, numba and zarr loaded takes about this much before it holds any data.
 _LEAST_MEMORY = 256 * 2**20

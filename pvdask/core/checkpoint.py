@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import dask
 from dask.utils import parse_timedelta
 
+from pvdask import __version__
 from pvdask.core import progress, saving
 from pvdask.core.errors import InputError
 from pvdask.core.location import Location
@@ -34,9 +35,17 @@ _scope: ContextVar[_Scope | None] = ContextVar("checkpoint", default=None)
 @contextmanager
 def keeping(folder: Location, key: str) -> Iterator[None]:
     """Checkpoint into `folder`, which goes on success. `key` must change with the data and the settings."""
-    with _inside(_Scope(folder, key)):
+    with _inside(_Scope(folder, f"{__version__}/{key}")):
         yield
     folder.remove()
+
+
+@contextmanager
+def within(name: str) -> Iterator[None]:
+    """Keep the names used inside apart from all others."""
+    scope = _scope.get()
+    with _inside(replace(scope, path=f"{scope.path}/{name}")) if scope else nullcontext():
+        yield
 
 
 def step(name: str, compute: Callable[[], Result]) -> Result:

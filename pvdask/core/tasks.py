@@ -29,6 +29,7 @@ from pvdask.core.errors import RunError
 Handle = Any
 
 _POLL_SECONDS = 0.25
+_ROLL_CALL_SECONDS = 1.0
 _this_thread = threading.local()
 
 
@@ -77,8 +78,7 @@ def gather(handles: Sequence[Handle], label: str | None = None) -> list[Any]:
     try:
         results = _gather_dask(client, handles, label) if client else _gather_threads(handles, label)
     except BaseException:
-        for handle in handles:
-            handle.cancel()
+        _cancel(client, handles)
         raise
     if label:
         progress.advance(label, len(handles), len(handles))
@@ -95,12 +95,18 @@ def run_each(name: str, function: Callable[..., Any], calls: Iterable[Sequence[A
 
 
 def workers() -> list[Worker]:
-    """Who can work now. It may decide where things run and what is kept, never what is computed."""
+    """Who can work now: at least one, since it waits for one.
+
+    It may decide where things run and what is kept, never what is computed.
+    """
     client = active_client()
     machine = psutil.virtual_memory().total
     if client is None:
         return [Worker("", 1 if _in_task() else CPU_COUNT, machine // 2)]
-    found = client.scheduler_info(n_workers=-1)["workers"]
+    started = time.monotonic()
+    while not (found := client.scheduler_info(n_workers=-1)["workers"]):
+        _check_deadline(time.monotonic() - started)
+        time.sleep(_POLL_SECONDS)
     return [
         Worker(address, info["nthreads"], info["memory_limit"] or machine // len(found))
         for address, info in sorted(found.items())
@@ -167,25 +173,36 @@ def _gather_dask(client: Any, handles: Sequence[Handle], label: str | None) -> l
     async def fetch() -> list[Any]:
         return await client.gather(list(handles), asynchronous=True)
 
-    deadline = parse_timedelta(dask.config.get("pvdask.worker-deadline", "300s"))
     pending = asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
     workers_seen = time.monotonic()
     try:
         while concurrent.futures.wait([pending], _POLL_SECONDS).not_done:
             _report(handles, label)
-            waited = time.monotonic() - workers_seen
-            if waited > min(2, deadline) and client.nthreads():
+            if time.monotonic() - workers_seen > _ROLL_CALL_SECONDS and client.nthreads():
                 workers_seen = time.monotonic()
-            elif waited > deadline:
-                raise RunError(
-                    f"The cluster has had no workers for {deadline:g} seconds. Start workers and repeat the "
-                    "command, or wait longer by setting DASK_PVDASK__WORKER_DEADLINE (for example to 30m)."
-                )
+            _check_deadline(time.monotonic() - workers_seen - _ROLL_CALL_SECONDS)
         return pending.result()
     except KilledWorker as error:
         raise RunError(
-            f"Task {error.task} lost every worker that tried it, most likely for lack of memory. "
-            "Give workers more with --memory-limit."
+            f"Task {error.task.rpartition('-')[0]} lost every worker that tried it, most likely for lack of "
+            "memory. Give workers more with --memory-limit."
         ) from error
     finally:
         pending.cancel()
+
+
+def _check_deadline(seconds_without_workers: float) -> None:
+    deadline = parse_timedelta(dask.config.get("pvdask.worker-deadline", "300s"))
+    if seconds_without_workers > deadline:
+        raise RunError(
+            f"The cluster has had no workers for {deadline:g} seconds. Start workers and repeat the "
+            "command, or wait longer by setting DASK_PVDASK__WORKER_DEADLINE (for example to 30m)."
+        )
+
+
+def _cancel(client: Any, handles: Sequence[Handle]) -> None:
+    if client is None:
+        for handle in handles:
+            handle.cancel()
+    elif client.status == "running":
+        client.cancel(list(handles))

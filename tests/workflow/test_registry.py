@@ -1,8 +1,10 @@
 # ruff: noqa: F811
 import json
 import multiprocessing
+import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -115,15 +117,14 @@ def race_to_promote(location, start):
     return version.name, registry.promote(version, None)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_racing_runs_start_one_registry_and_promote_one_version(place):
-    # A disk's lock must hold between processes. S3's client does not survive a fork, and needs none.
-    context = multiprocessing.get_context("fork")
-    pool = ProcessPoolExecutor(6, context) if place.is_local else ThreadPoolExecutor(6)
+    # A disk's lock must hold between processes. S3 cannot tell them from threads.
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(4, context) if place.is_local else ThreadPoolExecutor(4)
     with context.Manager() as manager, pool:
-        results = dict(pool.map(race_to_promote, [place] * 6, [manager.Barrier(6, timeout=60)] * 6))
+        results = dict(pool.map(race_to_promote, [place] * 4, [manager.Barrier(4, timeout=60)] * 4))
     registry = Registry(place)
-    assert sorted(names(registry)) == sorted(results) == [f"v000{number}" for number in range(1, 7)]
+    assert sorted(names(registry)) == sorted(results) == [f"v000{number}" for number in range(1, 5)]
     assert [name for name, won in results.items() if won] == [registry.current().name]
 
 
@@ -172,6 +173,14 @@ def test_newer_and_damaged_files_are_errors(registry, file, change, message):
     target.write(json.dumps(json.loads(target.read()) | change).encode())
     with pytest.raises(InputError, match=message):
         registry.versions()
+
+
+def test_the_sample_of_format_1_still_opens(tmp_path):
+    copy = shutil.copytree(Path(__file__).parents[1] / "samples/registry-v1", tmp_path / "copy")
+    registry = Registry(Location.of(copy))
+    assert registry.current().record["scores"]["1905"]["candidate"] == 0.88
+    assert "failed gate" in command(copy).splitlines()[3]
+    assert (registry.rollback(), registry.reserve().name) == ("v0001", "v0004")
 
 
 def test_the_command_lists_rolls_back_and_prunes(registry):

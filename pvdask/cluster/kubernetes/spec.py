@@ -7,7 +7,7 @@ import dask
 import yaml
 
 from pvdask.cluster.kubernetes.api import DASK_API, Resource
-from pvdask.cluster.settings import WORKER_CONFIG, ClusterSettings
+from pvdask.cluster.settings import DASK_CONFIG, ClusterSettings
 from pvdask.core.errors import InputError
 
 COMM_PORT = 8786
@@ -80,6 +80,14 @@ def _metadata(name: str, owner: Resource | None) -> Resource:
     return metadata
 
 
+def _environment() -> list[Resource]:
+    config = {
+        f"DASK_{key.upper().replace('.', '__').replace('-', '_')}": str(value)
+        for key, value in DASK_CONFIG.items()
+    }
+    return [{"name": name, "value": value} for name, value in (_ONE_THREAD | config).items()]
+
+
 def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
     # A forwarded port arrives on the Pod's loopback, and workers on its own address.
     host = dask.config.get("pvdask.scheduler-host", "0.0.0.0" if forwarded else "$(POD_IP)")
@@ -93,7 +101,10 @@ def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
             # Finding none, the operator gives a busy scheduler a limit of five minutes.
             f"--idle-timeout={2 * _IDLE_SECONDS}s",
         ],
-        "env": [{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
+        "env": [
+            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            *_environment(),
+        ],
         "ports": [{"name": key, "containerPort": port, "protocol": "TCP"} for key, port in ports.items()],
         "readinessProbe": {"httpGet": {"path": "/health", "port": "http-dashboard"}, "periodSeconds": 2},
         "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "4Gi"}},
@@ -102,7 +113,6 @@ def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
 
 def _worker_pod(name: str, settings: ClusterSettings, image: str, pull_secrets: list[Resource]) -> Resource:
     cpu, memory = settings.worker_cpu or 1, settings.memory_limit or _DEFAULT_MEMORY
-    config = {f"DASK_{key.upper().replace('.', '__')}": str(value) for key, value in WORKER_CONFIG.items()}
     container = {
         "name": "worker",
         "command": ["dask", "worker"],
@@ -113,7 +123,7 @@ def _worker_pod(name: str, settings: ClusterSettings, image: str, pull_secrets: 
             f"--memory-limit={memory}",
             "--no-dashboard",
         ],
-        "env": [{"name": key, "value": value} for key, value in (_ONE_THREAD | config).items()],
+        "env": _environment(),
         "envFrom": [{"secretRef": {"name": secret}} for secret in settings.secrets],
         "resources": {
             "requests": {"cpu": f"{round(cpu * 1000)}m", "memory": str(memory)},

@@ -1,0 +1,153 @@
+# ruff: noqa: F811
+import http.server
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from importlib import metadata
+
+import click
+import psutil
+import pytest
+from click.testing import CliRunner
+from distributed import LocalCluster
+
+from pvdask.cli.cluster_options import cluster_options
+from pvdask.cluster.connect import connect
+from pvdask.cluster.reach import check_reach, visible_to_workers
+from pvdask.cluster.settings import ClusterSettings, Volume
+from pvdask.core import tasks
+from pvdask.core.errors import InputError, RunError
+from pvdask.core.location import Location
+from tests.rigs.minio import bucket, minio  # noqa: F401
+from tests.rigs.programs import free_port
+from tests.support import need
+
+
+def settings_from(flags):
+    found = []
+    command = click.command()(cluster_options(lambda cluster: found.append(cluster)))
+    CliRunner().invoke(command, flags.split(), catch_exceptions=False)
+    return found[0]
+
+
+def bare_scheduler():
+    return LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+
+
+def test_flags_become_settings():
+    assert settings_from("") == ClusterSettings()
+    found = settings_from("--cluster k8s --memory-limit 2GB --volume data:/data:ro --dashboard-address 9000")
+    assert found == ClusterSettings(
+        "k8s",
+        memory_limit=2 * 10**9,
+        volumes=(Volume("data", "/data", True),),
+        dashboard_address="127.0.0.1:9000",
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--cluster kubernetes", "Expected local, k8s or"),
+        ("--image pvdask", "--image applies only with --cluster k8s"),
+        ("--memory-limit 4", "size with its unit"),
+        ("--memory-limit lots", "Expected a size"),
+        ("--dashboard-address http://127.0.0.1:80", "Expected PORT"),
+        ("--cluster k8s --workers 3 --max-workers 2", "below --workers 3"),
+        ("--cluster k8s --volume /data", "Expected CLAIM:/PATH"),
+    ],
+)
+def test_bad_flags_are_named(flags, message):
+    with pytest.raises(InputError, match=message):
+        settings_from(flags)
+
+
+def test_a_local_cluster_listens_on_loopback_only_and_leaves_no_worker():
+    me = psutil.Process()
+    sockets_before, children_before = set(me.net_connections()), set(me.children())
+    with connect(ClusterSettings(workers=2, memory_limit=10**9, dashboard_address="127.0.0.1:0")):
+        assert [(worker.threads, worker.memory) for worker in tasks.workers()] == [(1, 10**9)] * 2
+        started = [child for child in set(me.children()) - children_before if child.net_connections()]
+        sockets = {
+            found for process in [me, *started] for found in process.net_connections()
+        } - sockets_before
+        assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
+    assert len(started) == 2
+    assert not psutil.wait_procs(started, timeout=10)[1]
+
+
+def test_a_dashboard_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        settings = ClusterSettings(dashboard_address=f"127.0.0.1:{taken.getsockname()[1]}")
+        with pytest.raises(InputError, match="Cannot serve the dashboard"), connect(settings):
+            pass
+
+
+def test_a_joined_cluster_does_the_work_and_is_left_running(shared_cluster):
+    for _ in range(2):
+        with connect(ClusterSettings(shared_cluster.scheduler_address, workers=2)):
+            assert len(tasks.workers()) == 2
+            assert tasks.run("add", sum, (1, 2)) == 3
+
+
+def test_an_address_where_nothing_listens_is_named():
+    with pytest.raises(InputError, match="No Dask scheduler answers"):
+        connect(ClusterSettings(f"tcp://127.0.0.1:{free_port()}")).__enter__()
+
+
+def test_an_address_of_another_server_is_named(monkeypatch):
+    monkeypatch.setattr("pvdask.cluster.address._ANSWER_SECONDS", 1)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        with pytest.raises(InputError, match="does not answer as a Dask scheduler"):
+            connect(ClusterSettings(f"127.0.0.1:{server.server_port}")).__enter__()
+        server.shutdown()
+
+
+def test_too_few_workers_is_an_error_after_the_deadline():
+    with bare_scheduler() as cluster, pytest.raises(RunError, match="0 of 1 workers"):
+        connect(ClusterSettings(cluster.scheduler_address, startup_timeout=0.3)).__enter__()
+
+
+def test_other_versions_on_the_workers_are_refused(shared_cluster, monkeypatch):
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0.1" if name == "numba" else version(name))
+    with pytest.raises(InputError, match=rf"numba {version('numba')} there and 0\.1 here"):
+        connect(ClusterSettings(shared_cluster.scheduler_address)).__enter__()
+
+
+def test_what_a_worker_elsewhere_cannot_reach_is_named(tmp_path, bucket):
+    need(
+        shutil.which("unshare") and subprocess.run(["unshare", "--mount", "true"]).returncode == 0,
+        "needs root",
+    )
+    shared, private = Location.of(tmp_path / "shared"), Location.of(tmp_path / "private")
+    for folder in (shared, private, bucket):
+        (folder / "source/ratings").write(b"1,2,3")
+    script = 'mount -t tmpfs none "$0" && exec env -u AWS_SECRET_ACCESS_KEY "$@"'
+    with bare_scheduler() as cluster:
+        start = [
+            sys.executable,
+            "-m",
+            "dask",
+            "worker",
+            cluster.scheduler_address,
+            "--no-nanny",
+            "--no-dashboard",
+        ]
+        worker = subprocess.Popen(["unshare", "--mount", "sh", "-c", script, private.path, *start])
+        try:
+            with connect(ClusterSettings(cluster.scheduler_address)) as client:
+                check_reach(client, [shared / "source"], [shared / "new/out"])
+                assert visible_to_workers(client, shared / "source/ratings")
+                assert not visible_to_workers(client, private / "source")
+                with pytest.raises(InputError, match=r"cannot write to .*private/out.*mount this disk"):
+                    check_reach(client, [], [private / "out"])
+                with pytest.raises(InputError, match=r"cannot read s3://.*no credentials.*same AWS_"):
+                    check_reach(client, [bucket / "source"], [])
+        finally:
+            worker.kill()
+            worker.wait()
+    assert [path.name for folder in (shared, private) for path in folder.path.iterdir()] == ["source"] * 2
