@@ -1,0 +1,1 @@
+"""Linear regression that reads only a few entries of each training row."""

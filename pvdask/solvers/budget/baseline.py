@@ -1,0 +1,67 @@
+"""The paper's Baseline: estimate E[x·xᵀ] and E[x·y] from uniform reads, and minimise over an L1 ball."""
+
+import numpy as np
+import scipy.sparse
+
+from pvdask.core.errors import InputError
+from pvdask.kernels.budget_steps import project_on_l1_ball
+from pvdask.solvers.averaging import Shards
+from pvdask.solvers.budget.gate import Gate, Lottery, Readings
+from pvdask.solvers.budget.moments import Moments, Sums
+from pvdask.solvers.budget.pairs import pair_sums
+from pvdask.solvers.budget.solution import Solution
+
+MOST_COLUMNS = 4096
+_TRAINING_SHARE = 0.7
+_RADII = 2.0 ** np.arange(-1, 5)
+_MOST_STEPS = 300
+
+
+def fit_baseline(gate: Gate) -> Solution:
+    if gate.n_columns > MOST_COLUMNS:
+        raise InputError(
+            f"method='baseline' holds a matrix of columns × columns and takes up to {MOST_COLUMNS:,} columns, "
+            f"not {gate.n_columns:,}. Use method='adaptive'."
+        )
+    lottery = Lottery(np.ones(gate.n_columns), min(gate.budget, gate.n_columns))
+    parts = [gate.read(rows, [lottery]) for rows in gate.split_rows([_TRAINING_SHARE])]
+    everything = Shards([i for part in parts for i in part.items], [n for part in parts for n in part.sizes])
+    moments = Moments.of(Sums.of(everything, gate.n_columns), gate)
+    sums = [part.total("pair-readings", quadratic_sums, moments.means, moments.scales) for part in parts]
+
+    held_out = sums[-1].toarray()
+    paths = _minimisers(sums[0].toarray() / sum(parts[0].sizes), _RADII)
+    radius = _RADII[np.argmin([w @ held_out[:-1] @ w - 2 * held_out[-1] @ w for w in paths])]
+    (weights,) = _minimisers(sum(sums).toarray() / gate.n_rows, np.array([radius]))
+    return Solution(weights * moments.scales, moments, {"radius": float(radius)})
+
+
+def quadratic_sums(readings: Readings, means: np.ndarray, scales: np.ndarray) -> scipy.sparse.csr_array:
+    """Unbiased Σ x·xᵀ, with Σ y·x as a last line. Of n entries k are read, and so k(k − 1) of n(n − 1) pairs."""
+    columns, filled = readings.columns, readings.filled
+    values = np.where(filled, (readings.values - means[columns]) * scales[columns], 0)
+    taken, single = filled.sum(axis=1, keepdims=True), 1 / readings.chances[:, :1]
+    double = single * np.maximum(taken * single - 1, 1) / np.maximum(taken - 1, 1)
+    products = pair_sums(columns, [values * np.sqrt(double)], len(means))
+    amounts = (single - double) * values**2, single * values * readings.targets[:, None]
+    diagonal, slope = (np.bincount(columns[filled], each[filled], len(means)) for each in amounts)
+    return scipy.sparse.vstack(
+        [products + scipy.sparse.diags_array(diagonal, dtype=float), slope[None]], format="csr"
+    )
+
+
+def _minimisers(quadratic: np.ndarray, radii: np.ndarray) -> list[np.ndarray]:
+    """Accelerated projected gradient, on the nearest quadratic that is convex."""
+    eigenvalues, vectors = np.linalg.eigh(quadratic[:-1])
+    hessian, slope = (vectors * np.maximum(eigenvalues, 0)) @ vectors.T, quadratic[-1]
+    step, weights, found = 1 / max(eigenvalues[-1], 1e-12), np.zeros(len(slope)), []
+    for radius in radii:
+        ahead = weights
+        for index in range(_MOST_STEPS):
+            moved = project_on_l1_ball(ahead - step * (hessian @ ahead - slope), radius)
+            change, weights = moved - weights, moved
+            if np.abs(change).sum() <= 1e-4 * np.abs(weights).sum():
+                break
+            ahead = weights + change * index / (index + 3)
+        found.append(weights)
+    return found
