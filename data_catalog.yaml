@@ -49,7 +49,8 @@ sets:
         checksum: sha256:cb7841756ded125b15f3d95c9f8241224065e96354c132a46ae4214deeab7615
     reading:
       missing: ["99"]
-      drop: ["1"]  # how many jokes the user rated
+      by_position: true
+      drop: ["0"]  # how many jokes the user rated
 
   mnist:
     description: 70,000 images of handwritten digits

@@ -51,7 +51,18 @@ def save(value: Any, folder: Location) -> None:
     """Workers write the blocks of any Table in `value`."""
     content = _encode(value, folder)
     manifest = {"format_version": FORMAT_VERSION, "checksum": _checksum_of(content), "content": content}
-    text = json.dumps(manifest, allow_nan=False)
+    _commit(json.dumps(manifest, allow_nan=False), folder)
+
+
+def copy(source: Location, folder: Location) -> None:
+    """Like a save, it leaves what was there whole until the last step."""
+    text = (source / MANIFEST).read().decode()
+    for name in set(_ARRAY_FILE.findall(text)):
+        (source / name).copy_to(folder / name)
+    _commit(text, folder)
+
+
+def _commit(text: str, folder: Location) -> None:
     (folder / MANIFEST).write(text.encode())
     needed = set(_ARRAY_FILE.findall(text))
     for file in folder.files():

@@ -29,7 +29,7 @@ from pvdask.solvers.karma.selection import Choice, Request, choose, limits_of
 SOLVERS = ("auto", "exact", "nystrom", "online")
 
 # A warm start keeps the earlier choice until the rows have grown or shrunk by this factor since it was made.
-_STALE_FACTOR = 1.5
+STALE_FACTOR = 1.5
 
 
 class KarmaModel(Model):
@@ -166,7 +166,7 @@ class KarmaModel(Model):
 
     def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
         key, n_lines, n_rows = self._searched_
-        similar = 1 / _STALE_FACTOR <= targets.shape[1] / n_rows <= _STALE_FACTOR
+        similar = 1 / STALE_FACTOR <= targets.shape[1] / n_rows <= STALE_FACTOR
         return key == request.key and n_lines == len(targets) and similar
 
     def _accepts(self, table: Table, targets: np.ndarray) -> bool:

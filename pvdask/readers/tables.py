@@ -47,6 +47,8 @@ def read_table(
 ) -> FoundTable:
     """A batch for a store that has the columns `earlier` gets those columns, and its categories after theirs."""
     names, unnamed = _names(table)
+    if options.by_position:
+        names = [str(j) for j in range(len(names))]
     plan = _plan(table, names, unnamed, options, earlier)
     surveys, sizes, row_ids = _survey(table, plan)
     if not sum(sizes):
@@ -106,7 +108,9 @@ def _plan(
                 raise InputError(_no_such_column(table, names, name, flag))
         return set(found.values())
 
-    identifier = None if options.id_column is None else positions((options.id_column,), "--id").pop()
+    # An id that is also among `only` is optional, like the rest of them.
+    flag = "" if options.id_column in (options.only or ()) else "--id"
+    identifier = min(positions((options.id_column,), flag), default=None) if options.id_column else None
     dropped = positions(options.drop, "--drop") | {identifier}
     dropped |= {
         j

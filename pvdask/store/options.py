@@ -26,6 +26,8 @@ class ReadOptions:
     header: int | None = None
     encoding: str | None = None
     sheet: str | None = None
+    # Call a table's columns 0, 1, 2 and so on, whatever its header says.
+    by_position: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""

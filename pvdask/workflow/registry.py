@@ -48,6 +48,7 @@ class _Index(pydantic.BaseModel):
     reserved: dict[_Name, float] = {}  # runs still writing, and when each began
     published: list[_Name] = []
     promoted: list[_Name] = []  # the last is current, and a rollback returns to the one before
+    ever_current: list[_Name] = []
     changes: list[str] = []
 
     @property
@@ -56,6 +57,7 @@ class _Index(pydantic.BaseModel):
 
     def make_current(self, name: str) -> None:
         self.promoted = [*(other for other in self.promoted if other != name), name]
+        self.ever_current = sorted({*self.ever_current, name} & {*self.published})
 
 
 def is_registry(location: Location) -> bool:
@@ -83,6 +85,9 @@ class Registry:
     def versions(self) -> list[Version]:
         """The published ones, oldest first."""
         return [version for name in self._read().published if (version := self._load(name))]
+
+    def was_ever_current(self, version: Version) -> bool:
+        return version.name in self._read().ever_current
 
     def reserve(self) -> Version:
         """A folder that no other run has or will have. It stays unlisted until it is published."""

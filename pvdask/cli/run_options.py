@@ -1,0 +1,166 @@
+"""The flags that every run takes."""
+
+import json
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
+from typing import Any
+
+import click
+
+from pvdask.cli.catalog_options import catalog_options
+from pvdask.cli.cluster_options import cluster_options
+from pvdask.cli.reading import reading_options
+from pvdask.workflow.settings import MODELS, ModelSettings, RunSettings
+
+_POSITIVE = click.FloatRange(min=0, min_open=True)
+
+
+def _kernel(context: click.Context, parameter: click.Parameter, text: str) -> str | dict[str, Any]:
+    if text in ("auto", "paper"):
+        return text
+    parts = {}
+    for part in text.split(","):
+        name, equals, value = (piece.strip() for piece in part.partition("="))
+        if not equals:
+            raise click.BadParameter("give auto, paper, or parts to pin, such as base=rbf,mask_weight=2.")
+        try:
+            parts[name] = json.loads(value.lower())
+        except ValueError:
+            parts[name] = value
+    return parts
+
+
+_OPTIONS = [
+    click.option(
+        "--out",
+        metavar="DIR",
+        help="Where to write the results. Default: runs/NAME, or with --registry only there.",
+    ),
+    click.option("--overwrite", is_flag=True, help="Replace files in --out or --store that no run wrote."),
+    click.option("--quiet", is_flag=True, help="Print only warnings and errors."),
+    click.option(
+        "--seed",
+        type=click.IntRange(0, 2**31),
+        default=0,
+        metavar="N",
+        help="Seeds splits and samples. Default: 0.",
+    ),
+    click.option(
+        "--registry",
+        metavar="URL",
+        help="Keep versions of the model here, and promote those that pass the gate.",
+    ),
+    click.option(
+        "--store", metavar="URL", help="Where to keep the data. Default: in the registry, else under --out."
+    ),
+    click.option(
+        "--ingest",
+        type=click.Choice(["replace", "append"]),
+        default="replace",
+        help="Whether the source is the whole data (the default) or a batch to add.",
+    ),
+    click.option(
+        "--layout", type=click.Choice(["dense", "sparse"]), help="Of the store. Default: by density."
+    ),
+    click.option(
+        "--model",
+        "models",
+        type=click.Choice(MODELS),
+        multiple=True,
+        help="A model to compare. Repeatable. Default: all that apply, and their blend.",
+    ),
+    click.option("--C", "--c", "C", type=_POSITIVE, metavar="X", help="Pin C of karma-svr and karma-svc."),
+    click.option("--epsilon", type=click.FloatRange(min=0), metavar="X", help="Pin epsilon of karma-svr."),
+    click.option(
+        "--alpha",
+        type=_POSITIVE,
+        metavar="X",
+        help="Pin alpha of karma-ridge, or of sgd if it is the only model.",
+    ),
+    click.option("--degree", type=click.IntRange(min=1), metavar="Q", help="Pin the kernel's degree."),
+    click.option(
+        "--kernel",
+        default="auto",
+        callback=_kernel,
+        metavar="auto|paper|PART=VALUE,...",
+        help="Search the kernel family (the default), take the paper's kernel, or pin some parts.",
+    ),
+    click.option(
+        "--solver",
+        type=click.Choice(["auto", "exact", "nystrom", "online"]),
+        default="auto",
+        help="For the kernel models. Default: from the data's shape and --effort.",
+    ),
+    click.option("--centres", type=click.IntRange(min=1), metavar="M", help="Of the nystrom solver."),
+    click.option(
+        "--effort",
+        type=_POSITIVE,
+        default=1.0,
+        metavar="X",
+        help="Time that search and solver may take, relative to the default of 1.",
+    ),
+    click.option(
+        "--gradient",
+        type=click.Choice(["observed", "debiased"]),
+        default="observed",
+        help="Of sgd. Default: observed.",
+    ),
+    click.option(
+        "--budget", type=int, metavar="K", help="Learn from at most K entries of each training row."
+    ),
+]
+_RUN_FIELDS = (
+    "out",
+    "overwrite",
+    "registry",
+    "store",
+    "ingest",
+    "layout",
+    "reading",
+    "catalog",
+    "data_dir",
+    "cluster",
+)
+
+
+def run_options(command: Callable[..., RunSettings]) -> Callable[..., None]:
+    """Make a run of a function that takes `settings`, as the flags give them, and returns them completed."""
+
+    @wraps(command)
+    def with_settings(quiet: bool, **options: Any) -> None:
+        from pvdask.cli.terminal import print_scores, terminal
+
+        model = ModelSettings(
+            **{f.name: options.pop(f.name) for f in fields(ModelSettings) if f.name in options}
+        )
+        settings = RunSettings("", "", model=model, **{name: options.pop(name) for name in _RUN_FIELDS})
+        with terminal(quiet):
+            settings = command(settings=settings, **options)
+            from pvdask.workflow.run import run
+
+            metrics = run(settings)
+        if metrics and not quiet:
+            print_scores(metrics)
+            click.echo(f"\nResults, with report.html, are in {settings.folder or settings.registry}")
+
+    decorated = reading_options(catalog_options(cluster_options(with_settings)))
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated
+
+
+def item_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For runs on ratings. Adds the keywords `probe` and `top`."""
+    top = click.option(
+        "--top",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="With --target all, write each user's N best unseen items.",
+    )
+    probe = click.option(
+        "--probe",
+        metavar="FILE",
+        help="Pairs to hide and then predict: probe.txt, qualifying.txt or user,item[,rating].",
+    )
+    return probe(top(command))

@@ -1,0 +1,60 @@
+"""Learning named targets: one model each, and a prediction wherever a target is missing."""
+
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from pvdask.core import checkpoint, progress
+from pvdask.store.store import Store
+from pvdask.workflow import gate, training
+from pvdask.workflow.dataset import Dataset
+from pvdask.workflow.outcome import Outcome
+from pvdask.workflow.output import PREDICTIONS
+from pvdask.workflow.prediction_files import prediction_schema, prediction_slices, write_slices
+from pvdask.workflow.run_model import RunModel, TargetModel
+from pvdask.workflow.settings import RunSettings
+from pvdask.workflow.splits import in_gate
+from pvdask.workflow.targets import Target, find_targets
+
+
+def learn_columns(store: Store, settings: RunSettings, current: object, warm: bool, folder: Path) -> Outcome:
+    """Writes the predictions into `folder`. `current` is a registry's model; `warm` says its settings are these."""
+    dataset = Dataset.of(store, settings.targets + settings.attributes, settings.columns_are_items)
+    targets = find_targets(dataset, settings)
+    earlier = {model.name: model for model in current._models} if isinstance(current, RunModel) else {}
+    models, metrics, verdicts = [], {}, {}
+    for target in targets:
+        with checkpoint.within(target.name):
+            trained, verdict = _learn(dataset, target, settings, earlier.get(target.name), warm)
+        models.append(trained.model)
+        metrics[target.name] = trained.metrics | {"predicted": int((~target.labelled).sum())}
+        if verdict:
+            verdicts[target.name] = verdict
+    with progress.stage("predict"):
+        schema = prediction_schema(models)
+        slices = (
+            prediction_slices(
+                model, dataset.table.take(~target.labelled), dataset.ids[~target.labelled], schema
+            )
+            for model, target in zip(models, targets, strict=True)
+        )
+        write_slices(chain.from_iterable(slices), schema, folder / PREDICTIONS)
+    return Outcome(
+        RunModel(tuple(models), dataset.table.columns, store.options.to_dict(), store.columns.ratings),
+        metrics,
+        verdicts,
+    )
+
+
+def _learn(
+    dataset: Dataset, target: Target, settings: RunSettings, current: TargetModel | None, warm: bool
+) -> tuple[training.Trained, gate.Verdict | None]:
+    gated = in_gate(target.split_ids) if settings.registry else np.zeros(len(target.y), bool)
+    examples = training.examples_of(target, target.labelled & ~gated)
+    gate_rows = training.examples_of(target, target.labelled & gated)
+    if warm and current and len(gate_rows.y) and training.can_continue(current, target, len(examples.y)):
+        trained = training.continue_from(current, dataset, target, examples, gate_rows, settings.model)
+    else:
+        trained = training.train(dataset, target, examples, settings.model)
+    return trained, gate.judge(trained.model, current, gate_rows) if settings.registry else None

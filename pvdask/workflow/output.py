@@ -1,0 +1,36 @@
+"""Which files of an output folder a run may replace."""
+
+from collections.abc import Sequence
+
+from pvdask.core.errors import InputError, name_some
+from pvdask.core.location import Location
+
+MODEL, METRICS, REPORT = "model", "metrics.json", "report.html"
+PREDICTIONS, RECOMMENDATIONS, SUBMISSION = "predictions.parquet", "recommendations.parquet", "submission.txt"
+RESULT_FILES = (PREDICTIONS, RECOMMENDATIONS, SUBMISSION)
+RUN_FILES = (*RESULT_FILES, MODEL, REPORT, METRICS)
+
+_MARKER = ".pvdask-output"
+_MARKER_TEXT = "A run of pvdask writes these here, and a later run may replace them:"
+
+
+def claim_output(folder: Location, overwrite: bool, names: Sequence[str] = RUN_FILES) -> None:
+    """Make sure that these names are free, or an earlier run's, and that the folder can be written."""
+    if any(place.info() for place in (folder, folder.parent)):
+        raise InputError(f"{folder} is a file, or inside one. Give --out a folder.")
+    marker = folder / _MARKER
+    ours = marker.read().decode(errors="replace").splitlines()[1:] if marker.info() else []
+    taken = [name for name in names if name not in ours and _is_used(folder / name)]
+    if taken and not overwrite:
+        raise InputError(
+            f"{folder} holds {name_some(taken)}, which no run of pvdask wrote there. "
+            "Give another --out, or add --overwrite."
+        )
+    for name in taken:
+        if (name == MODEL) == bool((folder / name).info()):  # A file where a folder must go, or the reverse.
+            (folder / name).remove()
+    marker.write("\n".join([_MARKER_TEXT, *dict.fromkeys([*ours, *names])]).encode())
+
+
+def _is_used(place: Location) -> bool:
+    return bool(place.info() or place.files())

@@ -1,0 +1,81 @@
+"""All that tells one run from another. A pipeline, `pvdask fit` and a scheduled job differ only in these."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pvdask import __version__
+from pvdask.cluster.settings import ClusterSettings
+from pvdask.readers.options import ReadOptions
+
+EVERY_ITEM = "all"
+REGRESSION, CLASSIFICATION = "regression", "classification"
+MODELS = ("auto", "karma-ridge", "karma-svr", "karma-svc", "sgd")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """None is searched."""
+
+    models: tuple[str, ...] = ()
+    C: float | None = None
+    epsilon: float | None = None
+    alpha: float | None = None
+    degree: int | None = None
+    kernel: str | dict[str, Any] = "auto"
+    solver: str = "auto"
+    centres: int | None = None
+    effort: float = 1.0
+    gradient: str = "observed"
+    budget: int | None = None
+    copies: str | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    title: str
+    source: str
+    # With none, the most rated items.
+    targets: tuple[str, ...] = ()
+    task: str = "auto"
+    # Targets whose task a pipeline knows better than `task`.
+    declared_tasks: dict[str, str] = field(default_factory=dict)
+    # Rows' attributes, such as a MovieLens user's age, to use as features.
+    attributes: tuple[str, ...] = ()
+    # Whether a table's columns are items that rows rate, so that one target is a feature of another.
+    columns_are_items: bool = False
+    probe: str | None = None
+    top: int | None = None
+    model: ModelSettings = field(default_factory=ModelSettings)
+
+    reading: ReadOptions = field(default_factory=ReadOptions)
+    catalog: str | None = None
+    data_dir: str | None = None
+    layout: Literal["dense", "sparse"] | None = None
+    ingest: Literal["replace", "append"] = "replace"
+    store: str | None = None
+    registry: str | None = None
+    out: str | None = None
+    overwrite: bool = False
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
+
+    @property
+    def folder(self) -> str | None:
+        """Where the results go, besides a registry."""
+        return self.out or (None if self.registry else f"runs/{self.title}")
+
+    @property
+    def key(self) -> str:
+        """Changes with every setting that, on the same data, could change a result."""
+        asked = (
+            self.targets,
+            self.task,
+            self.declared_tasks,
+            self.attributes,
+            self.columns_are_items,
+            self.top,
+        )
+        return hashlib.sha256(
+            repr((__version__, asked, self.model, bool(self.registry))).encode()
+        ).hexdigest()[:16]

@@ -1,0 +1,50 @@
+"""From the source that a user names to a store that workers can read."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pvdask.cluster.reach import check_reach, visible_to_workers
+from pvdask.core import progress
+from pvdask.core.location import Location
+from pvdask.readers.ingest import ingest
+from pvdask.readers.options import ReadOptions
+from pvdask.store.store import Store, is_store
+
+
+def with_defaults(reading: ReadOptions, defaults: dict[str, Any]) -> ReadOptions:
+    """Lists add up; otherwise what the user gave wins."""
+    given, unset = reading.to_dict(), ReadOptions().to_dict()
+    for name, value in defaults.items():
+        if isinstance(given[name], list):
+            given[name] = list(dict.fromkeys([*value, *given[name]]))
+        elif given[name] == unset[name]:
+            given[name] = value
+    return ReadOptions.from_dict(given)
+
+
+def store_of(client: Any, source: Location, store: Location, reading: ReadOptions, **how: Any) -> Store:
+    """A source that is a store is used where it lies. `how` is for `ingest`."""
+    if is_store(source) and how.get("mode") != "append":
+        check_reach(client, [source], [])
+        return Store.open(source)
+    check_reach(client, [], [store])
+    with _within_reach(client, source, store) as reachable:
+        return ingest(reachable, store, reading, **how)
+
+
+@contextmanager
+def _within_reach(client: Any, source: Location, store: Location) -> Iterator[Location]:
+    """Local files that workers cannot see are copied beside the store for as long as they are needed."""
+    if not source.is_local or visible_to_workers(client, source):
+        check_reach(client, [source], [])
+        yield source
+        return
+    upload = store.parent / f".upload-{uuid.uuid4().hex}"
+    progress.note(f"Workers cannot see {source}, so it is being uploaded to {upload}")
+    try:
+        source.copy_to(upload / source.name)
+        yield upload / source.name
+    finally:
+        upload.remove()
