@@ -110,6 +110,7 @@ class _Steps(progress.Listener):
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         self._console = console
         self._clock = clock
+        self._began = clock()
         self._stages: list[_Step] = []
         self._steps: dict[str | None, _Step] = {}
         self._first_round: progress.Round | None = None
@@ -172,7 +173,7 @@ class PlainLines(_Steps):
 
     def __init__(self, console: Console, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(console, clock)
-        self._began = self._last_line = clock()
+        self._last_line = self._began
 
     def _moved(self, step: _Step) -> None:
         now = self._clock()
@@ -191,9 +192,10 @@ class Bars(_Steps):
         grid = Table.grid(Column(), Column(overflow="ellipsis"), padding=(0, 1))
         # This runs on the display's own thread, hence the copy.
         steps = sorted([*self._stages, *self._steps.copy().values()], key=lambda step: step.started)
-        for step in steps:
-            if now - step.started < _SHOWN_AFTER_SECONDS:
-                continue
+        lasting = [step for step in steps if now - step.started >= _SHOWN_AFTER_SECONDS]
+        if not lasting and now - self._began >= _SHOWN_AFTER_SECONDS:
+            grid.add_row(_SPINNER.render(now), "")  # A sign of life, as while a cluster starts.
+        for step in lasting:
             name = Text(_printable("  " * step.depth + step.name), no_wrap=True, overflow="ellipsis")
             bar = "" if step.share is None else ProgressBar(1, step.share, width=12, complete_style="cyan")
             status = Text.assemble((step.status(now), "cyan"), (f"  {step.detail}".rstrip(), "dim"))

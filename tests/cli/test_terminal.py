@@ -58,7 +58,7 @@ def test_a_solver_moves_toward_its_goal_and_a_new_solve_starts_afresh():
     screen.listener.round_ended(gap(1, float("nan")))
     assert " 0%" in screen.drawn()
     screen.listener.round_ended(gap(2, 0.0))
-    assert screen.drawn().strip() == ""
+    assert "exact" not in screen.drawn()
 
 
 def test_a_log_gets_few_plain_lines():
