@@ -13,8 +13,8 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 
 def _separator(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
     separator = _SEPARATOR_NAMES.get(value or "", value)
-    if separator is not None and (not separator or set(separator) & set('"\r\n')):
-        raise click.BadParameter("give the characters between fields, or 'tab' or 'space'.")
+    if separator is not None and (not 0 < len(separator.encode()) < 8 or set(separator) & set('"\r\n')):
+        raise click.BadParameter("give the few characters between fields, or 'tab' or 'space'.")
     return separator
 
 
@@ -72,5 +72,5 @@ def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*arguments, reading=reading, **settings)
 
     for field, (flag, details) in reversed(_FLAGS.items()):
-        with_reading = click.option(flag, field, **details)(with_reading)  # type: ignore[assignment]
+        with_reading = click.option(flag, field, **details)(with_reading)
     return with_reading

@@ -130,7 +130,8 @@ def _summary(store: "Store") -> str:
     if store.manifest.ratings:
         return f"{store.n_entries:,} ratings by {n_rows:,} users of {n_columns:,} items ({share} present)"
     missing = n_rows * n_columns - store.n_entries
-    return f"{n_rows:,} rows, {n_columns:,} columns, {store.n_entries:,} values and {missing:,} missing ({share} present)"
+    values = f"{store.n_entries:,} values and {missing:,} missing ({share} present)"
+    return f"{n_rows:,} rows, {n_columns:,} columns, {values}"
 
 
 def _facts(store: "Store") -> dict[str, Any]:
@@ -168,7 +169,7 @@ def _details(facts: dict[str, Any]) -> list[str]:
     from dask.utils import format_bytes
 
     details = {
-        "layout": f"{facts['layout']}, {format_bytes(facts['bytes'])} in {facts['blocks']:,} block{'s' * (facts['blocks'] > 1)}",
+        "layout": f"{facts['layout']}, {format_bytes(facts['bytes'])}",
         "also holds": ", ".join(["dates"] * facts["dates"] + facts["attributes"]),
         "layers": ", ".join(f"{name} ({count:,} pairs)" for name, count in facts["layers"].items()),
         "batches": facts["batches"] if facts["batches"] > 1 else "",

@@ -3,13 +3,25 @@
 import numpy as np
 
 from pvdask.kernels.jit import jit
+from pvdask.kernels.words import trailing_zeros, word_at
 
-# "1,1,2000-01-01" and a line end. Outputs need room for len(text) // SHORTEST_LINE + 1 ratings.
+# "1,1,2000-01-01" and a line end.
 SHORTEST_LINE = 15
 
-_LF, _CR, _COMMA, _DASH, _ZERO, _COLON = b"\n\r,-0:"
-_LONGEST_ID = 15
+_LF, _CR, _COLON = b"\n\r:"
 _FIRST_YEAR, _YEARS = 1970, 128
+
+
+def _word(text: bytes) -> int:
+    return int.from_bytes(text, "little", signed=len(text) == 8)
+
+
+# A word is checked against a pattern by XOR, which leaves 0 for each mark and 0 to 9 for each digit.
+# Adding the slack then sets the top bit of any byte that is larger.
+_ID, _ID_SLACK = _word(b"00000000"), _word(b"\x76" * 8)
+_YEAR, _YEAR_SLACK = _word(b",0,0000-"), _word(b"\x7f\x76\x7f\x76\x76\x76\x76\x7f")
+_DAY, _DAY_SLACK = _word(b"00-00"), _word(b"\x76\x76\x7f\x76\x76")
+_TOP_BITS, _FIVE_TOP_BITS = _word(b"\x80" * 8), _word(b"\x80" * 5)
 
 
 def _calendar() -> np.ndarray:
@@ -19,80 +31,73 @@ def _calendar() -> np.ndarray:
     days = np.full((_YEARS, 16, 32), -1, np.int32)
     year, month = np.divmod(months.astype(int), 12)
     days[year, month + 1, (dates - months).astype(int) + 1] = dates.astype(int)
-    return days
+    return days.ravel()
 
 
-CALENDAR = _calendar()
+_CALENDAR = _calendar()
+
+
+def parse_ratings(
+    text: bytes, users: np.ndarray, values: np.ndarray, days: np.ndarray
+) -> tuple[int, np.ndarray] | None:
+    """Fill the outputs from `film:` and `customer,rating,date` lines, whose ids have up to eight digits.
+
+    Returns the number of ratings, and a (film, first rating) pair for each `film:` line; None on declining.
+    """
+    if min(len(users), len(values), len(days)) <= len(text) // SHORTEST_LINE:
+        raise ValueError("The outputs may be too short for this text.")
+    films = np.empty((len(text) // 3 + 1, 2), np.int32)
+    count, n_films = _parse(np.frombuffer(text, np.uint8), _CALENDAR, users, values, days, films)
+    return None if count < 0 else (count, films[:n_films].astype(np.int64))
 
 
 @jit
-def parse_ratings(
+def _parse(
     text: np.ndarray,
     calendar: np.ndarray,
     users: np.ndarray,
     values: np.ndarray,
     days: np.ndarray,
-) -> tuple[int, np.ndarray]:
-    """Fill the outputs from `film:` and `customer,rating,date` lines.
-
-    Returns the number of ratings, or -1 on declining, and a (film, first rating) pair for each `film:` line.
-    """
-    one, size = np.uint64(1), np.uint64(len(text))
-    films = np.empty((16, 2), np.int64)
-    at, count, n_films = np.uint64(0), np.uint64(0), 0
-    while at < size:
-        if text[at] == _LF or text[at] == _CR:
-            at += one
+    films: np.ndarray,
+) -> tuple[int, int]:
+    at = count = n_films = 0
+    while at < len(text):
+        digits = word_at(text, at) ^ _ID
+        length = trailing_zeros((digits + _ID_SLACK | digits) & _TOP_BITS) >> 3
+        if length == 0:
+            if text[at] != _LF and text[at] != _CR:
+                return -1, 0
+            at += 1
             continue
-        start, number = at, np.uint64(0)
-        while at < size and _digit(text, at) <= 9:
-            number = number * np.uint64(10) + _digit(text, at)
-            at += one
-        length = at - start
-        if at == size or length == 0 or length > _LONGEST_ID or (text[start] == _ZERO and length > 1):
-            return -1, films[:0]
-        if text[at] == _COLON:
-            if n_films == len(films):
-                films = np.concatenate((films, films))
+        if length > 1 and digits & 0xFF == 0:  # With a zero in front, an id is text.
+            return -1, 0
+        # Neighbouring digits, then pairs, then fours, are joined by one product each.
+        number = digits << 64 - 8 * length
+        number = (number * 10 + (number >> 8)) & 0x00FF00FF00FF00FF
+        number = (number * 100 + (number >> 16)) & 0x0000FFFF0000FFFF
+        number = (number * 10_000 + (number >> 32)) & 0xFFFFFFFF
+        at += length
+        first, second = word_at(text, at), word_at(text, at + 8)
+        if first & 0xFF == _COLON:
             films[n_films, 0], films[n_films, 1] = number, count
             n_films += 1
-            at += one
+            at, end = at + 1, first >> 8 & 0xFF
         else:
-            if at + np.uint64(13) > size:
-                return -1, films[:0]
-            stars, day = _stars_and_day(text, at, calendar)
-            if day < 0:
-                return -1, films[:0]
-            users[count], values[count], days[count] = number, stars, day
-            count += one
-            at += np.uint64(13)
-        if at < size and text[at] != _LF and text[at] != _CR:
-            return -1, films[:0]
-        at += one
-    return np.int64(count), films[:n_films]
-
-
-@jit
-def _stars_and_day(text: np.ndarray, at: int, calendar: np.ndarray) -> tuple[int, int]:
-    """Of the 13 bytes ",4,2005-09-06". The day is -1 if they are anything else."""
-    u = np.uint64
-    marks = (text[at] == _COMMA) & (text[at + u(2)] == _COMMA)
-    marks &= (text[at + u(7)] == _DASH) & (text[at + u(10)] == _DASH)
-    stars = _digit(text, at + u(1))
-    year = _two_digits(text, at + u(3)) * u(100) + _two_digits(text, at + u(5)) - u(_FIRST_YEAR)
-    month, day = _two_digits(text, at + u(8)), _two_digits(text, at + u(11))
-    if marks & (stars <= u(9)) & (year < u(_YEARS)) & (month < u(16)) & (day < u(32)):
-        return stars, calendar[year, month, day]
-    return stars, np.int32(-1)
-
-
-@jit
-def _two_digits(text: np.ndarray, at: int) -> int:
-    """Far too large if they are not digits."""
-    tens, ones = _digit(text, at), _digit(text, at + np.uint64(1))
-    return tens * np.uint64(10) + ones if max(tens, ones) <= np.uint64(9) else np.uint64(10_000)
-
-
-@jit
-def _digit(text: np.ndarray, at: int) -> int:
-    return np.uint64(text[at]) - np.uint64(_ZERO)
+            at, end = at + 13, second >> 40 & 0xFF
+            first, second = first ^ _YEAR, second ^ _DAY
+            if (first + _YEAR_SLACK | first) & _TOP_BITS or (second + _DAY_SLACK | second) & _FIVE_TOP_BITS:
+                return -1, 0
+            pairs, last_pairs = first * 10 + (first >> 8), second * 10 + (second >> 8 & 0xFFFFFFFF)
+            year = (pairs >> 24 & 0xFF) * 100 + (pairs >> 40 & 0xFF) - _FIRST_YEAR
+            month, day = last_pairs & 0xFF, last_pairs >> 24 & 0xFF
+            if year < 0 or year >= _YEARS or month >= 16 or day >= 32:
+                return -1, 0
+            place, since = np.uint64(count), calendar[np.uint64((year * 16 + month) * 32 + day)]
+            if since < 0:
+                return -1, 0
+            users[place], values[place], days[place] = number, first >> 8 & 0xFF, since
+            count += 1
+        if end != _LF and end != _CR and at < len(text):
+            return -1, 0
+        at += 1
+    return count, n_films

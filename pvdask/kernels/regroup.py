@@ -6,45 +6,59 @@ A record is an element of a structured array with the fields `column`, `day` and
 import numpy as np
 
 from pvdask.kernels.jit import jit
+from pvdask.kernels.words import prefetch
+
+_AHEAD = 24
 
 
-@jit
 def number_small_ids(ids: np.ndarray, largest: int) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ids in order, and each id's place among them. Ids lie between 0 and `largest`."""
-    present = np.zeros(largest + 1, np.uint8)
-    for entry in range(len(ids)):
-        present[np.uint64(ids[entry])] = 1
-    places = np.empty(largest + 1, np.int32)
-    distinct = np.empty(len(ids) + 1, np.int64)
-    found = 0
-    for candidate in range(largest + 1):
-        places[candidate] = found
-        distinct[found] = candidate
-        found += present[candidate]
-    codes = np.empty(len(ids), np.int32)
-    for entry in range(len(ids)):
-        codes[entry] = places[np.uint64(ids[entry])]
-    return distinct[:found], codes
+    present = np.zeros(largest + 1, bool)
+    _mark(ids, present)
+    distinct = np.flatnonzero(present)
+    places, codes = np.empty(largest + 1, np.int32), np.empty(len(ids), np.int32)
+    places[distinct] = np.arange(len(distinct), dtype=np.int32)
+    _look_up(ids, places, codes)
+    return distinct, codes
 
 
-@jit
 def match_sorted(ids: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Where each id would go in `among`. Both ascend."""
     places = np.empty(len(ids), np.int32)
-    place = np.searchsorted(among, ids[0]) if len(ids) else 0
+    _walk(ids, among, int(np.searchsorted(among, ids[0])) if len(ids) else 0, places)
+    return places
+
+
+def count_codes(codes: np.ndarray, n_codes: int) -> np.ndarray:
+    counts = np.zeros(n_codes, np.int32)
+    _count(codes, counts)
+    return counts
+
+
+@jit
+def _mark(ids: np.ndarray, present: np.ndarray) -> None:
+    for entry in range(len(ids)):
+        present[np.uint64(ids[entry])] = True
+
+
+@jit
+def _look_up(ids: np.ndarray, places: np.ndarray, codes: np.ndarray) -> None:
+    for entry in range(len(ids)):
+        codes[entry] = places[np.uint64(ids[entry])]
+
+
+@jit
+def _walk(ids: np.ndarray, among: np.ndarray, place: int, places: np.ndarray) -> None:
     for entry in range(len(ids)):
         while place < len(among) and among[place] < ids[entry]:
             place += 1
         places[entry] = place
-    return places
 
 
 @jit
-def count_codes(codes: np.ndarray, n_codes: int) -> np.ndarray:
-    counts = np.zeros(n_codes, np.int32)
+def _count(codes: np.ndarray, counts: np.ndarray) -> None:
     for entry in range(len(codes)):
         counts[np.uint32(codes[entry])] += 1
-    return counts
 
 
 @jit
@@ -58,6 +72,9 @@ def group_by_row(
 ) -> None:
     """Write each entry at its row's cursor, and advance that. A row's entries keep their order."""
     for entry in range(len(rows)):
+        if entry + 2 * _AHEAD < len(rows):
+            prefetch(cursors, rows[entry + 2 * _AHEAD])
+            prefetch(records, cursors[np.uint32(rows[entry + _AHEAD])])
         row = np.uint32(rows[entry])
         record = records[np.uint32(cursors[row])]
         cursors[row] += 1

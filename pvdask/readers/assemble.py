@@ -29,11 +29,12 @@ def assemble(
     sources: list[str],
 ) -> Manifest:
     if isinstance(found, Store):
-        found, options = _as_found(found, earlier, draft), found.options
+        options = found.options
+        found = _as_found(found, earlier, draft)
     if earlier is not None and earlier.columns.ratings != isinstance(found, FoundRatings):
         raise InputError(
-            f"The store {earlier.location} holds {'ratings' if earlier.columns.ratings else 'a table'}, but this "
-            "batch does not. Check --format, or replace the store instead of appending."
+            f"Of the store {earlier.location} and this batch, one holds ratings and the other a table. "
+            "Check --format, or replace the store instead of appending."
         )
     if isinstance(found, FoundTable):
         return build(_table_contents(found, earlier, draft), draft.folder, layout, options.to_dict(), sources)
@@ -44,8 +45,8 @@ def assemble(
         user, item = str(contents.row_labels[error.args[0]]), contents.columns.name(error.args[1])
         first, second = found.places(user, item)
         raise InputError(
-            f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. Remove one, or "
-            "give --duplicates last or --duplicates mean."
+            f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
+            "Remove one, or give --duplicates last or --duplicates mean."
         ) from None
 
 
@@ -80,8 +81,8 @@ def _table_contents(found: FoundTable, earlier: Store | None, draft: Draft) -> C
     if earlier is not None:
         if (row_ids is None) != (earlier.options.id_column is None):
             raise InputError(
-                f"The store {earlier.location} was read with{'out' * (row_ids is not None)} --id, and its batches "
-                "must be too."
+                f"The store {earlier.location} was read with{'out' * (row_ids is not None)} --id, and "
+                "its batches must be too."
             )
         kept = np.ones(earlier.n_rows, bool)
         if row_ids is not None:  # A row of the batch replaces, whole, those with its id.

@@ -108,7 +108,7 @@ def _read_word(text: str, missing: tuple[str, ...]) -> tuple[int, float, float]:
 
 
 def _read_number(text: str) -> tuple[int, float] | None:
-    """As a spreadsheet may show it: with thousands marks, a currency, a percent sign or brackets for minus."""
+    """As a spreadsheet may show it: with thousands marks, a currency, a percent sign or brackets."""
     text = text.replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"

@@ -33,13 +33,13 @@ class Convention:
 
     def objections(self) -> dict[int, str]:
         """The spellings that cannot be read under this convention, and why."""
-        found = {}
+        found: dict[int, str] = {}
         if self.decimal is None:
             either = "could have a decimal mark or a thousands mark. Give --decimal . or --decimal ,"
             found |= {POINT_OR_THOUSANDS: either, COMMA_OR_THOUSANDS: either}
         else:
             found[COMMA if self.decimal == "." else POINT] = (
-                f"does not fit the decimal mark {self.decimal!r} that is taken for it. Correct it, or give --decimal."
+                f"does not fit the decimal mark {self.decimal!r}. Correct it, or give --decimal."
             )
         if self.dates is None:
             found[EITHER_ORDER] = (
@@ -47,7 +47,7 @@ class Convention:
             )
         else:
             found[MONTH_FIRST if self.dates == "day-first" else DAY_FIRST] = (
-                f"does not fit the {self.dates} order that is taken for it. Correct it, or give --dates."
+                f"is not {self.dates}. Correct it, or give --dates."
             )
         return found
 

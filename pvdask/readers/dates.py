@@ -1,4 +1,4 @@
-"""The usual spellings of dates and times. A date is worth days since 1970, and a time alone is worth hours."""
+"""The usual spellings of dates and times. A date is worth days since 1970, and a time alone hours."""
 
 import re
 from datetime import date
@@ -10,7 +10,10 @@ from pvdask.kernels.numerals import WORD
 DATE, DAY_FIRST, MONTH_FIRST, EITHER_ORDER, TIME, DATE_OR_TIME = range(WORD + 1, WORD + 7)
 
 _NAN = float("nan")
-_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+_MONTHS = (
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+)
 _CLOCK = r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]\.?m\.?)?\s*(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?"
 _WITH_CLOCK = re.compile(rf"(?:(.*?\d)(?:t|,?\s+(?:at\s+)?))?{_CLOCK}", re.ASCII)
 _DOTTED_CLOCK = re.compile(r"([01]?\d|2[0-3])\.([0-5]\d)\.([0-5]\d)", re.ASCII)

@@ -11,6 +11,7 @@ from pvdask.readers.pieces import LineError, OpenQuoteError, Span
 from pvdask.store.ids import text_buffers
 
 _SHOWN_CHARACTERS = 60
+_DOS_END = b"\x1a"
 
 
 @dataclass(frozen=True)
@@ -87,15 +88,12 @@ def split(span: Span, separator: str, *, whole: bool = True) -> Records:
         raise LineError(
             span,
             len(text[: zero + 1].splitlines()) - 1,
-            "this line holds a zero byte, so it is not text. If the file is UTF-16, give --encoding utf-16-le.",
+            "this line has a zero byte, so it is not text. For UTF-16, give --encoding utf-16-le.",
         )
-    marks = np.frombuffer(separator.encode(), np.uint8)
-    content, offsets, firsts, lines, stop, line = split_fields(
-        np.frombuffer(text.rstrip(b"\x1a"), np.uint8), marks
-    )
-    if stop < len(content) and whole:
+    content, offsets, firsts, lines, open_quote = split_fields(text.rstrip(_DOS_END), separator.encode())
+    if open_quote >= 0 and whole:
         raise OpenQuoteError(
-            span, line, 'a quote (") opens on this line and is not closed. Close or remove it.'
+            span, open_quote, "a quote opens on this line and is not closed. Close or remove it."
         )
     fields = pa.StringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(content))
     if not text.isascii():

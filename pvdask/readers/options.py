@@ -1,5 +1,6 @@
 """How to read a source, and how the names that users type are matched to its columns."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 from pvdask.store.options import ReadOptions
@@ -8,7 +9,7 @@ __all__ = ["ReadOptions", "loosely", "match_names"]
 
 
 def loosely(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
 
 
 def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, int]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from pvdask.core.errors import InputError, name_some
 from pvdask.core.location import Location
-from pvdask.readers import prize
+from pvdask.readers import limits, prize
 from pvdask.readers.cells import DATES, read_cells
 from pvdask.readers.conventions import Convention
 from pvdask.readers.files import File, list_files
@@ -21,7 +21,7 @@ from pvdask.readers.unpack import unpack
 
 @dataclass(frozen=True)
 class Pairs:
-    """Ids are text, in the file's order. `ratings` is None if the file has none, and NaN where one is missing."""
+    """Ids are text, in the file's order. `ratings` is None if there are none, and NaN where one is missing."""
 
     users: np.ndarray
     items: np.ndarray
@@ -40,6 +40,10 @@ def read_pairs(location: Location, options: ReadOptions) -> Pairs:
         if len(files) != 1:
             names = name_some(file.short_name for file in files) or "nothing"
             raise InputError(f"{location} holds {names}. Unpack it, and give the one file of pairs.")
+        if files[0].size > limits.LARGEST_PAIRS_FILE:
+            raise InputError(
+                f"{location} is over 1 GiB, which is the limit for pairs. Split it between runs."
+            )
         try:
             pairs = (
                 _read_prize(files[0], options) if prize.is_prize(files[0]) else _read_lines(files[0], options)
@@ -74,7 +78,7 @@ def _read_lines(file: File, options: ReadOptions) -> Pairs:
         )
     rated = form.width > 2 and not np.isin(read_cells(table.sample.column(2), ()).spellings, DATES).any()
     roles = named_roles(table.header) or Roles(0, 1, 2 if rated else None, None)
-    whole = table.pieces if form.separator is None else [replace(table.pieces[0], stop=file.size)]
+    whole = table.pieces if form.separator is None else [replace(table.pieces[0], stop=table.pieces[-1].stop)]
     convention = Convention(options.decimal or ("." if form.separator == "," else None))
     users, items, ratings = [], [], []
     for rows in map(form.read, whole):

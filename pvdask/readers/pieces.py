@@ -1,9 +1,10 @@
-"""Cutting text at line ends into pieces for tasks, and naming the file and line of what a task finds wrong."""
+"""Cutting text into pieces for tasks, and naming the file and line of what a task finds wrong."""
 
 import codecs
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from pvdask.core import tasks
@@ -63,15 +64,13 @@ def count_lines(text: bytes) -> int:
     return text.count(b"\n") + text.count(b"\r") - text.count(b"\r\n")
 
 
-def cut(file: File, start: int, size: int) -> list[Span]:
-    """Spans of about `size` bytes and of about equal length, from `start` to the end."""
-    length = file.size - start
-    count = max(-(-length // size), 1)
-    inner = (end_of_line(file, start + length * number // count) for number in range(1, count))
-    borders = sorted({start, *inner, file.size})
-    return [Span(file, *bounds) for bounds in zip(borders, borders[1:], strict=False)] or [
-        Span(file, start, start)
-    ]
+def cut(whole: Span, size: int) -> list[Span]:
+    """Spans of about equal length, which is about `size` at most."""
+    length = whole.stop - whole.start
+    count = -(-length // size)
+    inner = {end_of_line(whole.file, whole.start + length * number // count) for number in range(1, count)}
+    borders = [whole.start, *sorted(border for border in inner if border < whole.stop), whole.stop]
+    return [Span(whole.file, *bounds) for bounds in pairwise(borders)]
 
 
 def end_of_line(file: File, position: int) -> int:
@@ -82,20 +81,17 @@ def end_of_line(file: File, position: int) -> int:
             return position + found.end()
         if position + window >= file.size:
             return file.size
+    place, limit = Span(file, position, position).place(0), limits.LONGEST_LINE // 2**20
     raise InputError(
-        f"{Span(file, position, position).place(0)}: this line is longer than {limits.LONGEST_LINE // 2**20} MiB, "
-        "which is the limit. Check that the file is delimited text, with a line for each row."
+        f"{place}: this line is longer than {limit} MiB, which is the limit. Check that the file is "
+        "delimited text, with a line for each row."
     )
 
 
 def skip_lines(span: Span, count: int) -> int:
     """Where the span's line number `count` starts, from 0."""
-    position = span.start
-    for seen, found in enumerate(_LINE_END.finditer(span.file.read(span.start, span.stop))):
-        if seen == count:
-            return position
-        position = span.start + found.end()
-    return position if count <= count_lines(span.file.read(span.start, span.stop)) else span.stop
+    lines = span.file.read(span.start, span.stop).splitlines(keepends=True)
+    return span.start + sum(map(len, lines[:count]))
 
 
 def read_pieces(
@@ -107,7 +103,7 @@ def read_pieces(
 ) -> list[Any]:
     """function(piece, each[i], *shared) in a task for each piece. The first fault in the source is raised.
 
-    Where a cut fell inside a quoted field, it is moved back, in `pieces` itself, and both sides are read again.
+    A cut inside a quoted field is moved back, in `pieces` itself, and both sides are read again.
     """
     own = [()] * len(pieces) if each is None else [(item,) for item in each]
     held = [tasks.share(value) for value in shared]
@@ -118,9 +114,9 @@ def read_pieces(
     results = attempt(range(len(pieces)))
     for number, result in enumerate(results):
         if isinstance(result, OpenQuoteError) and _move_cut(pieces, number, result.line):
-            result, results[number + 1] = results[number], _ = attempt([number, number + 1])
-        if isinstance(result, LineError):
-            raise result.explained() from None
+            results[number : number + 2] = attempt([number, number + 1])
+        if isinstance(results[number], LineError):
+            raise results[number].explained() from None
     return results
 
 

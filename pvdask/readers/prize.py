@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice, pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pvdask.core.location import Location
-from pvdask.kernels.prize import CALENDAR, SHORTEST_LINE, parse_ratings
+from pvdask.kernels.prize import SHORTEST_LINE, parse_ratings
 from pvdask.readers.cells import N_SPELLINGS, missing_numbers, read_cells
 from pvdask.readers.conventions import Convention
 from pvdask.readers.dates import EITHER_ORDER
@@ -60,10 +61,10 @@ def make_recipe(file: File, options: ReadOptions) -> Recipe:
 
 
 def read_prize(files: list[File], options: ReadOptions, scratch: Location) -> FoundRatings:
-    pieces = _group([span for file in files for span in cut(file, 0, SPAN_BYTES)])
+    pieces = _group([span for file in files for span in cut(Span(file, 0, file.size), SPAN_BYTES)])
     recipe = make_recipe(max(files, key=lambda file: file.size), options)
     if _count_spellings(pieces[0][:1], recipe, sample=True)[EITHER_ORDER]:
-        counts = sum(read_pieces("survey-dates", _count_spellings, pieces, recipe))
+        counts = np.sum(read_pieces("survey-dates", _count_spellings, pieces, recipe), 0)
         recipe = replace(recipe, convention=recipe.convention.given(counts))
     each = [scratch / f"piece-{number}" for number in range(len(pieces))]
     spills = read_pieces("read-ratings", _spill_piece, pieces, recipe, each=each)
@@ -95,7 +96,7 @@ def _group(spans: list[Span]) -> list[tuple[Span, ...]]:
     total = max(int(ends[-1]), 1)
     numbers = np.maximum(ends - 1, 0) * -(-total // PIECE_BYTES) // total
     borders = [0, *(np.flatnonzero(np.diff(numbers)) + 1), len(spans)]
-    return [tuple(spans[start:stop]) for start, stop in zip(borders, borders[1:], strict=False)]
+    return [tuple(spans[start:stop]) for start, stop in pairwise(borders)]
 
 
 def _film_before(span: Span) -> str | None:
@@ -131,16 +132,14 @@ def _spill_piece(spans: tuple[Span, ...], location: Location, recipe: Recipe) ->
 
 def _parse_as_published(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed | None:
     room = sum((span.stop - span.start) // SHORTEST_LINE + 1 for span in spans)
-    users, values, days = np.empty(room, np.int64), np.empty(room, np.float32), np.empty(room, np.int32)
+    users, values, days = np.empty(room, np.int32), np.empty(room, np.float32), np.empty(room, np.int32)
     films: list[int] = []
     starts: list[int] = []
     filled = 0
     for place, (span, text) in enumerate(zip(spans, _texts(spans), strict=True)):
-        count, heads = parse_ratings(
-            np.frombuffer(text, np.uint8), CALENDAR, users[filled:], values[filled:], days[filled:]
-        )
-        if count < 0:
+        if not (found := parse_ratings(text, users[filled:], values[filled:], days[filled:])):
             return None
+        count, heads = found
         goes_on = place > 0 and span.start > 0 and films
         if count and not (len(heads) and heads[0, 1] == 0) and not goes_on:
             film = _film_before(span)
@@ -160,19 +159,24 @@ def _parse_as_published(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed | No
 
 
 def _parse_any_spelling(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed:
-    parts, dated = [], False
+    parts = []
     for span in spans:
         records, films, lengths = split_runs(span, recipe.separator)
         has_dates = bool(len(records)) and (records.counts > 2).mean() >= 0.5
-        records, dated = records.fitted(3 if has_dates else 2, 3, join=False), dated or has_dates
+        records = records.fitted(3 if has_dates else 2, 3, join=False)
         users = read_ids(records, 0, "customer")
         if (wrong := pc.index(pc.match_substring_regex(users, r"[:,;|\s]"), True).as_py()) >= 0:
             raise records.fault(wrong, "expected a customer's id before the rating. Correct the line.")
         values = read_values(records, 1, "rating", recipe.convention, recipe.options.missing)
-        parts.append((users, values, read_days(records, 2, recipe.convention), films, lengths))
-    users, values, days, films, lengths = zip(*parts, strict=True)
-    days = np.concatenate(days) if dated else None
-    return _Parsed(ids.join(users), np.concatenate(values), days, ids.join(films), np.concatenate(lengths))
+        parts.append(_Parsed(users, values, read_days(records, 2, recipe.convention), films, lengths))
+    days = [np.zeros(len(part.values), np.int32) if part.days is None else part.days for part in parts]
+    return _Parsed(
+        ids.join([part.users for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        np.concatenate(days) if any(part.days is not None for part in parts) else None,
+        ids.join([part.films for part in parts]),
+        np.concatenate([part.lengths for part in parts]),
+    )
 
 
 def _count_spellings(spans: tuple[Span, ...], recipe: Recipe, sample: bool = False) -> np.ndarray:
@@ -180,14 +184,16 @@ def _count_spellings(spans: tuple[Span, ...], recipe: Recipe, sample: bool = Fal
         split(head_of(span.file) if sample else span, recipe.separator, whole=False).column(2)
         for span in spans
     )
-    return sum(np.bincount(read_cells(column, ()).spellings, minlength=N_SPELLINGS) for column in columns)
+    return np.bincount(
+        np.concatenate([read_cells(one, ()).spellings for one in columns]), minlength=N_SPELLINGS
+    )
 
 
 def _places(
     pieces: list[tuple[Span, ...]], spills: list[Spill], recipe: Recipe, user: str, film: str
 ) -> list[str]:
     found = read_pieces("find-repeats", _find_pair, pieces, recipe, (user, film), each=spills)
-    return [span.place(line) for span, line in sum(found, [])[:2]]
+    return [span.place(line) for span, line in islice(chain(*found), 2)]
 
 
 def _find_pair(

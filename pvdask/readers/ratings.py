@@ -57,34 +57,40 @@ def named_roles(header: tuple[str, ...] | None) -> Roles | None:
 def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> Roles | None:
     """None if this is a table."""
     named, width = named_roles(table.header), table.formats[0].least
-    if options.format == "ratings":
-        if named is not None and named.rating is not None:
-            return _without_dropped(named, table, options)
-        if width < 3:
-            raise InputError(
-                f"{table.name} has {width} column{'s' * (width > 1)}, but ratings need a user, an item and a rating. "
-                "Check --separator, or give --format table."
-            )
-        return _without_dropped(_by_position(table, named), table, options)
-    # Those who ask for a column by its name in the header see a table.
-    asked = (*options.expect, *(options.only or ()), *options.categorical)
-    if options.format == "table" or match_names(asked, table.header or ()):
-        return None
-    if named is not None and named.rating is not None:
-        identifier = match_names([options.id_column or ""], table.header or ()).get(options.id_column or "")
-        return _without_dropped(named, table, options) if identifier in (None, named.user) else None
-    if options.id_column is not None or options.only is not None or width not in (3, 4):
-        return None
-    if table.header is None and not named_as_ratings and str(width) in asked:
-        return None
-    plausible = (
-        (named_as_ratings and table.header is None) or named is not None or bool(asked) or not table.header
-    )
-    if plausible and (
-        (named_as_ratings and table.header is None) or _looks_like_ratings(table, width, options)
+    if options.format == "table" or (
+        options.format == "auto" and not _is_ratings(table, options, named_as_ratings)
     ):
-        return _without_dropped(_by_position(table, named), table, options)
-    return None
+        return None
+    if width < 3:
+        raise InputError(
+            f"{table.name} has fewer than three columns, but ratings need a user, an item and a rating. "
+            "Check --separator, or give --format table."
+        )
+    roles = named if named and named.rating is not None else _by_position(table, named)
+    if roles.rating is None:
+        raise InputError(
+            f"{table.name} has users, items and dates, but no ratings. Give a file that has them."
+        )
+    dropped = match_names(options.drop, table.header or ()).values()
+    return replace(roles, date=None) if roles.date in dropped else roles
+
+
+def _is_ratings(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> bool:
+    named, width = named_roles(table.header), table.formats[0].least
+    asked = (*options.expect, *(options.only or ()), *options.categorical)
+    # Those who ask for a column by its name in the header see a table.
+    if match_names(asked, table.header or ()):
+        return False
+    if named is not None and named.rating is not None:
+        user = {options.id_column: named.user}
+        return options.id_column is None or match_names([options.id_column], table.header or ()) == user
+    if options.id_column is not None or width not in (3, 4):
+        return False
+    if table.header is not None:
+        return (bool(asked) or named_as_ratings) and _looks_like_ratings(table, width, options)
+    if options.only is not None and set(options.only) <= {"1", "2", "3", "4"}:
+        return False
+    return named_as_ratings or (asked != (str(width),) and _looks_like_ratings(table, width, options))
 
 
 def _by_position(table: Tabular, named: Roles | None) -> Roles:
@@ -95,11 +101,6 @@ def _by_position(table: Tabular, named: Roles | None) -> Roles:
         read_cells(table.sample.column(3), ()).spellings if table.formats[0].least > 3 else np.array([WORD])
     )
     return Roles(0, 1, 2, 3 if (spellings == WORD).mean() < 0.5 else None)
-
-
-def _without_dropped(roles: Roles, table: Tabular, options: ReadOptions) -> Roles:
-    dropped = match_names(options.drop, table.header or ()).values()
-    return replace(roles, date=None) if roles.date in dropped else roles
 
 
 def _looks_like_ratings(table: Tabular, width: int, options: ReadOptions) -> bool:
@@ -142,7 +143,9 @@ def make_recipe(table: Tabular, roles: Roles, options: ReadOptions) -> Recipe:
     counts = _count_spellings(table.sample, table.formats[0], roles)
     convention = Convention(options.decimal, options.dates).given_file(counts, table.separator)
     if convention.dates is None and counts[EITHER_ORDER]:
-        counts = sum(read_pieces("survey-dates", _survey_piece, table.pieces, roles, each=table.formats))
+        counts = np.sum(
+            read_pieces("survey-dates", _survey_piece, table.pieces, roles, each=table.formats), 0
+        )
     return Recipe(roles, convention.given(counts), options)
 
 
@@ -176,9 +179,12 @@ def read_values(
     return values
 
 
-def read_days(rows: Rows, position: int, convention: Convention) -> np.ndarray:
-    days = np.nan_to_num(read_values(rows, position, "date", convention, ()))
-    return np.floor(days.clip(-(2**23), 2**23)).astype(np.int32)
+def read_days(rows: Rows, position: int, convention: Convention) -> np.ndarray | None:
+    """With day 0 where a date is missing, or None if all are."""
+    days = read_values(rows, position, "date", convention, ())
+    if np.isnan(days).all():
+        return None
+    return np.floor(np.nan_to_num(days).clip(-(2**23), 2**23)).astype(np.int32)
 
 
 def entries_of(

@@ -27,7 +27,8 @@ _RATINGS = {
 _SPLIT = re.compile(r"u[1-5ab]\.(base|test)")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|index|checksums?)(\.(txt|html?))?|(probe|qualifying)\.txt|simulated\.json"
-    r"|thumbs\.db|desktop\.ini|[._~].*|.*\.(names|md|rst|pdf|html?|json|ya?ml|pl|py|sh|ipynb|md5|sha256|crc|png|jpg)"
+    r"|thumbs\.db|desktop\.ini|[._~].*"
+    r"|.*\.(names|md|rst|pdf|html?|json|ya?ml|pl|py|sh|ipynb|md5|sha256|crc|png|jpg)"
 )
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz)")
 _SAMPLED_FILES = 16

@@ -71,6 +71,9 @@ class Survey:
     def first(self, spellings: list[int]) -> Example | None:
         return min((self.examples[kind] for kind in spellings if kind in self.examples), default=None)
 
+    def is_blank(self) -> bool:
+        return self.examples.keys() == {EMPTY} and not self.examples[EMPTY].text
+
     def holds_words(self) -> bool:
         """Whether this is a column of categories, rather than one of numbers with stray words."""
         if self.counts[WORD] <= self.n_values:
@@ -109,22 +112,20 @@ class Judge:
     def labels(self, name: str, survey: Survey, declared: bool) -> tuple[str, ...]:
         if len(survey.labels) > limits.MOST_CATEGORIES:
             raise InputError(
-                f"Column {name!r} has more than {limits.MOST_CATEGORIES:,} different texts, which is the limit for "
-                f"categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
+                f"Column {name!r} has more than {limits.MOST_CATEGORIES:,} different texts, which is the "
+                f"limit for categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
             )
         if not declared and (value := survey.first([*NUMBERS, *DATES, TIME])):
             warn(
                 f"Column {name!r} is taken as categories, since it mostly holds words, but it has "
-                f"{shown(value.text)} at {self._place(value)}. Give --categorical {name!r} to confirm that, or "
-                "--missing for words that mean missing."
+                f"{shown(value.text)} at {self._place(value)}. Give --categorical {name!r} to "
+                "confirm that, or --missing for words that mean missing."
             )
         others = {label for label in survey.labels if label.casefold() != "na"}
         # New data for a model keeps NA, which counts as missing unless the model knows it.
         is_code = self._options.only is not None or _are_codes(others)
         if is_code and self._options.only is None and "NA" in survey.labels:
-            warn(
-                f"NA is taken as a category among the codes in column {name!r}. If it is not, give --missing NA."
-            )
+            warn(f"NA is taken as one of the codes in column {name!r}. If it is not, give --missing NA.")
         return tuple(sorted(others | (survey.labels & {"NA"} if is_code else set())))
 
     def _place(self, example: Example) -> str:
@@ -172,6 +173,6 @@ def _extremes(numbers: np.ndarray) -> Counter[float]:
         if len(numbers):
             low, high = numbers.min(), numbers.max()
             is_low, is_high = numbers == low, numbers == high
-            found[float(low)], found[float(high)] = np.count_nonzero(is_low), np.count_nonzero(is_high)
+            found[float(low)], found[float(high)] = int(is_low.sum()), int(is_high.sum())
             numbers = numbers[~(is_low | is_high)]
     return found

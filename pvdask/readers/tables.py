@@ -14,11 +14,10 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some, warn
 from pvdask.core.location import Location
 from pvdask.core.table import Columns
-from pvdask.kernels.numerals import EMPTY
 from pvdask.readers.cells import N_SPELLINGS, read_cells
 from pvdask.readers.conventions import Convention, column_convention
 from pvdask.readers.found import FoundTable
-from pvdask.readers.options import ReadOptions, loosely, match_names
+from pvdask.readers.options import ReadOptions, match_names
 from pvdask.readers.parquet import as_text
 from pvdask.readers.pieces import read_pieces
 from pvdask.readers.survey import Judge, Survey, sentinels
@@ -45,57 +44,45 @@ def read_table(
     earlier: Columns | None = None,
     first_row: int = 0,
 ) -> FoundTable:
-    """A batch for a store that has the columns `earlier` gets those columns, and its categories after theirs."""
-    names, unnamed = _names(table)
-    if options.by_position:
-        names = [str(j) for j in range(len(names))]
+    """A batch for a store with the columns `earlier` gets those columns, and their categories too."""
+    names, unnamed = _names(table, options)
     plan = _plan(table, names, unnamed, options, earlier)
     surveys, sizes, row_ids = _survey(table, plan)
     if not sum(sizes):
         raise InputError(f"{table.name} has no rows. Check that it was saved whole.")
-    named = set(match_names(options.named_columns, names).values())
-    if earlier is None:
-        spare = [j for j in plan.read if j in unnamed - named and surveys[j].counts[EMPTY] == sum(sizes)]
-        plan = replace(plan, read=_without_spare(plan.read, spare, table))
-    if not plan.read and options.only is None:
-        raise InputError(f"{table.name} has no columns left to read. Check --drop and --id.")
-
     declared = plan.labelled
-    numeric = (
-        set(match_names(options.numeric, names).values()) if earlier is None else set(plan.read) - declared
-    )
-    plan = replace(
-        plan, labelled=declared | {j for j in plan.read if j not in numeric and surveys[j].holds_words()}
-    )
+    if earlier is None:
+        unasked = unnamed - set(match_names(options.named_columns, names).values())
+        spare = [j for j in plan.read if j in unasked and surveys[j].is_blank()]
+        numeric = set(match_names(options.numeric, names).values())
+        worded = {j for j in plan.read if j not in numeric and surveys[j].holds_words()}
+        plan = replace(plan, read=_without_spare(plan.read, spare, table), labelled=declared | worded)
+    if not plan.read:
+        raise InputError(_no_columns(table, names, options))
     if again := [j for j in plan.read if j in plan.labelled and not surveys[j].has_all_labels]:
         surveys |= _survey(table, replace(plan, read=again, identifier=None))[0]
     readings = _decide(table, plan, names, surveys, declared)
     if earlier is not None:
         readings = _after(earlier, readings)
 
-    starts = first_row + np.cumsum([0, *sizes[:-1]])
-    each = [
-        (own, int(start), scratch / f"piece-{n}")
-        for n, (own, start) in enumerate(zip(table.formats, starts, strict=True))
-    ]
+    starts = (first_row + np.cumsum([0, *sizes])).tolist()
+    each = [(form, starts[n], scratch / f"piece-{n}") for n, form in enumerate(table.formats)]
     spills = read_pieces("read-rows", _spill_piece, table.pieces, readings, options.missing, each=each)
     categories = {place: kind for place, kind in enumerate(readings.values()) if isinstance(kind, tuple)}
-    found = Columns(
-        len(plan.read), earlier.names if earlier else tuple(names[j] for j in plan.read), categories
-    )
-    return FoundTable(spills, found, sum(sizes), row_ids)
+    kept = earlier.names if earlier else tuple(names[j] for j in plan.read)
+    return FoundTable(spills, Columns(len(plan.read), kept, categories), sum(sizes), row_ids)
 
 
-def _names(table: Tabular) -> tuple[list[str], set[int]]:
-    """Columns without a name are called by their position, from 1."""
+def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
+    """Columns without a name are called by their position, from 1. A model's columns keep its spelling."""
     header = [" ".join(name.splitlines()) for name in table.header or [""] * table.width][: table.width]
-    unnamed = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}
-    taken = set(header)
-    names = [
-        (f"unnamed {j + 1}" if str(j + 1) in taken else str(j + 1)) if j in unnamed else name
-        for j, name in enumerate(header)
-    ]
-    return names, unnamed
+    unnamed, taken = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}, set(header)
+    for j in unnamed:
+        header[j] = f"unnamed {j + 1}" if str(j + 1) in taken else str(j + 1)
+    for name, j in match_names(options.only or (), header).items():
+        if name not in taken and header[j] not in (options.only or ()):
+            header[j] = name
+    return header, unnamed
 
 
 def _plan(
@@ -103,32 +90,26 @@ def _plan(
 ) -> _Plan:
     def positions(wanted: tuple[str, ...], flag: str) -> set[int]:
         found = match_names(wanted, names)
-        if options.only is None or flag == "--id":
-            for name in set(wanted) - set(found):
-                raise InputError(_no_such_column(table, names, name, flag))
+        if options.only is None and (absent := [name for name in wanted if name not in found]):
+            raise InputError(
+                f"{table.name} has no column {absent[0]!r}, which {flag} names. {_hint(table, names, absent[0])}"
+            )
         return set(found.values())
 
-    # An id that is also among `only` is optional, like the rest of them.
-    flag = "" if options.id_column in (options.only or ()) else "--id"
-    identifier = min(positions((options.id_column,), flag), default=None) if options.id_column else None
-    dropped = positions(options.drop, "--drop") | {identifier}
-    dropped |= {
-        j
-        for j, name in enumerate(names)
-        if loosely(name) in set(map(loosely, options.drop)) and names.count(name) > 1
-    }
-    named = set(match_names(options.named_columns, names).values())
+    identifier = min(positions((options.id_column,) if options.id_column else (), "--id"), default=None)
+    dropped = {names[j] for j in positions(options.drop, "--drop")}
+    read = [j for j, name in enumerate(names) if name not in dropped and j != identifier]
+    if options.only is not None:
+        wanted = set(options.only)
+        read = [j for j in read if names[j] in wanted]
     # pandas and R write their row numbers under an empty name.
     index = len(names) - 1 if table.separator is None else 0
-    if table.header and index in unnamed - named and len(unnamed) < len(names):
+    unasked = unnamed - set(match_names(options.named_columns, names).values())
+    if index in read and index in unasked and len(unnamed) < len(names):
         progress.note(
             f"Left out the unnamed index column of {table.name}. To use it, give --id {names[index]!r}"
         )
-        dropped.add(index)
-    read = [j for j in range(len(names)) if j not in dropped]
-    if options.only is not None:
-        wanted = {loosely(name) for name in options.only}
-        read = [j for j in read if loosely(names[j]) in wanted]
+        read.remove(index)
     if repeated := [name for name, count in Counter(names[j] for j in read).items() if count > 1]:
         raise InputError(
             f"{table.name} has several columns named {name_some(repeated)}. Rename or --drop them."
@@ -136,7 +117,7 @@ def _plan(
     if earlier is None:
         return _Plan(options, read, positions(options.categorical, "--categorical"), identifier)
     places = match_names(earlier.names or (), names)
-    extra = [names[j] for j in set(read) - set(places.values()) - unnamed]
+    extra = [names[j] for j in sorted(set(read) - set(places.values()) - unnamed)]
     if differing := [*(name for name in earlier.names or () if name not in places), *extra]:
         raise InputError(
             f"{table.name} and the store differ in the column {name_some(differing)}. Give a batch with the "
@@ -146,14 +127,17 @@ def _plan(
     return _Plan(options, read, {read[place] for place in earlier.categories}, identifier)
 
 
-def _no_such_column(table: Tabular, names: list[str], name: str, flag: str) -> str:
+def _no_columns(table: Tabular, names: list[str], options: ReadOptions) -> str:
+    if options.only:
+        return f"{table.name} has no column {name_some(options.only)}. {_hint(table, names, options.only[0])}"
+    return f"{table.name} has no columns left to read. Check --drop and --id."
+
+
+def _hint(table: Tabular, names: list[str], wanted: str) -> str:
     if table.header is None:
-        hint = f"It has no header, so its columns are called 1 to {len(names)}. If it has one, give --header."
-    elif close := get_close_matches(name, names):
-        hint = f"Close names: {name_some(close)}."
-    else:
-        hint = f"It has {name_some(names, 12)}."
-    return f"{table.name} has no column {name!r}, which {flag} names. {hint}"
+        return f"It has no header, so its columns are called 1 to {len(names)}. If it has one, give --header."
+    close = get_close_matches(wanted, names)
+    return f"Close names: {name_some(close)}." if close else f"It has {name_some(names, 12)}."
 
 
 def _without_spare(read: list[int], spare: list[int], table: Tabular) -> list[int]:
@@ -176,8 +160,8 @@ def _survey(table: Tabular, plan: _Plan) -> tuple[dict[int, Survey], list[int], 
     if row_ids is not None and len(distinct := row_ids.value_counts()) < len(row_ids):
         repeated = distinct.field("values").filter(pc.greater(distinct.field("counts"), 1))
         warn(
-            f"Several rows of {table.name} have the id {name_some(repeated.to_pylist(), 3)}. Each is kept as a "
-            "row of its own."
+            f"Several rows of {table.name} have the id {name_some(repeated.to_pylist(), 3)}. Each is "
+            "kept as a row of its own."
         )
     return surveys, [size for _, size, _ in results], row_ids
 

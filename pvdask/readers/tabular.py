@@ -1,14 +1,15 @@
 """Files of rows and columns, delimited or Parquet, behind one interface."""
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pvdask.core import progress
-from pvdask.core.errors import InputError
+from pvdask.core.errors import InputError, warn
 from pvdask.readers import limits, parquet
 from pvdask.readers.delimited import Records, split
-from pvdask.readers.dialect import sniff
+from pvdask.readers.dialect import Dialect, sniff
 from pvdask.readers.files import File
 from pvdask.readers.options import ReadOptions, loosely
 from pvdask.readers.parquet import ParquetRows, RowRange
@@ -19,7 +20,8 @@ Rows = Records | ParquetRows
 Piece = Span | RowRange
 
 PIECE_BYTES = 2**24
-_SAMPLED_ROWS = 5_000
+_SAMPLED_ROWS, _TAIL_BYTES = 5_000, 2**16
+_TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,26 @@ def _open_file(file: File, options: ReadOptions) -> Tabular | None:
     if dialect.skipped_lines and options.header is None:
         count = dialect.skipped_lines
         progress.note(f"Skipped {count} title line{'s' * (count > 1)} at the top of {file.name}")
-    pieces = list(cut(file, dialect.data_start, PIECE_BYTES))
+    pieces = list(cut(_without_totals(Span(file, dialect.data_start, file.size), dialect), PIECE_BYTES))
     own = Format(dialect.separator, dialect.least, dialect.width, tuple(range(dialect.width)))
     return Tabular(file.name, dialect.header, pieces, [own] * len(pieces), dialect.sample)
+
+
+def _without_totals(data: Span, dialect: Dialect) -> Span:
+    """A spreadsheet's last row often adds up the others."""
+    start = max(data.stop - _TAIL_BYTES, data.start)
+    tail = data.file.read(start, data.stop).rstrip(b"\r\n \t" + dialect.separator.encode())
+    border = max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1
+    label, *rest = (field.strip(' "') for field in tail[border:].decode("latin-1").split(dialect.separator))
+    if (
+        not (border and rest and _TOTAL.fullmatch(label))
+        or dialect.sample.column(0).to_pylist().count(label) > 1
+    ):
+        return data
+    warn(
+        f"The last row of {data.file.name} starts with {label!r}, so it is left out. If it is data, move it up."
+    )
+    return replace(data, stop=start + border)
 
 
 def _order(part: Tabular, first: Tabular) -> tuple[int, ...]:

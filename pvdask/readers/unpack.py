@@ -21,7 +21,7 @@ from pvdask.core.location import Location
 from pvdask.readers import limits
 from pvdask.readers.files import File
 from pvdask.readers.options import ReadOptions
-from pvdask.readers.workbook import sheet_text
+from pvdask.readers.workbook import check_extent, sheet_text
 
 PARQUET_MARK = b"PAR1"
 
@@ -129,8 +129,8 @@ class _Unpacker:
     def _check_expansion(self, expanded: int, consumed: int) -> None:
         if expanded > max(limits.FREE_EXPANSION, limits.MOST_EXPANSION * consumed):
             raise InputError(
-                f"{self._name} expands to more than {limits.MOST_EXPANSION} times its size, which is the limit "
-                "for an archive. If you trust it, unpack it and give what it holds."
+                f"{self._name} expands to more than {limits.MOST_EXPANSION} times its size, which is the "
+                "limit for an archive. If you trust it, unpack it and give what it holds."
             )
 
     def _is_workbook(self, file: File) -> bool:
@@ -138,6 +138,7 @@ class _Unpacker:
             if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
                 return False
             self._check_expansion(sum(info.file_size for info in archive.infolist()), file.size)
+            check_extent(archive, file.name)
             return True
 
     def _keep(self, name: str, chunks: Iterable[bytes], is_sheet: bool = False) -> File:

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import re
+import zipfile
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import IO, Any
@@ -9,9 +11,31 @@ from typing import IO, Any
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from pvdask.core.errors import InputError, name_some
+from pvdask.readers import limits
 from pvdask.readers.options import ReadOptions, match_names
 
 _ROWS_AT_ONCE = 1_000
+_FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]*>')
+
+
+def check_extent(archive: zipfile.ZipFile, name: str) -> None:
+    """A sheet is loaded as a full grid, so one stray cell in its far corner would take all memory."""
+    for part in archive.namelist():
+        if not re.fullmatch(r"xl/worksheets/[^/]+\.xml", part):
+            continue
+        last_row, letters = 0, {b"A"}
+        with archive.open(part) as sheet:
+            while chunk := sheet.read(2**20):
+                if cells := _FILLED_CELL.findall(chunk):
+                    letters.update(column for column, _ in cells)
+                    last_row = max(last_row, int(cells[-1][1]))
+        last_column = max(letters, key=lambda column: (len(column), column))
+        width = sum((letter - 64) * 26**power for power, letter in enumerate(reversed(last_column)))
+        if last_row * width > limits.MOST_SHEET_CELLS:
+            raise InputError(
+                f"{name} has a sheet that reaches to {last_column.decode()}{last_row}, past the limit of "
+                f"{limits.MOST_SHEET_CELLS:,} cells. Clear any stray cells, or save it as CSV."
+            )
 
 
 def sheet_text(stream: IO[bytes], name: str, options: ReadOptions) -> Iterator[bytes]:

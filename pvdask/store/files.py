@@ -89,7 +89,9 @@ class Files:
     def array(self, path: str, region: Any = ...) -> np.ndarray:
         """Part of an array. These files must include every chunk that the region touches."""
         names = [name for name in self.checksums if name.startswith(f"{path}/")]
-        held = {name.removeprefix(f"{path}/"): Buffer.from_bytes(self.read(name)) for name in names}
+        held: dict[str, Any] = {
+            name.removeprefix(f"{path}/"): Buffer.from_bytes(self.read(name)) for name in names
+        }
         return np.asarray(zarr.open_array(MemoryStore(held, read_only=True), mode="r", zarr_format=3)[region])
 
     def texts(self, path: str) -> pa.Array:
@@ -147,7 +149,7 @@ def save_groups(folder: Location, paths: Iterable[str]) -> Checksums:
 
 def save_root(folder: Location, members: Iterable[str] | None) -> Checksums:
     """The top group. With the members' metadata copied into it, xarray opens it without a warning."""
-    held = {name: Buffer.from_bytes((folder / name).read()) for name in members or ()}
+    held: dict[str, Any] = {name: Buffer.from_bytes((folder / name).read()) for name in members or ()}
     zarr.create_group(MemoryStore(held), attributes={"format": "pvdask-store"})
     if members is not None:
         with warnings.catch_warnings():

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from pvdask.kernels.numerals import whole_ids
 from pvdask.kernels.regroup import match_sorted, number_small_ids
 
-# An Arrow array of text or, where every id reads back as typed, a NumPy array of int64 from 0 up.
+# An Arrow array of text or, where every id reads back as typed, a NumPy array of integers from 0 up.
 Ids = Any
 
 
@@ -36,7 +36,7 @@ def join(parts: Sequence[Ids]) -> Ids:
 
 def encode(ids: Ids) -> tuple[Ids, np.ndarray]:
     """The distinct ids in order, and each id's place among them as int32."""
-    if not isinstance(ids, np.ndarray) and len(numbers := whole_ids(*text_buffers(ids))) == len(ids):
+    if not isinstance(ids, np.ndarray) and (numbers := whole_ids(*text_buffers(ids))) is not None:
         ids = numbers
     if isinstance(ids, np.ndarray):
         largest = int(ids.max(initial=0))
@@ -45,8 +45,8 @@ def encode(ids: Ids) -> tuple[Ids, np.ndarray]:
         ids = pa.array(ids)
     encoded = ids.dictionary_encode()
     distinct = encoded.dictionary
-    if distinct.type == pa.int64():
-        distinct = distinct.to_numpy()
+    if pa.types.is_integer(distinct.type):
+        distinct = distinct.to_numpy().astype(np.int64)
         order = np.argsort(distinct)
     else:
         order = _text_order(distinct)
@@ -62,7 +62,7 @@ def union(parts: Sequence[Ids]) -> Ids:
 def positions(ids: Ids, among: Ids) -> np.ndarray:
     """Where each id is in `among`, which holds them all. Both are in order."""
     if isinstance(ids, np.ndarray) and isinstance(among, np.ndarray):
-        return match_sorted(ids, among)
+        return match_sorted(np.array(ids), np.require(among, requirements="W"))
     return np.array(pc.index_in(as_text(ids), as_text(among)), np.int32)
 
 

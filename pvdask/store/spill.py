@@ -187,4 +187,4 @@ def _read_range(location: Location, bounds: np.ndarray) -> bytes:
 
 
 def _bytes_of(array: np.ndarray) -> Any:
-    return memoryview(array.reshape(-1).view(np.uint8))
+    return array.reshape(-1).view(np.uint8).data

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -127,7 +128,7 @@ class Store:
         """Read every file, and raise an error that names those which are lost, truncated or altered."""
         names = list(self.manifest.files)
         shares = [(self.files.only(names[start::_CHECKING_TASKS]),) for start in range(_CHECKING_TASKS)]
-        faults = sorted(sum(tasks.run_each("check-files", Files.faults, shares), []))
+        faults = sorted(chain(*tasks.run_each("check-files", Files.faults, shares)))
         if faults:
             raise self.files.damaged(faults)
 
