@@ -1,4 +1,4 @@
-"""Two inner loops in LLVM's own terms, which it lowers to the vector instructions of any processor."""
+"""Inner loops in LLVM's own terms, which it lowers to the vector instructions of any processor."""
 
 from typing import Any
 
@@ -71,3 +71,39 @@ def add_strip(
         return context.get_dummy_value()
 
     return types.void(strip, columns, values, weights, products, overlaps), generate
+
+
+@intrinsic
+def add_postings(
+    typing_context: Any, pairs: Any, inverted: Any, start: Any, stop: Any, value: Any, weight: Any
+) -> Any:
+    """Add one entry to the product and the overlap of every row that shares its column, both in one step.
+
+    for row, other_value in zip(*(array[start:stop] for array in inverted)):
+        pairs[row] += (value * other_value, weight)
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pairs_ = context.make_array(pairs)(context, builder, arguments[0])
+        rows_, values_ = (
+            context.make_array(kind)(context, builder, array)
+            for kind, array in zip(inverted, cgutils.unpack_tuple(builder, arguments[1]), strict=True)
+        )
+        pair = ir.VectorType(context.get_value_type(pairs.dtype), 2)
+        first, second = ir.IntType(32)(0), ir.IntType(32)(1)
+        own = builder.insert_element(
+            builder.insert_element(pair(None), arguments[4], first), arguments[5], second
+        )
+        with cgutils.for_range_slice(builder, arguments[2], arguments[3], cgutils.intp_t(1)) as (posting, _):
+            row = builder.zext(builder.load(builder.gep(rows_.data, [posting])), cgutils.intp_t)
+            theirs = builder.insert_element(
+                pair([1, 1]), builder.load(builder.gep(values_.data, [posting])), first
+            )
+            place = builder.gep(builder.bitcast(pairs_.data, pair.as_pointer()), [row])
+            term = builder.fmul(own, theirs, flags=["contract"])
+            builder.store(
+                builder.fadd(builder.load(place, align=4), term, flags=["contract"]), place, align=4
+            )
+        return context.get_dummy_value()
+
+    return types.void(pairs, inverted, types.intp, types.intp, pairs.dtype, pairs.dtype), generate

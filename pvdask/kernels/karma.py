@@ -99,3 +99,39 @@ def combine(
         target = out[first_row + row, first_column:]
         for other in range(width):
             target[other] = factor[other] * (base[other] + mask_weight * o[other] + x_mean * z_mean[other])
+
+
+@jit
+def write_literal(
+    products: np.ndarray,
+    overlaps: np.ndarray,
+    degree: int,
+    out: np.ndarray,
+    first_row: int,
+    first_column: int,
+    width: int,
+) -> None:
+    """Write the paper's kernel into `out`, from the given corner on."""
+    factors, one = np.empty(width, out.dtype), out.dtype.type(1)
+    for row in range(len(products)):
+        sums, counts, target = products[row], overlaps[row], out[first_row + row, first_column:]
+        if degree <= 3:  # The usual degrees need no pass of their own.
+            linear, square = out.dtype.type(degree > 1), out.dtype.type(degree > 2)
+            for other in range(width):
+                target[other] = sums[other] * (one + counts[other] * (linear + square * counts[other]))
+            continue
+        factors[:] = one
+        for _ in range(degree - 1):
+            for other in range(width):
+                factors[other] = factors[other] * counts[other] + one
+        for other in range(width):
+            target[other] = sums[other] * factors[other]
+
+
+@jit
+def mirror(out: np.ndarray, top: int, bottom: int, left: int, right: int) -> None:
+    """Copy a rectangle across the diagonal, a few rows at a time so that both sides stay in cache."""
+    for start in range(top, bottom, 8):
+        for column in range(np.uint64(left), np.uint64(right)):
+            for row in range(np.uint64(start), np.uint64(min(start + 8, bottom))):
+                out[column, row] = out[row, column]

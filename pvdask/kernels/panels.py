@@ -14,7 +14,7 @@ TILE_ROWS = 512
 
 # Nanoseconds that a column observed with frequency p adds to one kernel entry, in float32, by tier:
 # DENSE, COMMON·p and TAIL·p². Only their ratios decide the tiers.
-_DENSE_COST, _COMMON_COST, _TAIL_COST = 0.026, 0.055, 1.4
+_DENSE_COST, _COMMON_COST, _TAIL_COST = 0.065, 0.2, 1.6
 
 
 @dataclass(frozen=True, eq=False)

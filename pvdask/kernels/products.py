@@ -7,7 +7,7 @@ Loops index with unsigned integers, which spares numba's test for negative indic
 
 import numpy as np
 
-from pvdask.kernels.intrinsics import STRIP_ROWS, add_strip, popcount
+from pvdask.kernels.intrinsics import STRIP_ROWS, add_postings, add_strip, popcount
 from pvdask.kernels.jit import jit
 from pvdask.kernels.rows import Compressed
 
@@ -55,7 +55,7 @@ def invert(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_column
         starts[indices[entry] + 2] += 1
     for column in range(n_columns):
         starts[column + 2] += starts[column + 1]
-    rows = np.empty(indptr[-1] - indptr[0], np.uint32)
+    rows = np.empty(indptr[-1] - indptr[0], np.uint16)
     inverted = np.empty(len(rows), values.dtype)
     for row in range(len(indptr) - 1):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
@@ -117,13 +117,17 @@ def add_tail(
     products: np.ndarray,
     overlaps: np.ndarray,
 ) -> None:
-    starts, others, other_values = inverted
+    starts, postings = inverted[0], inverted[1:]
+    pairs = np.zeros(2 * products.shape[1], products.dtype)
     for row in range(len(indptr) - 1):
-        row_products, row_overlaps = products[row], overlaps[row]
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column, value = np.uint32(indices[entry]), values[entry]
+            column = np.uint32(indices[entry])
             weight = values.dtype.type(weights[column])
-            for posting in range(np.uint64(starts[column]), np.uint64(starts[column + np.uint32(1)])):
-                other = others[posting]
-                row_products[other] += value * other_values[posting]
-                row_overlaps[other] += weight
+            add_postings(
+                pairs, postings, starts[column], starts[column + np.uint32(1)], values[entry], weight
+            )
+        row_products, row_overlaps = products[row], overlaps[row]
+        for other in range(len(row_products)):
+            row_products[other] += pairs[2 * other]
+            row_overlaps[other] += pairs[2 * other + 1]
+        pairs[:] = 0

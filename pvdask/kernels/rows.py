@@ -93,3 +93,12 @@ def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> n
         sums[column, 2] = max(sums[column, 2] - step * sums[column, 1], 0)
         sums[column, 1] = sums[column, 5] + step
     return np.ascontiguousarray(sums[:, :5].T)
+
+
+@jit
+def column_counts(indices: np.ndarray, n_columns: int) -> np.ndarray:
+    """Like `bincount`, which would first copy the indices into a wider type."""
+    counts = np.zeros(n_columns, np.int64)
+    for column in indices:
+        counts[np.uint32(column)] += 1
+    return counts
