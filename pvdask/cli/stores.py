@@ -1,7 +1,6 @@
 """The `pvdask ingest`, `inspect` and `verify` commands."""
 
 import json
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -9,7 +8,7 @@ import click
 from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.reading import reading_options
-from pvdask.cluster.settings import LOCAL, ClusterSettings
+from pvdask.cluster.settings import ClusterSettings
 from pvdask.readers.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -65,23 +64,19 @@ def ingest(
     from pvdask.core.location import Location
     from pvdask.readers import ingest as reader
     from pvdask.readers.catalog import locate
+    from pvdask.workflow.sources import with_defaults
 
     destination = Location.of(store)
     with terminal(quiet), ExitStack() as stack:
         located = locate(source, catalog, data_dir)
-        unset = {
-            name: value
-            for name, value in located.reading.items()
-            if getattr(reading, name) == getattr(ReadOptions, name)
-        }
         # The work releases the GIL, so this process's threads serve unless workers are asked for.
-        if cluster != ClusterSettings(where=LOCAL):
+        if cluster != ClusterSettings():
             from pvdask.cluster.connect import connect
             from pvdask.cluster.reach import check_reach
 
             check_reach(stack.enter_context(connect(cluster)), [located.location], [destination])
         with progress.stage("ingest"):
-            options = replace(reading, **unset)
+            options = with_defaults(reading, located.reading)
             written = reader.ingest(
                 located.location, destination, options, layout=layout, mode=mode, overwrite=overwrite
             )

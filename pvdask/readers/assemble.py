@@ -73,7 +73,7 @@ def _ratings_contents(found: FoundRatings, earlier: Store | None, draft: Draft) 
         attributes = {name: table[name].combine_chunks() for name in table.column_names[1:]}
     titles = (earlier.titles if earlier else {}) | found.titles
     columns = Columns(len(items), tuple(items.to_pylist()), ratings=True)
-    return Contents(spills, all_ids, rows, columns, len(before), titles, attributes)
+    return Contents(spills, all_ids, rows, columns, len(before), titles, attributes, found.fields)
 
 
 def _table_contents(found: FoundTable, earlier: Store | None, draft: Draft) -> Contents:
@@ -99,7 +99,7 @@ def _as_found(store: Store, earlier: Store | None, draft: Draft) -> FoundRatings
     scratch = draft.scratch / "source"
     if store.columns.ratings:
         return FoundRatings(
-            respill_ratings(store, scratch), lambda user, item: [], store.titles, _users_of(store)
+            respill_ratings(store, scratch), lambda user, item: [], (), store.titles, _users_of(store)
         )
     if earlier is not None:
         raise InputError(

@@ -166,10 +166,10 @@ class _Top:
     def among_words(self, options: ReadOptions) -> int | None:
         filled = (~self.gaps).sum(1) * self.full
         header = int((filled >= 0.8 * filled.max()).argmax())
-        by_position = options.named_columns and all(name.isdecimal() for name in options.named_columns)
+        numbered = options.named_columns and all(name.isdecimal() for name in options.named_columns)
         below = self.texts[header + 1 :]
         again = any(text and text == row[j] for row in below for j, text in enumerate(self.texts[header]))
-        return None if by_position or again or not self.words[header].any() else header
+        return None if numbered or again or not self.words[header].any() else header
 
     def after_titles(self) -> int:
         """With no header, only short lines of words at the top are titles."""

@@ -14,6 +14,7 @@ class FoundRatings:
     spills: list[Spill]
     # Where a user rates an item, for the message about a repeated rating.
     places: Callable[[str, str], list[str]]
+    fields: tuple[str, ...] = ()  # asking for one of these names would have made the file a table
     titles: dict[str, str] = field(default_factory=dict)
     users: pa.Table | None = None  # the ids first, then the attributes
 

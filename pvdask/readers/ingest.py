@@ -84,11 +84,8 @@ def _if_current(
             store.layout,
         ):
             return None
-        if mode == "replace" and options.expect != store.options.expect:
-            # A name that the store lacks may be the hint that changes how the source is read.
-            known = [*(store.columns.names or ()), *store.manifest.attributes]
-            if len(match_names(options.expect, known)) < len(set(options.expect)):
-                return None
+        if mode == "replace" and not _serves(store, options.expect):
+            return None
         store.verify()
     except NewerFormatError:
         raise
@@ -96,6 +93,15 @@ def _if_current(
         return None
     versions.finish(location, store.manifest)
     return store
+
+
+def _serves(store: Store, expect: tuple[str, ...]) -> bool:
+    """False if asking for these names could change how the store's source is read."""
+    if expect == store.options.expect:
+        return True
+    if store.columns.ratings:
+        return not match_names(expect, store.manifest.fields)
+    return len(match_names(expect, store.columns.names or ())) == len(set(expect))
 
 
 def _read(

@@ -21,7 +21,7 @@ from pvdask.readers.unpack import unpack
 
 @dataclass(frozen=True)
 class Pairs:
-    """Ids are text, in the file's order. `ratings` is None if there are none, and NaN where one is missing."""
+    """Ids are text, in the file's order. `ratings` is None if there are none, and NaN where unknown."""
 
     users: np.ndarray
     items: np.ndarray

@@ -136,7 +136,9 @@ def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Lo
     recipe = make_recipe(table, roles, options)
     each = [(form, scratch / f"piece-{number}") for number, form in enumerate(table.formats)]
     spills = read_pieces("read-ratings", _spill_piece, table.pieces, recipe, each=each)
-    return FoundRatings(spills, partial(_places, table, roles))
+    return FoundRatings(
+        spills, partial(_places, table, roles), table.header or (str(table.formats[0].least),)
+    )
 
 
 def make_recipe(table: Tabular, roles: Roles, options: ReadOptions) -> Recipe:

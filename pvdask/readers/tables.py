@@ -75,6 +75,9 @@ def read_table(
 
 def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
     """Columns without a name are called by their position, from 1. A model's columns keep its spelling."""
+    if options.by_position:
+        blank = {j for j in range(table.formats[0].least, table.width)}
+        return [str(j) for j in range(table.width)], blank
     header = [" ".join(name.splitlines()) for name in table.header or [""] * table.width][: table.width]
     unnamed, taken = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}, set(header)
     for j in unnamed:
@@ -91,9 +94,8 @@ def _plan(
     def positions(wanted: tuple[str, ...], flag: str) -> set[int]:
         found = match_names(wanted, names)
         if options.only is None and (absent := [name for name in wanted if name not in found]):
-            raise InputError(
-                f"{table.name} has no column {absent[0]!r}, which {flag} names. {_hint(table, names, absent[0])}"
-            )
+            hint = _hint(table, names, absent[0])
+            raise InputError(f"{table.name} has no column {absent[0]!r}, which {flag} names. {hint}")
         return set(found.values())
 
     identifier = min(positions((options.id_column,) if options.id_column else (), "--id"), default=None)
@@ -135,7 +137,7 @@ def _no_columns(table: Tabular, names: list[str], options: ReadOptions) -> str:
 
 def _hint(table: Tabular, names: list[str], wanted: str) -> str:
     if table.header is None:
-        return f"It has no header, so its columns are called 1 to {len(names)}. If it has one, give --header."
+        return f"Its columns are called {names[0]} to {names[-1]}, since no header was found. See --header."
     close = get_close_matches(wanted, names)
     return f"Close names: {name_some(close)}." if close else f"It has {name_some(names, 12)}."
 

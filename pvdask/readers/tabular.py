@@ -105,7 +105,7 @@ def _without_totals(data: Span, dialect: Dialect) -> Span:
     ):
         return data
     warn(
-        f"The last row of {data.file.name} starts with {label!r}, so it is left out. If it is data, move it up."
+        f"The last row of {data.file.name} starts with {label!r}, so it is left out. If it is data, move it."
     )
     return replace(data, stop=start + border)
 

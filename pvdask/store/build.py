@@ -33,6 +33,7 @@ class Contents:
     n_earlier: int = 0
     titles: dict[str, str] = field(default_factory=dict)
     attributes: dict[str, pa.Array] = field(default_factory=dict)
+    fields: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ def build(
         fingerprint=digest(content),
         options=options,
         sources=sources,
+        fields=list(contents.fields),
         files=dict(sorted(checksums.items())),
     )
 

@@ -33,6 +33,7 @@ class Manifest:
     fingerprint: str
     options: dict[str, Any]
     sources: list[str]  # digests of what was ingested, the snapshot first and then each batch
+    fields: list[str]  # of ratings: the names of the columns in the file that they came from
     files: Checksums
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
 
