@@ -3,6 +3,7 @@
 import logging
 import signal
 import socket
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -73,9 +74,18 @@ def _ctrl_c_withheld() -> Iterator[None]:
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return
-    resource_tracker.ensure_running()  # Starting it later would lift the mask.
+    _start_resource_tracker()  # Starting it later would lift the mask.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_resource_tracker() -> None:
+    """It removes the lock that numba leaves in a killed worker, and need not warn of that."""
+    sys.warnoptions.append("ignore")  # Its process inherits these.
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.pop()

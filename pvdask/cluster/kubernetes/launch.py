@@ -1,5 +1,6 @@
 """Create a DaskCluster, wait for it with a deadline, and remove it however the run ends."""
 
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -47,6 +48,7 @@ def kubernetes_client(settings: ClusterSettings) -> Iterator[Client]:
             dashboard = kubernetes.forward(scheduler, spec.DASHBOARD_PORT, settings.dashboard_address)
         stack.enter_context(dask.config.set({"distributed.dashboard.link": f"http://{dashboard}/status"}))
         client = stack.enter_context(_open_scheduler(address))
+        stack.enter_context(_kept_awake(client))
         workers = spec.first_workers(settings)
         startup.wait(f"{workers} worker(s)", lambda pods: len(client.nthreads()) >= workers)
         check_versions(client, "Build --image from this checkout, and install here with -c constraints.txt.")
@@ -113,6 +115,22 @@ def _open_scheduler(address: str) -> Client:
             f"The scheduler's Pod is ready but does not answer at {address}. Check that NetworkPolicies let "
             "this Pod in (it needs the label app.kubernetes.io/name=pvdask), and that --image has this Dask."
         ) from error
+
+
+@contextmanager
+def _kept_awake(client: Client) -> Iterator[None]:
+    """The operator removes an idle cluster, and a driver can be long at work alone, as in an upload."""
+    done = threading.Event()
+
+    def nudge() -> None:
+        while not done.wait(spec.IDLE_SECONDS / 5):
+            client.submit(time.time, pure=False)
+
+    threading.Thread(target=nudge, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 def _remove(kubernetes: Kubernetes, name: str) -> None:

@@ -18,12 +18,16 @@ _DEFAULT_MEMORY = 4 * 2**30
 _USER = 10001
 
 # The last resort, for a driver that was killed outright and is no Pod.
-_IDLE_SECONDS = 1800
+IDLE_SECONDS = 900
 
 # deploy/base/network-policy.yaml selects this. The operator copies it to the Pods.
 _LABELS = {"app.kubernetes.io/name": "pvdask"}
 
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+
+# Without it the operator scales and checks for idleness by sending code, which needs its Dask to match.
+_ROUTES = ("scheduler.api", "scheduler.prometheus", "scheduler.info", "scheduler.json", "health", "statics")
+_WITH_HTTP_API = {"distributed.scheduler.http.routes": [f"distributed.http.{name}" for name in _ROUTES]}
 
 
 def first_workers(settings: ClusterSettings) -> int:
@@ -45,7 +49,7 @@ def dask_cluster(
         "kind": "DaskCluster",
         "metadata": _metadata(name, driver and {"apiVersion": "v1", "kind": "Pod", **driver}),
         "spec": {
-            "idleTimeout": _IDLE_SECONDS,
+            "idleTimeout": IDLE_SECONDS,
             "scheduler": {
                 "spec": _pod(_scheduler(ports, forwarded), image, pull_secrets),
                 "service": {
@@ -80,10 +84,10 @@ def _metadata(name: str, owner: Resource | None) -> Resource:
     return metadata
 
 
-def _environment() -> list[Resource]:
+def _environment(more: dict[str, Any]) -> list[Resource]:
     config = {
         f"DASK_{key.upper().replace('.', '__').replace('-', '_')}": str(value)
-        for key, value in DASK_CONFIG.items()
+        for key, value in (DASK_CONFIG | more).items()
     }
     return [{"name": name, "value": value} for name, value in (_ONE_THREAD | config).items()]
 
@@ -98,12 +102,10 @@ def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
             f"--host={host}",
             f"--port={COMM_PORT}",
             f"--dashboard-address={host}:{DASHBOARD_PORT}",
-            # Finding none, the operator gives a busy scheduler a limit of five minutes.
-            f"--idle-timeout={2 * _IDLE_SECONDS}s",
         ],
         "env": [
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-            *_environment(),
+            *_environment(_WITH_HTTP_API),
         ],
         "ports": [{"name": key, "containerPort": port, "protocol": "TCP"} for key, port in ports.items()],
         "readinessProbe": {"httpGet": {"path": "/health", "port": "http-dashboard"}, "periodSeconds": 2},
@@ -123,7 +125,7 @@ def _worker_pod(name: str, settings: ClusterSettings, image: str, pull_secrets: 
             f"--memory-limit={memory}",
             "--no-dashboard",
         ],
-        "env": _environment(),
+        "env": _environment({}),
         "envFrom": [{"secretRef": {"name": secret}} for secret in settings.secrets],
         "resources": {
             "requests": {"cpu": f"{round(cpu * 1000)}m", "memory": str(memory)},

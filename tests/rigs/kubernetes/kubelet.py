@@ -237,7 +237,7 @@ class Pod:
         status = {
             "phase": phase,
             "podIP": self.address,
-            "conditions": [{"type": "Ready", "status": str(ready)}],
+            "conditions": [{"type": kind, "status": str(ready)} for kind in ("Ready", "ContainersReady")],
             "containerStatuses": [container],
         }
         await self.api("PATCH", f"{self.path}/status", {"status": status})

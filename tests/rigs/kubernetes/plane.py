@@ -117,7 +117,8 @@ class ControlPlane:
         self.kubectl(
             "create", "--filename", package / "operator/deployment/helm/dask-kubernetes-operator/crds"
         )
-        self.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        listed = ["api-resources", "--api-group=kubernetes.dask.org", "--output=name"]
+        wait_for(lambda: len(self.kubectl(*listed).split()) == 4, "Dask's kinds", pause=0.5)
         # Started only now, the garbage collector knows Dask's kinds at once.
         manager = [program("kube-controller-manager"), "--secure-port=0", "--leader-elect=false"]
         manager += [f"--kubeconfig={self.folder}/admin.kubeconfig", f"--controllers={_CONTROLLERS}"]
