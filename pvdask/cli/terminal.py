@@ -178,10 +178,12 @@ class PlainLines(_Steps):
     def _moved(self, step: _Step) -> None:
         now = self._clock()
         silence = min(_FIRST_PLAIN_LINE_SECONDS + (now - self._began) / 4, _LONGEST_SILENCE_SECONDS)
-        if now - self._last_line >= silence and now - step.started >= _SHOWN_AFTER_SECONDS:
-            self._last_line = now
-            path = " > ".join(each.name for each in [*self._stages, step])
-            self._say(f"{path}: {step.status(now)}" + (f" ({step.detail})" if step.detail else ""))
+        lasting = [each for each in [*self._stages, step] if now - each.started >= _SHOWN_AFTER_SECONDS]
+        if lasting and now - self._last_line >= silence:
+            self._last_line, inmost = now, lasting[-1]
+            path = " > ".join(dict.fromkeys(each.name for each in lasting))
+            status = inmost.status(now) + (" so far" if inmost.share is None else "")
+            self._say(f"{path}: {status}" + (f" ({inmost.detail})" if inmost.detail else ""))
 
 
 class Bars(_Steps):

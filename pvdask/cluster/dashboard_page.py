@@ -94,7 +94,7 @@ class _Convergence:
         self.plot.xaxis.ticker.min_interval = 1
 
     def show(self, latest: dict[str, Any], solves: Sequence[Sequence[tuple[int, float]]]) -> None:
-        least = latest["goal"] / 100 if latest["goal"] else -math.inf  # A logarithmic axis has no zero.
+        least = latest["goal"] / 1000 if latest["goal"] else -math.inf  # A logarithmic axis has no zero.
         *earlier, current = (_columns([(x, max(y, least)) for x, y in solve]) for solve in solves)
         _replace(self._earlier, {axis: [solve[axis] for solve in earlier] for axis in "xy"})
         _replace(self._current, current)

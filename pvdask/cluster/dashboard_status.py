@@ -2,14 +2,14 @@
 
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 from pvdask.core import progress
 
 Status = dict[str, Any]
 
-_MOST_STAGES = 16
+_MOST_STAGES = 12
 _MOST_SOLVES = 10
 _MOST_POINTS = 200
 
@@ -23,12 +23,14 @@ class Recorder(progress.Listener):
         self._step: dict[str, Any] | None = None
         self._round: dict[str, Any] | None = None
         self._rounds = 0
-        self._solves: deque[list[tuple[int, float]]] = deque(maxlen=_MOST_SOLVES)
+        self._solves: dict[str, deque[list[tuple[int, float]]]] = defaultdict(lambda: deque([], _MOST_SOLVES))
+        self._under_way: tuple[str, int] | None = None  # a solver, and its last round in this stage
         self._speeds: list[tuple[float, float]] = []
 
     def status(self) -> Status:
         """Times are seconds since the run began. `solves` are the latest of the solver in `round`."""
         with self._lock:
+            solves = self._solves[self._round["solver"]] if self._round else deque()
             return {
                 "state": self.state,
                 "seconds": self._now(),
@@ -37,12 +39,13 @@ class Recorder(progress.Listener):
                 "step": self._step,
                 "round": self._round,
                 "rounds": self._rounds,
-                "solves": [list(solve) for solve in self._solves],
+                "solves": [list(solve) for solve in solves],
                 "speeds": list(self._speeds),
             }
 
     def stage_started(self, name: str) -> None:
         with self._lock:
+            self._under_way = None
             depth = len(self._open_stages())
             ended = [stage for stage in self._stages if stage["ended"] is not None]
             if ended and len(self._stages) >= _MOST_STAGES:
@@ -51,9 +54,10 @@ class Recorder(progress.Listener):
 
     def stage_ended(self, name: str, seconds: float) -> None:
         with self._lock:
-            self._step = None
+            self._step = self._under_way = None
             if stages := self._open_stages():
                 stages[-1]["ended"] = self._now()
+                del self._stages[self._stages.index(stages[-1]) + 1 :]  # Its parts are of no more interest.
 
     def advanced(self, label: str, done: float, total: float) -> None:
         self._step = {"label": label, "share": float(done / total)} if done < total else None
@@ -69,14 +73,13 @@ class Recorder(progress.Listener):
             "kept_share": None if result.kept_share is None else float(result.kept_share),
         }
         with self._lock:
-            before, self._round = self._round, latest
-            if before is None or (before["solver"], before["measure"]) != (result.solver, result.measure):
-                self._solves.clear()
-                self._solves.append([])
-            elif result.index <= before["index"]:
-                self._solves.append([])
+            before, self._under_way = self._under_way, (result.solver, result.index)
+            solves = self._solves[result.solver]
+            if before is None or before[0] != result.solver or before[1] >= result.index:
+                solves.append([])
+            self._round = latest
             self._rounds += 1
-            _add(self._solves[-1], (latest["index"], latest["value"]))
+            _add(solves[-1], (latest["index"], latest["value"]))
             _add(self._speeds, (self._now(), latest["rows_per_second"]))
 
     def _open_stages(self) -> list[dict[str, Any]]:

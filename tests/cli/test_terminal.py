@@ -76,6 +76,27 @@ def test_a_log_gets_few_plain_lines():
     assert lines[-1] == "ingest: 10 min 0 s"
 
 
+def test_a_log_hears_of_a_long_stage_made_of_short_steps():
+    screen = Screen(PlainLines)
+    screen.listener.stage_started("search")
+    for second in range(10):
+        screen.now = second
+        screen.listener.advanced("try kernel", 0, 2)
+        screen.listener.advanced("try kernel", 2, 2)
+    assert screen.lines() == ["search: 7 s so far"]
+
+
+def test_a_score_that_could_not_be_measured_comes_last(capsys):
+    models = {
+        "sgd": dict.fromkeys(["score", "low", "high"]),
+        "constant": {"score": 2, "low": 1, "high": None},
+    }
+    target = {"measure": "rmse", "held_out": 1, "chosen": "constant", "models": models}
+    print_scores({"data": {"simulated": False}, "targets": {"age": target}})
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert lines[-2:] == ["age 1 * constant RMSE 2.000 n/a", "sgd RMSE n/a n/a"]
+
+
 @pytest.mark.parametrize(("quiet", "expected"), [(False, SPELLED + "\n"), (True, "")])
 def test_notes_stay_text_and_quiet_prints_none(capsys, quiet, expected):
     with terminal(quiet), progress.stage("fit"):

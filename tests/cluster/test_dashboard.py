@@ -154,6 +154,17 @@ def test_a_run_goes_on_if_the_page_cannot_be_added(monkeypatch):
     assert notes.lines == ["The dashboard cannot show this run (ImportError: no bokeh)."]
 
 
+def test_a_solve_ends_with_its_stage_and_an_ended_stage_drops_its_parts():
+    recorder = Recorder()
+    with progress.listening(recorder), progress.stage("compare"):
+        for solver, index in [("kernel", 1), ("kernel", 5), ("SGD", 1), ("kernel", 7)]:
+            with progress.stage(solver):
+                progress.end_round(Round(solver, index, "loss", 0.5, 1.0))
+    status = recorder.status()
+    assert status["solves"] == [[(1, 0.5)], [(5, 0.5)], [(7, 0.5)]]
+    assert [stage["name"] for stage in status["stages"]] == ["compare"]
+
+
 def test_the_status_stays_small_however_long_the_run():
     recorder = Recorder()
     recorder.stage_ended("begun before the recorder", 1.0)

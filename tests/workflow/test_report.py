@@ -90,7 +90,8 @@ def made_up_metrics(text="Film"):
         "targets": {"7": rating, text: label},
         "convergence": [
             gap | {"values": [0.9 * 0.6**i for i in range(15)]},
-            gap | {"values": [0.5, 0.04, 0.003, 0.0]},
+            gap | {"values": [0.5, 0.04, 0.003, 0.0], "rounds": [5, 10, 15, 20]},
+            gap | {"values": [0.0]},
             {"stage": text, "solver": "SGD", "measure": "loss", "values": [0.4, 0.1, -0.02]},
         ],
         "timings": [
@@ -130,7 +131,9 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
         "of entries missing 75%",
         "karma has an RMSE of 0.800 on 300 held-out rows, 20% below the constant's 1.000.",
         "an error rate of 0.350 on 300 held-out rows, which is no better than the constant's 0.300.",
-        "karma kept 0.800 0.750 to 0.850 C 1.5, kernel Film",
+        "karma kept 0.800 0.750 to 0.850",
+        "karma: C 1.5, kernel Film",
+        "1 of 4 solves had only one measurement",
         "90% interval runs from 1.25 below it to 1.5 above",
         "Version v0003 was not promoted",
         "v0002 current 2026-03-02 04:00 UTC passed RMSE 0.800 against 0.840",

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 from statistics import fmean
 from typing import Any
 
@@ -73,12 +73,13 @@ class Solves:
 
 
 def convergence(solves: Sequence[dict[str, Any]]) -> list[Solves]:
-    """One plot for all of a solver's solves in a stage."""
+    """One plot for a solver's solves in an outermost stage. A solve of one round has no curve."""
     groups = defaultdict(list)
     for solve in solves:
-        groups[solve["stage"], solve["solver"], solve["measure"]].append(solve)
-    plots = {key: _rounds(group) for key, group in groups.items()}
-    return [Solves(key[0], key[1], len(groups[key]), plot) for key, plot in plots.items() if plot]
+        if sum(value is not None for value in solve["values"]) > 1:
+            outermost = solve["stage"].partition(": ")[0]
+            groups[outermost, solve["solver"], solve["measure"], solve.get("goal")].append(solve)
+    return [Solves(key[0], key[1], len(group), _rounds(group)) for key, group in groups.items()]
 
 
 def history(versions: Sequence[dict[str, Any]], target: str) -> Plot | None:
@@ -98,27 +99,28 @@ def history(versions: Sequence[dict[str, Any]], target: str) -> Plot | None:
     return Plot(Axis.named("version", [version["version"] for version in scored]), y, marks)
 
 
-def _rounds(solves: Sequence[dict[str, Any]]) -> Plot | None:
+def _rounds(solves: Sequence[dict[str, Any]]) -> Plot:
     measure, goal = solves[-1]["measure"], solves[-1].get("goal")
-    lines = [_curve(solve["values"], goal) for solve in _thinned(solves, _MOST_SOLVES)]
-    if not (lines := [line for line in lines if line]):
-        return None
+    lines = [_curve(solve) for solve in _thinned(solves, _MOST_SOLVES)]
     values, last_round = [value for line in lines for _, value in line], max(line[-1][0] for line in lines)
-    x = Axis.linear("round", [0, last_round], whole=True)
+    x = Axis.linear(
+        "round" if "rounds" in solves[-1] else "measurements, in order", [0, last_round], whole=True
+    )
     # A gap falls by orders of magnitude, whereas a debiased loss can be negative.
     plot = Plot(x, Axis.log(measure, [*values, goal]) if goal else Axis.linear(measure, values))
     for line in lines[:-1]:
-        plot.marks.append(Marks("faint", line, "earlier solves", line=True, radius=2 * (len(line) == 1)))
+        plot.marks.append(Marks("faint", line, "earlier solves", line=True))
     plot.marks.append(Marks("model", lines[-1], "last solve", line=True, radius=2.5 * (len(lines[-1]) < 40)))
     if goal:
         plot.marks.append(Marks("baseline", [(0, goal), (last_round, goal)], "goal", line=True))
     return plot
 
 
-def _curve(values: Sequence[float | None], goal: float | None) -> list[Point]:
-    """A logarithmic axis has no zero, so what is far below the goal is drawn at a hundredth of it."""
-    least = goal / 100 if goal else -math.inf
-    return _thinned([(i, max(v, least)) for i, v in enumerate(values, 1) if v is not None], _MOST_ROUNDS)
+def _curve(solve: dict[str, Any]) -> list[Point]:
+    """A logarithmic axis has no zero, so what is far below the goal is drawn at a thousandth of it."""
+    least = solve["goal"] / 1000 if solve.get("goal") else -math.inf
+    points = zip(solve.get("rounds") or count(1), solve["values"], strict=False)
+    return _thinned([(x, max(y, least)) for x, y in points if y is not None], _MOST_ROUNDS)
 
 
 def _thinned(items: Sequence[Any], most: int) -> list[Any]:
