@@ -8,6 +8,9 @@ import numpy as np
 
 from pvdask.core import tasks
 
+# Workers add up any more results than this, which spares the driver's memory.
+_GATHERED_AT_ONCE, _ADDED_AT_ONCE = 64, 16
+
 
 @dataclass(frozen=True, eq=False)
 class Shards:
@@ -16,10 +19,20 @@ class Shards:
     items: Sequence[Any]
     sizes: Sequence[int]
 
-    def total(self, name: str, function: Callable[..., np.ndarray], *shared: Any) -> np.ndarray:
-        """The sum of function(shard, *shared), in the shards' order."""
-        shared = self._sent_once(shared)
-        return sum(tasks.gather([tasks.submit(name, function, item, *shared) for item in self.items]))
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def each(self, name: str, function: Callable[..., Any], *shared: Any) -> list[Any]:
+        """function(shard, *shared) for every shard."""
+        return tasks.gather(self._submit(name, function, shared))
+
+    def total(self, name: str, function: Callable[..., Any], *shared: Any) -> Any:
+        """The sum of function(shard, *shared), in an order that follows from the number of shards."""
+        handles = self._submit(name, function, shared)
+        while len(handles) > _GATHERED_AT_ONCE:
+            groups = (handles[at : at + _ADDED_AT_ONCE] for at in range(0, len(handles), _ADDED_AT_ONCE))
+            handles = [tasks.submit("add-up", sum, group) for group in groups]
+        return sum(tasks.gather(handles))
 
     def average(
         self, name: str, epoch: Callable[..., np.ndarray], seed: int, round_index: int, *shared: Any
@@ -32,6 +45,10 @@ class Shards:
         ]
         results = zip(tasks.gather(handles), self.sizes, strict=True)
         return sum(result * (size / sum(self.sizes)) for result, size in results)
+
+    def _submit(self, name: str, function: Callable[..., Any], shared: tuple[Any, ...]) -> list[tasks.Handle]:
+        shared = self._sent_once(shared)
+        return [tasks.submit(name, function, item, *shared) for item in self.items]
 
     def _sent_once(self, shared: tuple[Any, ...]) -> tuple[Any, ...]:
         def is_bulky(value: Any) -> bool:

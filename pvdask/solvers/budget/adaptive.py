@@ -22,7 +22,7 @@ from pvdask.solvers.budget.solution import Solution
 STAGE_ENDS = (0.15, 0.3, 0.5, 0.75, 1.0)
 # The model holds about as many pairs of columns as were read, within these numbers of columns.
 _FEWEST_COLUMNS, _MOST_COLUMNS = 300, 1024
-_RIDGE = 0.4
+_RIDGE = 0.6
 _MARGINAL_SHARE = 0.3
 _UNIFORM_SHARE = 0.03
 _OPTIMISM = 1.0

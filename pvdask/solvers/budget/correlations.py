@@ -6,7 +6,6 @@ Each pair is shrunk toward a prior that is fitted to all pairs, and borrows from
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import nnls
 from scipy.sparse.linalg import LinearOperator, cg
 
 from pvdask.solvers.budget.moments import ratio
@@ -15,7 +14,9 @@ _STANDARD_ERRORS = 3.0
 _FEWEST_PAIRS = 30
 _PRIOR_FLOOR = 0.1
 _SMOOTHING = 0.7
-_EDGE = 1.1
+_EDGE = 1.2
+_MANY_READS = 10
+_FACTOR_RIDGE = 2.0
 _DAMP = 0.1
 
 
@@ -39,10 +40,12 @@ def estimate_correlations(
     prior = _with_spikes(prior, counts, observed)
 
     # Two reads of one pair share its distance from the prior, and nothing else.
-    repeats = (weights**2 - squared_weights).sum()
-    agreement = (products**2 - squares).sum() - 2 * (prior * observed * (weights**2 - squared_weights)).sum()
-    agreement += (prior**2 * (weights**2 - squared_weights)).sum()
-    variance = float(np.clip(agreement / max(repeats, 1), 0.5 / np.sqrt(repeats + 1), 0.5))
+    repeats = weights**2 - squared_weights
+    agreements = products**2 - squares - 2 * prior * observed * repeats + prior**2 * repeats
+    # A few pairs that are read very often must not speak for all.
+    say = ratio(np.minimum(counts, _MANY_READS), weights) ** 2
+    error = np.sqrt((say**2 * repeats).sum() + 1e-12) / ((say * repeats).sum() + 1e-12)
+    variance = float(np.clip((say * agreements).sum() / ((say * repeats).sum() + 1e-12), error / 2, 0.5))
 
     # A pair that was read in every row is known as well as a full table would tell.
     precisions = counts / np.maximum(1 - counts / n_rows, 1 / n_rows)
@@ -76,8 +79,9 @@ def _with_factors(
     """Add what all columns share, and what those that follow the target share."""
     factors = np.stack([np.ones_like(prior), np.outer(signals, signals)])
     roots = np.sqrt(counts)
-    sizes = nnls((factors * roots).reshape(2, -1).T, ((observed - prior) * roots).ravel())[0]
-    return _unit_diagonal(prior + np.tensordot(sizes, factors, 1))
+    design, left = (factors * roots).reshape(2, -1), ((observed - prior) * roots).ravel()
+    sizes = np.linalg.solve(design @ design.T + _FACTOR_RIDGE * np.eye(2), design @ left)
+    return prior + np.tensordot(sizes, factors, 1)
 
 
 def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) -> np.ndarray:

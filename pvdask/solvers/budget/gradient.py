@@ -18,11 +18,11 @@ from pvdask.solvers.budget.solution import Solution
 
 METHODS = {"aer": loops.AER, "aerr": loops.AERR, "aelr": loops.AELR}
 ROUNDS = 30
-# The first rows only give means and scales, and in the two-phase methods the columns' chances.
-_FIRST_SHARE, _FIRST_PHASE_SHARE = 0.05, 0.1
-_UNIFORM_SHARE = 0.2
-_RADII = {"aer": 4.0, "aerr": 1.0, "aelr": 4.0}
-_STEPS = {"aer": 1.0, "aerr": 1.0, "aelr": 1.0}
+# The first rows are read uniformly, for means and scales, and in the two-phase methods the columns' chances.
+_FIRST_SHARES = {"aer": 0.2, "aerr": 0.1, "aelr": 0.1}
+_UNIFORM_SHARE = 0.3
+_RADII = {"aer": 5.5, "aerr": 0.7, "aelr": 4.0}
+_STEPS = {"aer": 0.08, "aerr": 3.0, "aelr": 1.0}
 # Multiples of the usual step and radius. The first stands unless another scores clearly better.
 _VARIANTS = np.array([(1, 1), (1 / 4, 1), (4, 1), (16, 1), (1, 1 / 3), (4, 1 / 3), (1, 3), (4, 3), (16, 3)])
 _CLEARLY = 2.0
@@ -50,24 +50,27 @@ class Pass:
 
 
 def fit_by_gradient(gate: Gate, method: str, two_phase: bool) -> Solution:
-    first_share = _FIRST_PHASE_SHARE if two_phase else _FIRST_SHARE
-    first, *rounds = gate.split_rows(np.linspace(first_share, 1, ROUNDS + 1))
+    first, *rounds = gate.split_rows(np.linspace(_FIRST_SHARES[method], 1, ROUNDS + 1))
     uniform = np.ones(gate.n_columns)
     sums = Sums.of(gate.read(first, [Lottery(uniform, min(gate.budget, gate.n_columns))]), gate.n_columns)
     moments = Moments.of(sums, gate)
     split, rest = slot_counts(method, gate.budget, gate.n_columns)
     states, averages = np.zeros((2, len(_VARIANTS), gate.n_columns))
-    scores, seen, best, settings = np.zeros((3, len(_VARIANTS))), 0, 0, _VARIANTS
+    scores, seen, best, settings = np.zeros((3, len(_VARIANTS))), len(first), 0, _VARIANTS
 
     for index, rows in enumerate(rounds, 1):
         started = time.perf_counter()
         squares = moments.variances * moments.scales**2
         by_size = _mixed(squares ** (0.5 if method == "aerr" else 1)) if two_phase else uniform
-        by_weight = np.abs(loops.weights_of(METHODS[method], states[best], 1.0)) ** (
-            2 if method == "aerr" else 1
-        )
-        shards = gate.read(rows, [Lottery(by_size, split), Lottery(_mixed(by_weight), rest)])
         settings = _VARIANTS * _usual_setting(method, gate, squares, by_size, split)
+        if method == "aer" and index == 1:
+            # At w = 0 the gradient is −y·x, so the first rows make one exact step. Single rows' first steps
+            # would be so long that the weights which picked their reads no longer served.
+            descent = gate.rates * gate.target_variances * moments.slopes * moments.scales
+            states = np.stack([loops.project_on_l1_ball(step * descent, radius) for step, radius in settings])
+        by_weight = np.abs(loops.weights_of(METHODS[method], states[best], 1.0))
+        by_weight = _mixed(by_weight**2 if method == "aerr" else by_weight)
+        shards = gate.read(rows, [Lottery(by_size, split), Lottery(by_weight, rest)])
         this = Pass(
             METHODS[method], split, moments.means, moments.scales, settings, states, averages, seen, len(rows)
         )

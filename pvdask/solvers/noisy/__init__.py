@@ -1,0 +1,1 @@
+"""Kernel regression from noisy copies of each row."""
