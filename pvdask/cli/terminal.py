@@ -92,16 +92,21 @@ class _Step:
     depth: int
     share: float | None = None
     share_at_start: float = 0.0
+    due: float = -math.inf
     detail: str = ""
 
+    def reach(self, share: float, now: float) -> None:
+        if share != self.share and share > self.share_at_start:
+            self.due = now + (now - self.started) * (1 - share) / (share - self.share_at_start)
+        self.share = share
+
     def status(self, now: float) -> str:
+        """The estimate counts down between advances, and is withdrawn once it has run out."""
         if self.share is None:
             return duration(now - self.started)
-        gained = self.share - self.share_at_start
-        if gained <= 0:
+        if self.due <= now:
             return f"{self.share:.0%} after {duration(now - self.started)}"
-        left = (now - self.started) * (1 - self.share) / gained
-        return f"{self.share:.0%}, {duration(max(round(left), 1))} left"
+        return f"{self.share:.0%}, {duration(max(round(self.due - now), 1))} left"
 
 
 class _Steps(progress.Listener):
@@ -133,7 +138,7 @@ class _Steps(progress.Listener):
         share = done / total
         if label not in self._steps or share < (self._steps[label].share or 0):
             self._steps[label] = _Step(label, self._clock(), len(self._stages), share_at_start=share)
-        self._steps[label].share = share
+        self._steps[label].reach(share, self._clock())
         self._moved(self._steps[label])
 
     def round_ended(self, result: progress.Round) -> None:
@@ -152,7 +157,7 @@ class _Steps(progress.Listener):
             # A solver gains digits at a steady rate, so the way to its goal is measured in logarithms.
             gained = math.log(first.value) - math.log(result.value)
             share = gained / math.log(first.value / result.goal)
-            step.share = max(step.share or 0.0, share)
+            step.reach(max(step.share or 0.0, share), self._clock())
             step.detail += f", goal {result.goal:g}"
         self._moved(step)
 

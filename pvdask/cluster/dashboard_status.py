@@ -8,6 +8,7 @@ from typing import Any
 from pvdask.core import progress
 
 Status = dict[str, Any]
+_Solve = list[tuple[int, float]]
 
 _MOST_STAGES = 12
 _MOST_SOLVES = 10
@@ -23,9 +24,7 @@ class Recorder(progress.Listener):
         self._step: dict[str, Any] | None = None
         self._round: dict[str, Any] | None = None
         self._rounds = 0
-        self._solves: dict[str, deque[list[tuple[int, float]]]] = defaultdict(
-            lambda: deque(maxlen=_MOST_SOLVES)
-        )
+        self._solves: dict[str, deque[_Solve]] = defaultdict(lambda: deque(maxlen=_MOST_SOLVES))
         self._under_way: tuple[str, int] | None = None  # a solver, and its last round in this stage
         self._speeds: list[tuple[float, float]] = []
 

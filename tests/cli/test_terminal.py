@@ -43,6 +43,9 @@ def test_a_step_shows_only_once_it_has_lasted_and_tells_the_time_left():
     screen.listener.advanced("parse files", 2, 8)
     assert "25%, 1 min 30 s left" in screen.drawn()
     assert SPELLED in screen.drawn()
+    for screen.now, status in [(100, "25%, 20 s left"), (130, "25% after 2 min 10 s")]:
+        screen.listener.advanced("parse files", 2, 8)
+        assert status in screen.drawn()
     screen.listener.advanced("parse files", 8, 8)
     assert "parse files" not in screen.drawn()
 
