@@ -76,7 +76,7 @@ def read_table(
 def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
     """Columns without a name are called by their position, from 1. A model's columns keep its spelling."""
     if options.by_position:
-        blank = {j for j in range(table.formats[0].least, table.width)}
+        blank = set(range(table.formats[0].least, table.width))
         return [str(j) for j in range(table.width)], blank
     header = [" ".join(name.splitlines()) for name in table.header or [""] * table.width][: table.width]
     unnamed, taken = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}, set(header)
@@ -93,7 +93,9 @@ def _plan(
 ) -> _Plan:
     def positions(wanted: tuple[str, ...], flag: str) -> set[int]:
         found = match_names(wanted, names)
-        if options.only is None and (absent := [name for name in wanted if name not in found]):
+        # What is among `only` is optional, and so is what would not be read anyway.
+        optional = wanted if options.only is not None and flag != "--id" else options.only or ()
+        if absent := [name for name in wanted if name not in found and name not in optional]:
             hint = _hint(table, names, absent[0])
             raise InputError(f"{table.name} has no column {absent[0]!r}, which {flag} names. {hint}")
         return set(found.values())

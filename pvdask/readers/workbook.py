@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import lru_cache
 from typing import IO, Any
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
@@ -74,6 +75,7 @@ def _choose_sheet(workbook: CalamineWorkbook, name: str, options: ReadOptions) -
     return tables[0]
 
 
+@lru_cache(2**16, typed=True)
 def _spell(cell: Any) -> str:
     if type(cell) is float:
         if cell.is_integer() and abs(cell) < 1e18:

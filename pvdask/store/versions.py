@@ -68,7 +68,8 @@ def check_place(root: Location, overwrite: bool) -> None:
         raise InputError(f"{root} is a file, but a store is a folder. Name a new folder.")
     if overwrite or is_store(root):
         return
-    if names := [file.name for file in root.files() if not file.name.startswith(".")]:
+    names = [file.name for file in root.files() if not file.name.startswith(".")]
+    if names and not is_store(root):  # Another run may have begun one just now.
         raise InputError(
             f"{root} is not a pvdask store, and holds {name_some(names, 3)}. Name a new folder, or add "
             "--overwrite to write the store there."

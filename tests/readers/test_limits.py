@@ -1,0 +1,123 @@
+import gzip
+import io
+import os
+import tarfile
+
+import openpyxl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pvdask.core.errors import InputError
+from pvdask.readers import limits, unpack
+from tests.readers.reading import columns_of, read, write
+from tests.readers.test_ratings import COMBINED, LINES, joined
+from tests.readers.test_tables import SAVED_AS, tarred, zipped
+
+TABLE = b"a,b\n1,2\n"
+
+
+def test_an_endless_line_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 3: this line is longer than 8 MiB"):
+        read(write(tmp_path / "t.csv", TABLE + b"1" * (limits.LONGEST_LINE + 2**17)))
+
+
+def test_too_many_columns_are_refused(tmp_path):
+    with pytest.raises(InputError, match="more than 100,000 columns"):
+        read(write(tmp_path / "t.csv", "1," * limits.MOST_COLUMNS + "1\n"))
+
+
+def test_too_many_categories_are_refused(tmp_path):
+    source = write(
+        tmp_path / "t.csv", "name,x\n" + "".join(f"n{n},1\n" for n in range(limits.MOST_CATEGORIES + 1))
+    )
+    with pytest.raises(InputError, match=r"more than 100,000 different texts.* --id 'name'"):
+        read(source)
+
+
+@pytest.mark.parametrize(
+    "pack", [gzip.compress, lambda text: zipped({"t": text}), lambda text: tarred({"t": text})]
+)
+def test_an_archive_that_expands_too_far_is_refused(pack, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION", 2**20)
+    with pytest.raises(InputError, match="expands to more than 200 times"):
+        read(write(tmp_path / "packed", pack(b"\n" * 2**23)), tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_large_archive_of_ordinary_data_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION", 100)
+    monkeypatch.setattr(unpack, "_PACK_BYTES", 1_000)
+    monkeypatch.setattr(unpack, "_CHUNK", 700)
+    text = "".join(f"{n}\n" for n in range(2_000)).encode()
+    assert columns_of(read(write(tmp_path / "t", tarred({"t.gz": gzip.compress(text)})))) == {
+        "1": list(range(2_000))
+    }
+
+
+def test_archives_cannot_nest_for_ever(tmp_path):
+    content = TABLE
+    for _ in range(limits.DEEPEST_NESTING + 2):
+        content = zipped({"inner": content})
+    with pytest.raises(InputError, match="nested"):
+        read(write(tmp_path / "t.zip", content))
+
+
+def test_a_stray_cell_in_the_far_corner_of_a_sheet_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["XFD1048576"] = 1
+    book.save(tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="reaches to XFD1048576"):
+        read(tmp_path / "t.xlsx")
+
+
+def test_names_and_links_in_an_archive_lead_nowhere(tmp_path):
+    private = write(tmp_path / "private.csv", "a,b\n7,7\n")
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        link = tarfile.TarInfo("link.csv")
+        link.type, link.linkname = tarfile.SYMTYPE, str(private)
+        archive.addfile(link)
+        for name in ("../../../../../escaped.csv", str(tmp_path / "absolute.csv")):
+            member = tarfile.TarInfo(name)
+            member.size = len(TABLE)
+            archive.addfile(member, io.BytesIO(TABLE))
+    store = read(write(tmp_path / "t.tar", content.getvalue()), tmp_path / "a/b/store")
+    assert columns_of(store) == {"a": [1, 1], "b": [2, 2]}
+    assert list(tmp_path.rglob("*.csv")) == [private]
+
+
+def test_a_pipe_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="pipe"):
+        read(tmp_path / "pipe")
+
+
+SEEDS = [
+    seed.encode() if isinstance(seed, str) else seed
+    for seed in (
+        COMBINED,
+        joined(LINES),
+        *(SAVED_AS[name] for name in ("clean", "quoted", "decimal commas", "spaces")),
+    )
+]
+DAMAGE = st.sampled_from([b"", *(bytes([byte]) for byte in b'\n\r,;:" \t-.09e\0\xff')]) | st.binary(
+    max_size=3
+)
+
+
+@pytest.mark.filterwarnings("ignore::pvdask.core.errors.PvdaskWarning")
+@settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 80)))
+@given(
+    st.sampled_from(SEEDS), st.lists(st.tuples(st.integers(0, 200), st.integers(0, 40), DAMAGE), max_size=4)
+)
+def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, content, edits):
+    for place, length, new in edits:
+        content = content[:place] + new + content[place + length % 41 // 8 :]
+    folder = tmp_path_factory.mktemp("fuzz")
+    try:
+        store = read(write(folder / "file", content), folder / "store")
+    except InputError:
+        assert not (folder / "store").exists()
+    else:
+        assert len(store.table().collect().values) == store.n_entries
