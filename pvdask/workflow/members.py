@@ -15,6 +15,7 @@ from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.estimators.budgeted import BudgetedRegressor
 from pvdask.estimators.karma import KarmaRidge, KarmaSVC, KarmaSVR
+from pvdask.estimators.noisy import NoisyKernelRegressor
 from pvdask.estimators.sgd import AveragedSGDRegressor
 from pvdask.workflow.settings import ModelSettings
 
@@ -118,8 +119,6 @@ def _estimator(name: str, settings: ModelSettings, classes: bool) -> Any:
     if name == BUDGETED:
         return BudgetedRegressor(budget=settings.budget or 0, random_state=seed)
     if name == NOISY:
-        from pvdask.estimators.noisy import NoisyKernelRegressor
-
         return NoisyKernelRegressor(random_state=seed)
     if name == "sgd":
         alone = set(settings.models) == {"sgd"}

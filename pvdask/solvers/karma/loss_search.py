@@ -10,7 +10,15 @@ from pvdask.solvers.karma.problem import Loss, Problem
 from pvdask.solvers.karma.sample import N_FOLDS
 
 _TOLERANCE = 0.02
-_MOST_ROUNDS = 60
+_MOST_ROUNDS = 40
+_FACTORS = {
+    "epsilon_insensitive": (0.4, 1, 2.5),
+    "squared_epsilon_insensitive": (1, 1.6),
+    "hinge": (0.4, 1, 2.5),
+    "squared_hinge": (0.5, 1.3),
+    "squared": (1,),
+}
+_ONLINE_FACTORS = (0.03, 0.1, 0.3, 1, 3, 10)
 
 
 def candidates(
@@ -22,8 +30,8 @@ def candidates(
         quadratic = Loss(name, 1).is_quadratic
         # Where a typical residual pulls as hard as it does in ridge regression.
         typical = 0.5 / alpha if quadratic else noise / alpha
-        factors = (0.03, 0.1, 0.3, 1, 3, 10) if online else (1,) if name == "squared" else (0.4, 1, 2.5)
-        shares = ((0, 0.3) if quadratic else (0.1, 0.5, 0.9)) if "epsilon" in name else (0,)
+        factors = _ONLINE_FACTORS if online else _FACTORS[name]
+        shares = ((0, 0.3) if quadratic else (0.2, 0.7)) if "epsilon" in name else (0,)
         margins = [share * noise for share in shares] if epsilon is None else [epsilon]
         for strength in [factor * typical for factor in factors] if C is None else [C]:
             groups.append([Loss(name, strength, margin) for margin in margins])

@@ -17,10 +17,6 @@ class Loss:
     C: float
     epsilon: float = 0.0
 
-    @classmethod
-    def ridge(cls, alpha: float) -> "Loss":
-        return cls("squared", 0.5 / alpha)
-
     @property
     def is_quadratic(self) -> bool:
         return self.name.startswith("squared")

@@ -1,5 +1,6 @@
 """Everything that is chosen before the final solve: the kernel, the loss, and for classes the calibration."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -103,24 +104,34 @@ def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], requ
     divisor = sample.kernel(best.recipe).divisor if request.literal else 1.0
     C = request.C and request.C * divisor
     noise = float(np.sqrt(best.loss / len(sample.targets))) or 1e-9
-    if request.losses == ("squared",) and not request.online:
-        found = {Loss("squared", C or 0.5 / best.alpha): best.scores}
-    else:
-        groups = loss_search.candidates(request.losses, C, request.epsilon, best.alpha, noise, request.online)
-        seed = request.seed if request.online else None
+
+    def validate(groups: list[list[Loss]], weightings: Sequence[np.ndarray | None]) -> dict[Loss, np.ndarray]:
         shared = tasks.share(sample), best.recipe, dtype_for(0 if request.literal else best.alpha)
-        each = relevances if best.recipe.relevance else [None]
-        grams = [tasks.submit("share-kernel", _gram, *shared, relevance) for relevance in each]
-        found = loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed)
-    choices = []
-    for loss, scores in found.items():
-        choice = Choice(best.recipe, replace(loss, C=request.C or loss.C / divisor))
-        if request.classes:
-            slope, biases, losses = calibrate(scores, sample.targets, with_biases=not request.literal)
-            choices.append((losses, replace(choice, slope=slope, biases=biases)))
-        else:
-            choices.append((sample.losses(scores), choice))
-    return min(choices, key=lambda pair: pair[0].mean())[1]
+        grams = [tasks.submit("share-kernel", _gram, *shared, relevance) for relevance in weightings]
+        seed = request.seed if request.online else None
+        return loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed)
+
+    def error(scores: np.ndarray) -> float:
+        losses = (
+            calibrate(scores, sample.targets, not request.literal)[2]
+            if request.classes
+            else sample.losses(scores)
+        )
+        return float(losses.mean())
+
+    if request.losses == ("squared",) and not request.online:
+        loss, scores = Loss("squared", C or 0.5 / best.alpha), best.scores
+    else:
+        # Without the columns' relevance all folds share one kernel, and the best C is much the same.
+        groups = loss_search.candidates(request.losses, C, request.epsilon, best.alpha, noise, request.online)
+        loss, scores = min(validate(groups, [None]).items(), key=lambda found: error(found[1]))
+        if request.classes and best.recipe.relevance:
+            scores = validate([[loss]], relevances)[loss]
+    choice = Choice(best.recipe, replace(loss, C=request.C or loss.C / divisor))
+    if not request.classes:
+        return choice
+    slope, biases, _ = calibrate(scores, sample.targets, not request.literal)
+    return replace(choice, slope=slope, biases=biases)
 
 
 def _gram(sample: Sample, recipe: Recipe, dtype: str, relevance: np.ndarray | None) -> np.ndarray:

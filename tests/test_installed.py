@@ -1,0 +1,73 @@
+"""pvdask as a user installs it, away from this checkout."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from pvdask import InputError
+from pvdask.core.errors import import_extra
+from tests.rigs.commands import hidden, patients, results
+
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_wheel_runs_on_its_own(tmp_path):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    [wheel] = tmp_path.glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {"pvdask/data_catalog.yaml", "pvdask/py.typed", "pipelines/netflix.py"} <= set(names)
+    assert not [name for name in names if name.startswith(("tests", "benchmarks"))]
+
+    venv.create(tmp_path / "env", symlinks=True)
+    python = tmp_path / "env/bin/python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        "--no-index",
+        wheel,
+        cwd=tmp_path,
+    )
+    # The libraries are borrowed by path, which does not bring along this checkout's editable install.
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    assert run(python, "-I", "-c", "import pvdask; print(pvdask.__file__)", cwd=tmp_path).startswith(
+        str(packages)
+    )
+
+    hidden(patients(), "level").to_csv(tmp_path / "patients.csv", index=False)
+    flags = "--model", "sgd", "--workers", 1
+    run(
+        tmp_path / "env/bin/pvdask",
+        "fit",
+        "patients.csv",
+        "--target",
+        "level",
+        "--id",
+        "id",
+        *flags,
+        cwd=tmp_path,
+    )
+    assert len(results(tmp_path / "runs/patients")[1]) == 100
+    assert "simulated" in run(python, "-I", "-m", "pipelines.netflix", *flags, cwd=tmp_path)
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    with pytest.raises(InputError, match=r'pip install "\.\[s3\]"'):
+        import_extra("obstore", "s3")

@@ -1,0 +1,220 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import pvdask
+from pvdask import InputError
+from pvdask.workflow.splits import held_out_folds
+from tests.rigs.commands import hidden, invoke, patients, results
+from tests.tables import low_rank, rmse
+
+TRUTH = patients()
+
+
+@pytest.fixture(scope="module")
+def fitted(shared_cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    hidden(TRUTH, "level", "outcome").to_csv(folder / "patients.csv", index=False, na_rep="-99")
+    flags = "--target", "level", "--target", "outcome", "--id", "id", "--missing", "-99"
+    invoke(shared_cluster, "fit", folder / "patients.csv", *flags, "--out", folder / "out")
+    return folder / "out"
+
+
+@pytest.fixture
+def fit(shared_cluster, tmp_path):
+    def run(frame, *flags):
+        frame.to_csv(tmp_path / "data.csv", index=False)
+        invoke(shared_cluster, "fit", tmp_path / "data.csv", *flags, "--out", tmp_path / "out")
+        return results(tmp_path / "out")
+
+    return run
+
+
+def test_a_number_and_a_class_in_one_run(fitted):
+    metrics, predictions = results(fitted)
+    level, outcome = (predictions[predictions.target == name] for name in ("level", "outcome"))
+    assert list(level.row) == list(outcome.row) == list(TRUTH.id[::4])
+    assert (
+        rmse(level.prediction.astype(float).to_numpy(), TRUTH.level[::4].to_numpy()) < 0.6 * TRUTH.level.std()
+    )
+    assert np.mean(outcome.prediction.to_numpy() == TRUTH.outcome[::4].to_numpy()) > 0.6
+    assert outcome.probability.between(1 / 3, 1).all()
+    assert set(metrics["targets"]["level"]["models"]) == {
+        "constant",
+        "karma-ridge",
+        "karma-svr",
+        "sgd",
+        "blend",
+    }
+    for target in metrics["targets"].values():
+        scores = {name: model["score"] for name, model in target["models"].items()}
+        assert scores[target["chosen"]] <= min(scores[name] for name in scores if name != "blend")
+        assert not {"level", "outcome"} & {column["name"] for column in target["columns"]}
+    assert "level" in (fitted / "report.html").read_text()
+
+
+def test_predict_matches_columns_by_name(fitted, shared_cluster, tmp_path):
+    new = TRUTH[::4].drop(columns=["level", "outcome"]).assign(note="any words").iloc[:, ::-1]
+    new.to_csv(tmp_path / "new.csv", index=False, sep=";", na_rep="-99")
+    invoke(shared_cluster, "predict", fitted / "model", tmp_path / "new.csv", "--out", tmp_path / "p.parquet")
+    expected = results(fitted)[1]
+    pd.testing.assert_frame_equal(
+        pd.read_parquet(tmp_path / "p.parquet").drop(columns="prediction"),
+        expected.drop(columns="prediction"),
+    )
+    model = pvdask.load_model(fitted / "model")
+    assert model.targets == ["level", "outcome"]
+    assert list(model.predict(new)[:, 1]) == list(expected.prediction[100:])
+    np.testing.assert_allclose(
+        model.predict(new)[:, 0].astype(float), expected.prediction[:100].astype(float)
+    )
+
+
+def test_predict_one_empty_row_without_ids(fitted, shared_cluster, tmp_path):
+    (tmp_path / "new.csv").write_text("a,b,c,d,e,f,ward\nNA,NA,NA,NA,NA,NA,\n")
+    invoke(shared_cluster, "predict", fitted, tmp_path / "new.csv", "--out", tmp_path / "p.csv")
+    found = pd.read_csv(tmp_path / "p.csv")
+    assert list(found.row) == [0, 0]
+    assert found.fallback.all()
+    assert float(found.prediction[0]) == pytest.approx(hidden(TRUTH, "level").level.mean())
+
+
+def test_predict_names_an_absent_feature(fitted, shared_cluster, tmp_path):
+    TRUTH.drop(columns="c").to_csv(tmp_path / "new.csv", index=False)
+    with pytest.raises(InputError, match="no column 'c'"):
+        invoke(shared_cluster, "predict", fitted, tmp_path / "new.csv", "--out", tmp_path / "p.csv")
+    assert not (tmp_path / "p.csv").exists()
+
+
+def test_text_in_csv_is_no_formula_and_a_users_file_is_kept(fitted, shared_cluster, tmp_path):
+    TRUTH[:4].assign(id=["=1+1", "@SUM(A1)", "-7", "+cmd"]).to_csv(tmp_path / "new.csv", index=False)
+    arguments = "predict", fitted, tmp_path / "new.csv", "--out", tmp_path / "p.csv"
+    (tmp_path / "p.csv").write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        invoke(shared_cluster, *arguments)
+    assert (tmp_path / "p.csv").read_text() == "mine"
+    invoke(shared_cluster, *arguments, "--overwrite")
+    invoke(shared_cluster, *arguments)
+    assert list(pd.read_csv(tmp_path / "p.csv").row[:4]) == ["'=1+1", "'@SUM(A1)", "-7", "'+cmd"]
+
+
+def test_predict_takes_a_saved_estimator(shared_cluster, tmp_path):
+    frame = TRUTH[list("abc")]
+    model = pvdask.KarmaSVC(C=1).fit(frame, TRUTH.outcome)
+    model.save(tmp_path / "model")
+    frame.to_csv(tmp_path / "new.csv", index=False, na_rep="NA")
+    invoke(shared_cluster, "predict", tmp_path / "model", tmp_path / "new.csv", "--out", tmp_path / "p.csv")
+    assert list(pd.read_csv(tmp_path / "p.csv").prediction) == list(model.predict(frame))
+
+
+def test_intervals_cover_nine_in_ten(fit):
+    frame = patients(5000).drop(columns="outcome")
+    _, found = fit(
+        hidden(frame, "level", rows=slice(900, None)),
+        "--target",
+        "level",
+        "--id",
+        "id",
+        "--model",
+        "karma-ridge",
+        "--effort",
+        "0.05",
+    )
+    assert frame.level[900:].between(found.lower.to_numpy(), found.upper.to_numpy()).mean() == pytest.approx(
+        0.9, abs=0.03
+    )
+
+
+def test_a_held_out_target_changes_no_prediction_for_it(fit):
+    frame, flags = (
+        patients(5000).drop(columns="outcome"),
+        ("--target", "level", "--id", "id", "--model", "karma-ridge", "--effort", "0.02"),
+    )
+    [held] = held_out_folds(frame.id.to_numpy(), seed=0)
+    changed = frame.assign(level=np.where(held, 50.0, frame.level))
+    before, after = (
+        fit(own, *flags)[0]["targets"]["level"]["predicted_vs_actual"] for own in (frame, changed)
+    )
+    assert set(after["actual"]) == {50}
+    assert after["predicted"] == before["predicted"]
+
+
+def test_two_numbers_are_classes_and_come_back_as_numbers(fit, capsys):
+    frame = TRUTH[list("abcdef")].assign(ill=np.where(TRUTH.level > 0, 4, 2))
+    metrics, found = fit(hidden(frame, "ill"), "--target", "ill", "--model", "sgd")
+    assert "the task is classification" in capsys.readouterr().out
+    assert metrics["targets"]["ill"]["measure"] == "error"
+    assert found.prediction.dtype == np.int64
+    assert np.mean(found.prediction.to_numpy() == frame.ill[::4].to_numpy()) > 0.75
+
+
+def test_with_nothing_missing_there_are_no_predictions(fit):
+    metrics, found = fit(
+        TRUTH,
+        "--target",
+        "level",
+        "--drop",
+        "id",
+        "--model",
+        "karma-svr",
+        "--C",
+        "0.3",
+        "--epsilon",
+        "0.2",
+        "--kernel",
+        "paper",
+        "--degree",
+        "2",
+    )
+    assert found.empty
+    assert {"C": 0.3, "epsilon": 0.2, "degree": 2}.items() <= metrics["targets"]["level"]["models"][
+        "karma-svr"
+    ]["parameters"].items()
+
+
+def test_a_budget_holds_for_the_whole_run(fit, tmp_path):
+    X, y = low_rank(3000)
+    metrics, _ = fit(pd.DataFrame(X).add_prefix("x").assign(y=y), "--target", "y", "--budget", "3")
+    scores = metrics["targets"]["y"]["models"]
+    assert scores["budgeted"]["score"] < 0.7 * scores["constant"]["score"]
+    [member] = pvdask.load_model(tmp_path / "out")._models[0].members
+    assert member.estimator.reads_.max() == 3
+
+
+def test_copies_learn_the_clean_function(fit):
+    rng = np.random.default_rng(0)
+    clean = np.repeat(rng.uniform(-1, 1, 1500), 6)
+    noisy = pd.DataFrame(
+        {"example": np.arange(9000) // 6, "x": clean + rng.normal(0, 0.5, 9000), "y": 2 * clean}
+    )
+    new = pd.DataFrame({"example": [-1, -2], "x": [-0.5, 0.5]})
+    _, found = fit(pd.concat([noisy, new]), "--target", "y", "--copies", "example")
+    np.testing.assert_allclose(found.prediction, [-1, 1], atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("frame", "flags", "message"),
+    [
+        (TRUTH, ["--target", "levle"], "no column 'levle'. Close names: 'level'"),
+        (TRUTH.assign(level=np.nan), ["--target", "level"], "'level' has no labelled rows"),
+        (TRUTH.assign(outcome="good"), ["--target", "outcome"], "one class, 'good'"),
+        (TRUTH, ["--target", "outcome", "--task", "regression"], "--task classification"),
+        (TRUTH, ["--target", "outcome", "--budget", "4"], "--budget predicts numbers or two classes"),
+        (TRUTH, ["--target", "level", "--kernel", "base=cubic"], "base is 'cubic'"),
+        (hidden(TRUTH, "level", rows=slice(1, None)), ["--target", "level"], "too few"),
+    ],
+)
+def test_bad_input(fit, frame, flags, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        fit(frame, "--id", "id", *flags)
+    assert not (tmp_path / "out/model").exists()
+
+
+def test_a_users_file_in_the_output_folder_is_kept(fit, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/report.html").write_text("mine")
+    flags = "--target", "level", "--id", "id", "--model", "sgd"
+    with pytest.raises(InputError, match=r"'report.html'.*--overwrite"):
+        fit(TRUTH, *flags)
+    assert (tmp_path / "out/report.html").read_text() == "mine"
+    assert fit(TRUTH, *flags, "--overwrite")[0]["targets"]["level"]["chosen"] == "sgd"
