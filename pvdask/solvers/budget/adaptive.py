@@ -22,11 +22,10 @@ from pvdask.solvers.budget.solution import Solution
 STAGE_ENDS = (0.15, 0.3, 0.5, 0.75, 1.0)
 # The model holds about as many pairs of columns as were read, within these numbers of columns.
 _FEWEST_COLUMNS, _MOST_COLUMNS = 300, 1024
+# The ridge, as a multiple of the noise left in a line of the covariance.
 _RIDGE = 0.6
 _MARGINAL_SHARE = 0.3
 _UNIFORM_SHARE = 0.03
-_OPTIMISM = 1.0
-_POWER = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,8 +124,8 @@ def _priorities(belief: _Belief, moments: Moments, share_read: float) -> np.ndar
     signals = np.abs(belief.slopes) / np.sqrt(1 + belief.slopes**2)
     weights = np.abs(belief.weights) * np.linalg.norm(signals) / (np.linalg.norm(belief.weights) or 1)
     doubts = belief.doubts * np.where(moments.extents > 0, np.sqrt(moments.rests) * moments.scales, 1)
-    scores = _MARGINAL_SHARE * signals + (1 - _MARGINAL_SHARE) * weights + _OPTIMISM * doubts
-    scores = scores ** (1 + _POWER * share_read)
+    scores = _MARGINAL_SHARE * signals + (1 - _MARGINAL_SHARE) * weights + doubts
+    scores = scores ** (1 + share_read)
     return scores / (scores.mean() or 1) + _UNIFORM_SHARE
 
 

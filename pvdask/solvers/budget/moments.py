@@ -105,7 +105,7 @@ def _guarded(squares: np.ndarray, evidence: np.ndarray) -> np.ndarray:
     if not varied.any():
         return squares
     logs, evidence = np.log(squares[varied]), evidence[varied]
-    doubt = np.exp(2 * (1 - np.maximum(evidence, 1)) / 3)
+    doubt = np.exp((1 - np.maximum(evidence, 1)) / 4)
     guarded = np.zeros(len(squares))
     guarded[varied] = np.exp(logs + doubt * np.maximum(np.average(logs, weights=evidence) - logs, 0))
     return guarded

@@ -1,0 +1,1 @@
+"""The parts of `pipelines.mnist`: its experiment, its pictures and its files."""
