@@ -29,6 +29,8 @@ def error_by_observed(target: dict[str, Any]) -> Plot | None:
     if not groups:
         return None
     names = [f"{g['from']:,.0f}" + (f"–{g['to']:,.0f}" if g["to"] != g["from"] else "") for g in groups]
+    if groups[-1]["to"] >= 1000:  # It would run into its neighbour.
+        names[-1] = f"{groups[-1]['from']:,.0f}+"
     scores = [group[key] for group in groups for key in ("score", "constant")]
     plot = Plot(
         Axis.named("entries observed in the row", names), Axis.linear(MEASURES[target["measure"]], scores)
