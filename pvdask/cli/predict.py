@@ -13,6 +13,15 @@ from pvdask.readers.options import ReadOptions
 @click.argument("model")
 @click.argument("source")
 @click.option("--out", required=True, metavar="FILE", help="A .csv or .parquet file to write.")
+@click.option(
+    "--probe", metavar="FILE", help="With a model of all items, predict these pairs of user and item."
+)
+@click.option(
+    "--top",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="With a model of all items, write each user's N best unseen items.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier output.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
 @reading_options
@@ -22,6 +31,8 @@ def predict(
     model: str,
     source: str,
     out: str,
+    probe: str | None,
+    top: int | None,
     overwrite: bool,
     quiet: bool,
     reading: ReadOptions,
@@ -32,11 +43,12 @@ def predict(
     """Predict every row of SOURCE with a saved model.
 
     MODEL is a model folder or a registry. Columns are matched by name, and the --missing and --id of the
-    fit still hold.
+    fit still hold. For a model fitted with --target all, SOURCE holds users' ratings.
 
     \b
-    Example:
+    Examples:
       pvdask predict runs/outcome/model new-patients.csv --out predictions.csv
+      pvdask predict runs/netflix/model new-ratings.csv --top 10 --out best.csv
     """
     from pvdask.cli.terminal import terminal
     from pvdask.core.location import Location
@@ -44,4 +56,5 @@ def predict(
     from pvdask.workflow.applying import apply_model
 
     with terminal(quiet):
-        apply_model(model, locate(source, catalog, data_dir), Location.of(out), reading, cluster, overwrite)
+        located = locate(source, catalog, data_dir)
+        apply_model(model, located, Location.of(out), reading, cluster, overwrite, probe, top)

@@ -15,12 +15,14 @@ from sklearn.base import is_classifier
 from pvdask.cluster.connect import connect
 from pvdask.cluster.settings import LOCAL, ClusterSettings
 from pvdask.core import progress
-from pvdask.core.errors import InputError
+from pvdask.core.errors import InputError, name_some
 from pvdask.core.location import Location
 from pvdask.readers.catalog import Located
 from pvdask.readers.options import ReadOptions
 from pvdask.store.store import Store
 from pvdask.workflow.dataset import Dataset
+from pvdask.workflow.items.applying import predict_items
+from pvdask.workflow.items.model import ItemsModel
 from pvdask.workflow.loading import load_model
 from pvdask.workflow.members import Member
 from pvdask.workflow.prediction_files import (
@@ -29,7 +31,9 @@ from pvdask.workflow.prediction_files import (
     prediction_slices,
     write_slices,
 )
+from pvdask.workflow.probe import read_probe
 from pvdask.workflow.run_model import RunModel, TargetModel
+from pvdask.workflow.settings import EVERY_ITEM
 from pvdask.workflow.sources import store_of, with_defaults
 
 # What the training data's flags say of its content. How a file was saved may differ each time.
@@ -43,10 +47,14 @@ def apply_model(
     reading: ReadOptions,
     cluster: ClusterSettings,
     overwrite: bool,
+    probe: str | None = None,
+    top: int | None = None,
 ) -> None:
     _check_destination(out, source, overwrite)
     model = load_model(model_path)
-    model = model if isinstance(model, RunModel) else _as_run_model(model)
+    model = model if isinstance(model, RunModel | ItemsModel) else _as_run_model(model)
+    _check_request(model, probe, top)
+    pairs = read_probe(probe, reading)[0] if probe else None
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
         place = Location.of(scratch / "store")
@@ -60,9 +68,12 @@ def apply_model(
             )
         with progress.stage("predict"):
             file = scratch / f"predictions{Path(out.name).suffix}"
-            count = _predict(model, store, file)
+            if isinstance(model, ItemsModel):
+                count = predict_items(model, store, pairs, top, file)
+            else:
+                count = _predict(model, store, file)
             Location.of(file).copy_to(out)
-    progress.note(f"Wrote {count:,} predictions to {out}")
+    progress.note(f"Wrote {count:,} {'recommendations' if top else 'predictions'} to {out}")
 
 
 def _check_destination(out: Location, source: Located, overwrite: bool) -> None:
@@ -76,11 +87,24 @@ def _check_destination(out: Location, source: Located, overwrite: bool) -> None:
         )
 
 
-def _reading_for(model: RunModel, reading: ReadOptions) -> ReadOptions:
-    columns, features = model._columns, model._features
+def _check_request(model: RunModel | ItemsModel, probe: str | None, top: int | None) -> None:
+    if probe and top:
+        raise InputError("--probe and --top each fill --out. Give one, and the other in a second command.")
+    if (probe or top) and not isinstance(model, ItemsModel):
+        raise InputError(
+            f"{'--probe' if probe else '--top'} needs a model fitted with --target all, and this one predicts "
+            f"only {name_some(model.targets)}. Drop the flag, or fit again."
+        )
+
+
+def _reading_for(model: RunModel | ItemsModel, reading: ReadOptions) -> ReadOptions:
     defaults = {name: model._reading[name] for name in _INHERITED if name in model._reading}
+    if isinstance(model, ItemsModel):
+        # The hint keeps a new user's few lines from passing for a table.
+        return with_defaults(reading, defaults | {"format": model._reading["format"], "expect": [EVERY_ITEM]})
     if model._read_as_ratings:
         return with_defaults(reading, defaults | {"format": model._reading["format"]})
+    columns, features = model._columns, model._features
     text = {columns.name(position) for position in columns.categories}
     kinds = {
         "categorical": [n for n in features if n in text],

@@ -1,26 +1,37 @@
 """Learning named targets: one model each, and a prediction wherever a target is missing."""
 
-from itertools import chain
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from pvdask.core import checkpoint, progress
+from pvdask.readers.pairs import Pairs
 from pvdask.store.store import Store
 from pvdask.workflow import gate, training
 from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.outcome import Outcome
 from pvdask.workflow.output import PREDICTIONS
 from pvdask.workflow.prediction_files import prediction_schema, prediction_slices, write_slices
+from pvdask.workflow.probe import Probe
+from pvdask.workflow.probed_targets import predict_probe
 from pvdask.workflow.run_model import RunModel, TargetModel
 from pvdask.workflow.settings import RunSettings
 from pvdask.workflow.splits import in_gate
 from pvdask.workflow.targets import Target, find_targets
 
 
-def learn_columns(store: Store, settings: RunSettings, current: object, warm: bool, folder: Path) -> Outcome:
-    """Writes the predictions into `folder`. `current` is a registry's model; `warm` says its settings are these."""
-    dataset = Dataset.of(store, settings.targets + settings.attributes, settings.columns_are_items)
+def learn_columns(
+    store: Store, settings: RunSettings, pairs: Pairs | None, current: object, warm: bool, folder: Path
+) -> Outcome:
+    """Writes the predictions into `folder`.
+
+    `pairs` are the probe's. `current` is a registry's model, and `warm` says that its settings are these.
+    """
+    probe = Probe.hidden_in(store, pairs) if pairs else None
+    wanted, hidden = settings.targets + settings.attributes, probe.layers if probe else ()
+    dataset = Dataset.of(store, wanted, settings.columns_are_items, hidden)
     targets = find_targets(dataset, settings)
     earlier = {model.name: model for model in current._models} if isinstance(current, RunModel) else {}
     models, metrics, verdicts = [], {}, {}
@@ -33,13 +44,18 @@ def learn_columns(store: Store, settings: RunSettings, current: object, warm: bo
             verdicts[target.name] = verdict
     with progress.stage("predict"):
         schema = prediction_schema(models)
-        slices = (
-            prediction_slices(
-                model, dataset.table.take(~target.labelled), dataset.ids[~target.labelled], schema
-            )
-            for model, target in zip(models, targets, strict=True)
-        )
-        write_slices(chain.from_iterable(slices), schema, folder / PREDICTIONS)
+
+        def slices() -> Iterator[pa.Table]:
+            for model, target in zip(models, targets, strict=True):
+                if probe and target.name not in dataset.attributes:
+                    lines, account = predict_probe(model, dataset, probe, schema)
+                    metrics[target.name] |= account
+                    yield lines
+                else:
+                    rows = ~target.labelled
+                    yield from prediction_slices(model, dataset.table.take(rows), dataset.ids[rows], schema)
+
+        write_slices(slices(), schema, folder / PREDICTIONS)
     return Outcome(
         RunModel(tuple(models), dataset.table.columns, store.options.to_dict(), store.columns.ratings),
         metrics,

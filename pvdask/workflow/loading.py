@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 # Importing them tells `saving` of their classes.
+import pvdask.workflow.items.model
 import pvdask.workflow.run_model  # noqa: F401
 from pvdask.core import saving
 from pvdask.core.errors import InputError

@@ -14,23 +14,29 @@ from pvdask.core import checkpoint, progress
 from pvdask.core.errors import InputError
 from pvdask.core.location import Location
 from pvdask.readers.catalog import Located, locate
+from pvdask.readers.pairs import Pairs
 from pvdask.store.store import Store
 from pvdask.workflow import output
 from pvdask.workflow.columns import learn_columns
 from pvdask.workflow.dataset import Dataset
+from pvdask.workflow.items.learning import learn_items
+from pvdask.workflow.items.request import check_flags, is_for_every_item
 from pvdask.workflow.metrics import describe_run
 from pvdask.workflow.outcome import Outcome
+from pvdask.workflow.probe import read_probe
 from pvdask.workflow.publishing import copy_run, publish
 from pvdask.workflow.recorder import Recorder
 from pvdask.workflow.registry import Registry
 from pvdask.workflow.retraining import Retraining
-from pvdask.workflow.settings import EVERY_ITEM, RunSettings
+from pvdask.workflow.settings import RunSettings
 from pvdask.workflow.sources import store_of, with_defaults
 
 
 def run(settings: RunSettings) -> dict[str, Any] | None:
     """Returns the content of metrics.json, or None if a registry already has this run's result."""
+    check_flags(settings)
     source = locate(settings.source, settings.catalog, settings.data_dir)
+    pairs, probe_digest = read_probe(settings.probe, settings.reading) if settings.probe else (None, "")
     out = Location.of(settings.folder) if settings.folder else None
     if out:
         output.claim_output(out, settings.overwrite)
@@ -46,7 +52,7 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
         with progress.stage("ingest"):
             store = _ingest(client, settings, source, homes[-1] / "store")
             metrics = describe_run(settings, source, store)
-        key = settings.key
+        key = settings.key + probe_digest
         retraining = Retraining(registry, store.fingerprint, key) if registry else None
         if retraining and (finished := retraining.finished_version()):
             progress.note(
@@ -62,7 +68,7 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
         checkpoints = homes[-1] / ".checkpoints"
         with checkpoint.keeping(checkpoints / key[:16], key):
-            outcome = _learn(store, settings, retraining, scratch)
+            outcome = _learn(store, settings, pairs, retraining, scratch)
             metrics |= {
                 "targets": outcome.targets,
                 "convergence": recorder.convergence,
@@ -81,8 +87,8 @@ def _ingest(client: Any, settings: RunSettings, source: Located, default: Locati
     store = store_of(client, source.location, location, reading, **how)
     dataset = Dataset.of(store, settings.targets)
     try:
-        for name in settings.targets:
-            if name != EVERY_ITEM:
+        if not is_for_every_item(settings, store):
+            for name in settings.targets:
                 dataset.position(name, "--target")
     except InputError:  # A run that is refused leaves nothing behind.
         if is_new and not settings.registry:
@@ -91,6 +97,11 @@ def _ingest(client: Any, settings: RunSettings, source: Located, default: Locati
     return store
 
 
-def _learn(store: Store, settings: RunSettings, retraining: Retraining | None, scratch: Path) -> Outcome:
+def _learn(
+    store: Store, settings: RunSettings, pairs: Pairs | None, retraining: Retraining | None, scratch: Path
+) -> Outcome:
     current = retraining.current_model() if retraining else None
-    return learn_columns(store, settings, current, bool(retraining and retraining.has_same_settings), scratch)
+    if is_for_every_item(settings, store):
+        return learn_items(store, settings, pairs, current, scratch)
+    warm = bool(retraining and retraining.has_same_settings)
+    return learn_columns(store, settings, pairs, current, warm, scratch)

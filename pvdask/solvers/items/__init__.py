@@ -1,0 +1,1 @@
+"""Every item of a table of ratings at once."""

@@ -1,0 +1,1 @@
+"""Runs that predict every item of ratings: `--target all`."""

@@ -1,0 +1,85 @@
+"""The pairs of `--probe`: where they lie in a store, how they are hidden, and their true ratings."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from pvdask.core import progress
+from pvdask.core.block import Block
+from pvdask.core.errors import name_some, warn
+from pvdask.core.location import Location
+from pvdask.kernels.regroup import find_entries
+from pvdask.readers.options import ReadOptions
+from pvdask.readers.pairs import Pairs, read_pairs
+from pvdask.solvers.items.predictor import UNKNOWN, map_pairs
+from pvdask.store.store import Store
+
+_LAYER = "probe"
+
+
+def read_probe(address: str, reading: ReadOptions) -> tuple[Pairs, str]:
+    """The pairs, and a digest of their file."""
+    file = Location.of(address)
+    pairs = read_pairs(file, reading)
+    with file.open() as stream:
+        return pairs, hashlib.file_digest(stream, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    pairs: Pairs
+    store: Store
+    # Each pair's positions in the store, or UNKNOWN.
+    rows: np.ndarray
+    columns: np.ndarray
+
+    @classmethod
+    def hidden_in(cls, store: Store, pairs: Pairs) -> "Probe":
+        """Afterwards store.table(probe.layers) lacks the pairs."""
+        rows, columns = (
+            positions(pairs.users, store.row_ids()),
+            positions(pairs.items, store.columns.names or ()),
+        )
+        probe = cls(pairs, store, rows, columns)
+        if probe.layers:
+            store.add_layer(_LAYER, rows[probe.inside], columns[probe.inside])
+        if (strangers := rows == UNKNOWN).mean() > 0.5:
+            examples = name_some(pd.unique(pairs.users[strangers]), 3)
+            warn(
+                f"Most of the probe's users are not in the data: {examples}. "
+                "Check that its lines are user,item and that ids are written as in the data."
+            )
+        return probe
+
+    @property
+    def inside(self) -> np.ndarray:
+        return (self.rows != UNKNOWN) & (self.columns != UNKNOWN)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return (_LAYER,) if self.inside.any() else ()
+
+    @cached_property
+    def truth(self) -> np.ndarray:
+        """The file's rating, else the store's, else NaN."""
+        rows = np.where(self.inside, self.rows, UNKNOWN)
+        found, stored = map_pairs(self.store.table(), rows, self.columns, _stored, None, 2)
+        progress.note(
+            f"Of the probe's {len(rows):,} pairs, {int(found.sum()):,} were in the data and were hidden."
+        )
+        stored, given = np.where(found, stored, np.nan), self.pairs.ratings
+        return stored if given is None else np.where(np.isnan(given), stored, given)
+
+
+def positions(ids: Sequence[str] | np.ndarray, among: Sequence[str] | np.ndarray) -> np.ndarray:
+    """UNKNOWN for an id that is not there."""
+    return pd.Index(among, dtype=object).get_indexer(pd.Index(ids, dtype=object))
+
+
+def _stored(block: Block, rows: np.ndarray, columns: np.ndarray, _: None) -> np.ndarray:
+    entries = find_entries(block.indptr, block.indices, rows, columns)
+    return np.stack([entries >= 0, np.append(block.values, 0)[entries]])
