@@ -133,7 +133,7 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
         "an error rate of 0.350 on 300 held-out rows, which is no better than the constant's 0.300.",
         "karma kept 0.800 0.750 to 0.850",
         "karma: C 1.5, kernel Film",
-        "1 of 4 solves had only one measurement",
+        "Every solve with a goal reached it. A solve that ends at its first measurement has no curve.",
         "90% interval runs from 1.25 below it to 1.5 above",
         "Version v0003 was not promoted",
         "v0002 current 2026-03-02 04:00 UTC passed RMSE 0.800 against 0.840",
@@ -144,6 +144,12 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
 )
 def test_the_page_says(expected):
     assert expected in words(made_up_metrics())
+
+
+def test_a_solve_that_stopped_short_is_pointed_out():
+    metrics = made_up_metrics()
+    metrics["convergence"][0]["values"] = [0.5, 0.1]
+    assert "1 of 3 solves stopped short of the goal." in words(metrics)
 
 
 def test_the_optional_parts_may_be_absent():

@@ -84,6 +84,12 @@ def convergence(solves: Sequence[dict[str, Any]]) -> list[Solves]:
     return [Solves(key[0], key[1], len(group), _rounds(group)) for key, group in groups.items()]
 
 
+def goals_met(solves: Sequence[dict[str, Any]]) -> list[bool]:
+    """For each solve that has a goal, whether it ended there."""
+    ends = [(solve["values"][-1], solve["goal"]) for solve in solves if solve.get("goal") and solve["values"]]
+    return [last is not None and last <= goal for last, goal in ends]
+
+
 def history(versions: Sequence[dict[str, Any]], target: str) -> Plot | None:
     scored = [version for version in versions if target in version["scores"]]
     scores = [version["scores"][target] for version in scored]
