@@ -1,4 +1,4 @@
-"""What parameter averaging costs the budgeted gradient methods, against one serial pass over the same rows."""
+"""What parameter averaging costs the budgeted gradient methods, against one serial pass."""
 
 from unittest.mock import patch
 

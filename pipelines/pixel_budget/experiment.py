@@ -33,7 +33,8 @@ class Digits:
         for digit in pair:
             if (count := int((labels == digit).sum())) < _FEWEST_IMAGES:
                 raise InputError(
-                    f"The source has {count} images of {digit}, and {_FEWEST_IMAGES} are needed. Give other --digits."
+                    f"The source has {count} images of {digit}, and {_FEWEST_IMAGES} are needed. "
+                    "Give other --digits."
                 )
         numbers = np.flatnonzero(np.isin(labels, pair))
         return cls(
@@ -68,7 +69,7 @@ class Peephole:
 
 
 def scores(model: Any, test: Digits) -> dict[str, float]:
-    """The paper scores the linear function as it is. Keeping it within ±1 can only help, and is done for all."""
+    """The paper scores the linear function as it is. Clipping to ±1 helps, and is done for all."""
     linear = test.values @ model.coef_ + model.intercept_
     losses = (
         (np.clip(linear, -1, 1) - test.labels) ** 2,

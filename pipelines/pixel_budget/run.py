@@ -26,17 +26,20 @@ from pvdask.workflow.output import METRICS, MODEL, PREDICTIONS, REPORT, claim_ou
 CURVES, DIGITS = "curves.png", "digits.png"
 _HEADER = ("method", "images", "pixels read", "squared error", "before clipping to ±1", "misclassified")
 _PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{{ title }}</title>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>{{ title }}</title>
 <style>
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-img { max-width: 100% } td, th { padding: .2rem .7rem; text-align: right } tr > :first-child { text-align: left }
+img { max-width: 100% }
+td, th { padding: .2rem .7rem; text-align: right } tr > :first-child { text-align: left }
 </style>
 <h1>{{ title }}</h1>
 <p>Means over {{ runs }} random splits, each with a tenth of the images for testing. The labels are −1 and +1.
 Bands show one standard deviation.</p>
 <table><tr>{% for cell in header %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for line in lines %}<tr>{% for cell in line %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
-{% for words, picture in pictures %}<p><img alt="{{ words }}" src="data:image/png;base64,{{ picture }}"></p>{% endfor %}
+{% for words, picture in pictures %}
+<p><img alt="{{ words }}" src="data:image/png;base64,{{ picture }}"></p>{% endfor %}
 {% if credit %}<p>Data: {{ credit }}.</p>{% endif %}
 </html>
 """

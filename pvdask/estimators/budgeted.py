@@ -61,7 +61,7 @@ class BudgetedRegressor(RegressorMixin, Model):
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any) -> "BudgetedRegressor":
-        """X may also be an object with `shape` and `read(rows, columns)`, which gives the values at those pairs."""
+        """X may also be an object with `shape` and `read(rows, columns)`, for the values at those pairs."""
         self._check_parameters()
         source, targets = self._unread_data(X, y)
         mean, deviation = float(targets.mean()), float(targets.std()) or 1.0

@@ -97,7 +97,7 @@ class NoisyKernelRegressor(RegressorMixin, Model):
         if width > MOST_FEATURES:
             raise InputError(
                 f"X has {width:,} columns and categories, and noisy copies can have up to {MOST_FEATURES:,}. "
-                "Drop some, or project the copies on fewer directions first, which keeps the noise's mean at 0."
+                "Drop some, or first project the copies on fewer directions."
             )
         if self.loss == "poisson" and (targets.min() < 0 or targets.max() == 0):
             raise InputError(
@@ -188,18 +188,17 @@ class NoisyKernelRegressor(RegressorMixin, Model):
     def _shortfall(self, stored: np.ndarray, topped_up: int, plan: Plan) -> str:
         if stored.max() == 1:
             return (
-                "Every example has one copy, so the noise cannot be measured and nothing can be unbiased: rows "
-                "are fitted as if they were clean. Two copies each make a linear model unbiased."
+                "Every example has one copy, so the noise cannot be measured and nothing can be unbiased: "
+                "rows are fitted as if they were clean. Two copies each make a linear model unbiased."
             )
+        typical = int(np.median(stored))
+        exact = f"Under any noise, degree n takes 2n complete copies, and the typical example has {typical}"
+        exact += f": enough for degree={typical // 2}." if typical > 1 else "."
         if plan.is_random:
-            exact = "These settings draw a random number of copies, which only a sample(rows) source can always give."
-        else:
-            exact = f"Under any noise, degree n takes 2n complete copies, and the typical example has {int(np.median(stored))}"
-            reach = int(np.median(stored)) // 2
-            exact += f": enough for degree={reach}." if reach else "."
+            exact = "These settings take a random number of copies, which only sample(rows) can always give."
         return (
-            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree {plan.degree}. They are "
-            f"unbiased only if the noise is Gaussian and alike in all examples. {exact}"
+            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree {plan.degree}. They "
+            f"are unbiased only if the noise is Gaussian and alike in all examples. {exact}"
         )
 
 
@@ -212,9 +211,9 @@ def estimate_function_of_mean(
 ) -> Any:
     """One unbiased estimate of f(E[X]), for f(a) = Σ coefficients[n]·aⁿ. Average many for a precise one.
 
-    `sample()` returns a fresh copy of X; or, if it needs an argument, `sample(n)` returns n copies. Arrays are
-    treated elementwise. `coefficients` is a sequence, or a function of n for an endless series, which must
-    converge absolutely at E[|X|]. An estimate takes 1/(p − 1) copies on average.
+    `sample()` returns a fresh copy of X; or, if it needs an argument, `sample(n)` returns n copies. Arrays
+    are treated elementwise. `coefficients` is a sequence, or a function of n for an endless series, which
+    must converge absolutely at E[|X|]. An estimate takes 1/(p − 1) copies on average.
 
     `random_state` sets the number of copies. Across calls, pass None, one Generator, or different seeds.
     """
@@ -223,7 +222,9 @@ def estimate_function_of_mean(
     counts = series.draw(1, np.random.default_rng(random_state))
     degree = int(counts[0])
     coefficient = (
-        coefficients(degree) if callable(coefficients) else [*coefficients, *[0] * (degree + 1)][degree]
+        coefficients(degree)
+        if callable(coefficients)
+        else (coefficients[degree] if degree < len(coefficients) else 0)
     )
     factors = _draw(sample, degree) if coefficient and degree else []
     return coefficient * series.weights(counts, degree)[0, degree] * prod(factors)

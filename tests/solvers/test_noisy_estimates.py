@@ -1,4 +1,4 @@
-"""Each estimate from noisy copies has the clean row's value as its mean, which the plug-in estimate has not."""
+"""Each estimate from noisy copies has the clean row's value as its mean, unlike the plug-in estimate."""
 
 from itertools import permutations, product
 from math import comb

@@ -20,7 +20,7 @@ _MOST_STEPS = 300
 def fit_baseline(gate: Gate) -> Solution:
     if gate.n_columns > MOST_COLUMNS:
         raise InputError(
-            f"method='baseline' holds a matrix of columns × columns and takes up to {MOST_COLUMNS:,} columns, "
+            f"method='baseline' holds every pair of columns and takes up to {MOST_COLUMNS:,} columns, "
             f"not {gate.n_columns:,}. Use method='adaptive'."
         )
     lottery = Lottery(np.ones(gate.n_columns), min(gate.budget, gate.n_columns))
@@ -37,7 +37,7 @@ def fit_baseline(gate: Gate) -> Solution:
 
 
 def quadratic_sums(readings: Readings, means: np.ndarray, scales: np.ndarray) -> scipy.sparse.csr_array:
-    """Unbiased Σ x·xᵀ, with Σ y·x as a last line. Of n entries k are read, and so k(k − 1) of n(n − 1) pairs."""
+    """Unbiased Σ x·xᵀ, with Σ y·x as a last line. Reading k of n gives k(k − 1) of n(n − 1) pairs."""
     columns, filled = readings.columns, readings.filled
     values = np.where(filled, (readings.values - means[columns]) * scales[columns], 0)
     taken, single = filled.sum(axis=1, keepdims=True), 1 / readings.chances[:, :1]

@@ -14,10 +14,12 @@ _STANDARD_ERRORS = 3.0
 _FEWEST_PAIRS = 30
 _PRIOR_FLOOR = 0.1
 _SMOOTHING = 0.7
+# An eigenvalue stands out at this multiple of the largest that noise gives.
 _EDGE = 1.2
 _MANY_READS = 10
 _FACTOR_RIDGE = 2.0
-_DAMP = 0.1
+# Keeps rarely read columns from taking a large part in such a direction.
+_RARE_DAMPING = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +63,7 @@ def lifted(matrix: np.ndarray, floor: float) -> np.ndarray:
 
 
 def _by_distance(counts: np.ndarray, observed: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """In images, series and spectra, columns a given distance apart are alike. Elsewhere no distance stands out."""
+    """In images, series and spectra, columns some distances apart are alike. Elsewhere none stands out."""
     distances = np.abs(columns[:, None] - columns)
     pairs, totals = (np.bincount(distances.ravel(), each.ravel()) / 2 for each in (counts, counts * observed))
     excess = ratio(totals, pairs) - totals.sum() / max(pairs.sum(), 1)
@@ -85,7 +87,7 @@ def _with_factors(
 
 
 def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """Add the directions of what is left that stand out from the noise, shrunk as random matrix theory says."""
+    """Add the directions in what is left that stand out from the noise's semicircle, less their bias."""
     levels = np.sqrt(ratio(counts.sum(axis=1), np.sqrt(counts.sum(keepdims=True)[0])))
     levels = np.outer(levels, levels)
     left = counts * (observed - prior)
@@ -93,14 +95,14 @@ def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) ->
     edge = _EDGE * 2 * np.sqrt(len(prior))
     sizes = np.sign(eigenvalues) * np.sqrt(np.maximum(eigenvalues**2 - edge**2, 0))
     matrix = prior + ratio(
-        (vectors * sizes) @ vectors.T, levels + _DAMP * levels.mean() ** 2 / np.maximum(levels, 1e-9)
+        (vectors * sizes) @ vectors.T, levels + _RARE_DAMPING * levels.mean() ** 2 / np.maximum(levels, 1e-9)
     )
     np.fill_diagonal(matrix, 1)
     return _unit_diagonal(lifted(matrix, _PRIOR_FLOOR))
 
 
 def _smoothed(prior: np.ndarray, observed: np.ndarray, precisions: np.ndarray, variance: float) -> np.ndarray:
-    """The posterior mean, if the truth strays from the prior P as a Wishart matrix does: with covariance P ⊗ P."""
+    """The posterior mean, if the truth strays from the prior P with covariance P ⊗ P, as in a Wishart."""
     roots, damping = np.sqrt(precisions), np.sqrt(1 + variance * precisions)
 
     def spread(flat: np.ndarray) -> np.ndarray:

@@ -44,13 +44,13 @@ class Copies:
     ) -> tuple[np.ndarray, int]:
         """`needed` independent copies of each example, less `centre`; and how many examples were topped up.
 
-        Spare copies are averaged in. An example with too few, or with gaps, gets copies made from its mean and
-        fresh noise, which are independent only if the true noise is Gaussian with that covariance.
+        Spare copies are averaged in. An example with too few, or with gaps, gets copies made from its mean
+        and fresh noise, which are independent only if the true noise is Gaussian with that covariance.
         """
         means, counts = self.means()
-        short, starts, owners = counts.min(axis=1) < needed, np.cumsum(needed) - needed, self.owners
-        used = ~short[owners] & (needed[owners] > 0) & ~np.isnan(self.offsets).any(axis=1)
-        short |= np.bincount(owners[used], minlength=len(needed)) < needed
+        starts, owners = np.cumsum(needed) - needed, self.owners
+        used = (needed[owners] > 0) & ~np.isnan(self.offsets).any(axis=1)
+        short = np.bincount(owners[used], minlength=len(needed)) < needed
         used &= ~short[owners]
         ranks = np.arange(used.sum()) - np.searchsorted(owners[used], owners[used])
         adder = _adder(starts[owners[used]] + ranks % needed[owners[used]], int(needed.sum()))

@@ -28,7 +28,7 @@ _PREDICTED_AT_ONCE = 4096
 @saved_as("noisy-kernel-function")
 @dataclass(frozen=True, eq=False)
 class Function:
-    """level + unit·f(x), or for the Poisson loss unit·exp(f(x)), with f = exp(−decay·‖x‖²)·⟨weights, monomials⟩."""
+    """level + unit·f, or unit·exp(f) for the Poisson loss, with f = exp(−decay·‖x‖²)·⟨weights, monomials⟩."""
 
     frame: Frame
     basis: Basis

@@ -1,7 +1,7 @@
 """The coordinates in which a kernel's monomials are taken.
 
-Columns are standardised, and divided by √columns so that rows have about length 1. Then they are turned, which
-changes no kernel, so that the directions along which the target changes most come first.
+Columns are standardised, and divided by √columns so that rows have about length 1. Then they are turned,
+which changes no kernel, so that the directions along which the target changes most come first.
 """
 
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Frame:
 
 
 def find_frame(training: Shards, everything: Shards) -> tuple[Frame, np.ndarray, np.ndarray]:
-    """The frame, each direction's relevance, and a root of the noise's covariance. Items are [copies, targets].
+    """The frame, each direction's relevance, and a root of the noise's covariance. A shard is [copies, y].
 
     Examples' means stand in for clean rows here: a poor frame costs accuracy, and causes no bias.
     """

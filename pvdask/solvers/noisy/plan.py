@@ -39,7 +39,7 @@ class Draws:
 class Plan:
     """One feature estimate gives the gradient its direction, and `loss` more give the loss's derivative.
 
-    A feature estimate takes `factors` copies for its monomials and, for the Gaussian, `pairs` for exp(−γ‖x‖²).
+    A feature estimate takes `factors` copies for its monomials, and the Gaussian's `pairs` for exp(−γ‖x‖²).
     """
 
     degree: int

@@ -1,8 +1,8 @@
 """Finding the function whose unbiased gradient vanishes, and choosing its kernel on held-out rows.
 
 An unbiased loss of finitely many rows need not be convex, so it is not minimised as it stands. With g its
-gradient and S the feature estimates' second moments, the solver minimises gᵀS⁻¹g + alpha·‖f‖². That is convex,
-has the same minimum in the limit, and on clean rows is kernel ridge regression.
+gradient and S the feature estimates' second moments, the solver minimises gᵀS⁻¹g + alpha·‖f‖². That is
+convex, has the same minimum in the limit, and on clean rows is kernel ridge regression.
 """
 
 import time
