@@ -95,5 +95,5 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(*arguments, cluster=settings, **options)
 
     for option in reversed(_OPTIONS):
-        with_cluster = option(with_cluster)  # type: ignore[assignment]
+        with_cluster = option(with_cluster)
     return with_cluster

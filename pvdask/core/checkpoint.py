@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from dask.utils import parse_timedelta
 
 from pvdask import __version__
 from pvdask.core import progress, saving
-from pvdask.core.errors import InputError
+from pvdask.core.errors import InputError, RunError
 from pvdask.core.location import Location
 
 Result = TypeVar("Result")
@@ -34,10 +34,14 @@ _scope: ContextVar[_Scope | None] = ContextVar("checkpoint", default=None)
 
 @contextmanager
 def keeping(folder: Location, key: str) -> Iterator[None]:
-    """Checkpoint into `folder`, which goes on success. `key` must change with the data and the settings."""
+    """Checkpoint into `folder`. `key` must change with the data and the settings.
+
+    On success the folder goes, with whatever other runs left in it: checkpoints can hold training rows.
+    """
     with _inside(_Scope(folder, f"{__version__}/{key}")):
         yield
-    folder.remove()
+    with suppress(RunError):  # Another run may be writing there.
+        folder.remove()
 
 
 @contextmanager
@@ -59,7 +63,7 @@ def step(name: str, compute: Callable[[], Result]) -> Result:
         with _inside(replace(scope, path=f"{scope.path}/{name}", last_written=started)):
             result = compute()
         if time.monotonic() - started >= _interval() / 10:
-            saving.save(result, scope.place(name))
+            _save(result, scope.place(name))
     return result
 
 
@@ -70,7 +74,7 @@ def recall(name: str) -> Any:
         return None
     try:
         state = saving.load(scope.place(name))
-    except InputError:  # Absent or damaged: the work is simply done again.
+    except (InputError, FileNotFoundError):  # Absent or damaged: the work is simply done again.
         return None
     progress.note(f"Resuming from a checkpoint: {name}")
     return state
@@ -80,8 +84,17 @@ def remember(name: str, state: Any) -> None:
     """Call it every round: it writes only now and then."""
     scope = _scope.get()
     if scope is not None and time.monotonic() - scope.last_written >= _interval():
-        saving.save(state, scope.place(name))
+        _save(state, scope.place(name))
         scope.last_written = time.monotonic()
+
+
+def _save(value: Any, place: Location) -> None:
+    try:
+        saving.save(value, place)
+    except RunError as error:
+        # A run that has just succeeded may be removing the folder.
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
 
 
 def _interval() -> float:

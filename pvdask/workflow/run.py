@@ -66,8 +66,7 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
             f"{store.fingerprint} {key} {retraining and retraining.key}".encode()
         ).hexdigest()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
-        checkpoints = homes[-1] / ".checkpoints"
-        with checkpoint.keeping(checkpoints / key[:16], key):
+        with checkpoint.keeping(homes[-1] / ".checkpoints", key):
             outcome = _learn(store, settings, pairs, retraining, scratch)
             metrics |= {
                 "targets": outcome.targets,
