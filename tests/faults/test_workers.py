@@ -1,0 +1,64 @@
+"""Workers die, come and go, and the answer stays the same."""
+
+import os
+import threading
+import time
+
+import dask
+import pytest
+
+from pvdask.cluster.connect import connect
+from pvdask.cluster.settings import ClusterSettings
+from pvdask.core import tasks
+from pvdask.core.errors import RunError
+from tests.rigs.faults import assert_same_result
+from tests.support import worker_cluster
+
+
+def test_workers_killed_in_ingest_both_solvers_and_prediction(arena, calm, tmp_path):
+    def kill_after(task):
+        return lambda: arena.after_task(task, arena.kill_worker)
+
+    moments = {
+        "ingest": "write-rows",
+        "duality gap 2": "multiply-kernel",
+        "loss 1": "sgd-epoch",
+        "predict": "predict",
+    }
+    arena.run(*calm.flags, f"--out={tmp_path}", at={when: kill_after(task) for when, task in moments.items()})
+    assert_same_result(tmp_path, calm.out)
+
+
+def test_one_worker_six_workers_and_workers_joining_and_leaving(arena, calm, tmp_path):
+    def resize(count):
+        return lambda: arena.resize(count)
+
+    arena.resize(1)
+    arena.run(*calm.flags, f"--out={tmp_path}/one")
+    changes = {"duality gap 2": resize(3), "duality gap 6": resize(2), "loss 1": resize(6)}
+    arena.run(*calm.flags, f"--out={tmp_path}/changing", at=changes)
+    arena.run(*calm.flags, f"--out={tmp_path}/six")
+    for name in ("one", "changing", "six"):
+        assert_same_result(tmp_path / name, calm.out)
+
+
+@pytest.mark.parametrize("moment", ["ingest", "duality gap 1"])
+def test_with_no_workers_left_a_run_ends_after_the_deadline(arena, calm, tmp_path, moment):
+    with (
+        dask.config.set({"pvdask.worker-deadline": "1s"}),
+        pytest.raises(RunError, match="no workers for 1 s"),
+    ):
+        arena.run(*calm.flags, f"--out={tmp_path}", at={moment: lambda: arena.resize(0)})
+
+
+def test_a_task_that_kills_every_worker_is_named(arena, monkeypatch):
+    monkeypatch.setattr(arena.cluster.scheduler, "allowed_failures", 0)
+    with arena.cluster.get_client(), pytest.raises(RunError, match=r"fill-memory lost every.*--memory-limit"):
+        tasks.run("fill-memory", os._exit, 1)
+
+
+def test_a_scheduler_that_goes_away_is_named():
+    with worker_cluster(1) as cluster, pytest.raises(RunError, match="scheduler was lost"):  # noqa: PT012
+        with connect(ClusterSettings(cluster.scheduler_address)):
+            threading.Timer(0.5, cluster.close).start()
+            tasks.run("wait", time.sleep, 60)
