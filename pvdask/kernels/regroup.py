@@ -44,6 +44,8 @@ def _mark(ids: np.ndarray, present: np.ndarray) -> None:
 @jit
 def _look_up(ids: np.ndarray, places: np.ndarray, codes: np.ndarray) -> None:
     for entry in range(len(ids)):
+        if entry + _AHEAD < len(ids):
+            prefetch(places, ids[entry + _AHEAD])
         codes[entry] = places[np.uint64(ids[entry])]
 
 
@@ -84,6 +86,12 @@ def group_by_row(
 
 
 @jit
+def add_runs(runs: np.ndarray, counts: np.ndarray) -> None:
+    for run in range(len(runs)):
+        counts[runs[run, 0]] += runs[run, 1]
+
+
+@jit
 def place_runs(
     records: np.ndarray,
     runs: np.ndarray,
@@ -96,6 +104,11 @@ def place_runs(
     """Add runs of records, each a (row, length), to their rows, with column j moved to numbers[j]."""
     source = np.uint64(0)
     for run in range(len(runs)):
+        if run + _AHEAD < len(runs):
+            ahead = cursors[runs[run + _AHEAD, 0]]
+            prefetch(indices, ahead)
+            prefetch(values, ahead)
+            prefetch(days, ahead)
         row, length = runs[run, 0], np.uint64(runs[run, 1])
         target = np.uint64(cursors[row])
         for step in range(length):

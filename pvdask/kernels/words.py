@@ -39,7 +39,7 @@ def trailing_zeros(typing_context: Any, word: Any) -> Any:
 
 @intrinsic
 def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Ask for an element of a contiguous array that will soon be written. No index can do harm."""
+    """Ask for an element of a contiguous array that will soon be used. No index can do harm."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         data, flag = context.make_array(array)(context, builder, arguments[0]).data, ir.IntType(32)

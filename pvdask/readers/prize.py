@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pvdask.core import tasks
 from pvdask.core.location import Location
 from pvdask.kernels.prize import SHORTEST_LINE, parse_ratings
 from pvdask.readers.cells import N_SPELLINGS, missing_numbers, read_cells
@@ -26,11 +27,12 @@ from pvdask.readers.ratings import entries_of, matching_lines, read_days, read_i
 from pvdask.store import ids
 from pvdask.store.spill import Spill, spill
 
-SPAN_BYTES, PIECE_BYTES = 2**22, 2**26
+SPAN_BYTES, PIECE_BYTES = 2**22, 2**27
 
 _FILM_LINE = re.compile(rb'(?:^|[\r\n])[ \t"]*(\d+)[ \t]*:[ \t",;|]*(?=[\r\n]|\Z)')
 _LOOK_BACK, _OVERLAP = 2**18, 256
 _READS_AT_ONCE = 16
+_MEMORY_A_BYTE = 16
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,20 @@ def _group(spans: list[Span]) -> list[tuple[Span, ...]]:
     """Pieces of about equal size. Spans stay small, so that their text is parsed while it is in the cache."""
     ends = np.cumsum([span.stop - span.start for span in spans])
     total = max(int(ends[-1]), 1)
-    numbers = np.maximum(ends - 1, 0) * -(-total // PIECE_BYTES) // total
+    numbers = np.maximum(ends - 1, 0) * _piece_count(total) // total
     borders = [0, *(np.flatnonzero(np.diff(numbers)) + 1), len(spans)]
     return [tuple(spans[start:stop]) for start, stop in pairwise(borders)]
+
+
+def _piece_count(n_bytes: int) -> int:
+    """Few pieces leave less to join, but every thread should have its share, and room for it."""
+    workers = tasks.workers()
+    threads = max(sum(worker.threads for worker in workers), 1)
+    room = min(
+        (worker.memory // worker.threads // _MEMORY_A_BYTE for worker in workers), default=SPAN_BYTES * 8
+    )
+    needed = -(-n_bytes // min(PIECE_BYTES, room))
+    return max(needed, min(-(-needed // threads) * threads, n_bytes // (4 * SPAN_BYTES)))
 
 
 def _film_before(span: Span) -> str | None:

@@ -83,7 +83,7 @@ def build(
             raise block
         checksums |= block.checksums
     counts = sum((block.column_counts for block in blocks), np.zeros(n_columns, np.int64))
-    checksums |= save_array(folder, "column_count", counts, ["column"])
+    checksums |= save_array(folder, "column_count", counts, "column")
     members = [name for name in checksums if name.endswith(METADATA)]
     checksums |= save_root(folder, members if layout == "dense" else None)
 

@@ -30,7 +30,7 @@ class Hidden:
     def apply(self, block: Block) -> Block:
         if self.start == self.stop:
             return block
-        rows, columns = np.divmod(self.files.array(self.path, slice(self.start, self.stop)), block.n_columns)
+        rows, columns = np.divmod(self.files.array(self.path, self.start, self.stop), block.n_columns)
         rows -= self.first_row
         inside = (rows >= 0) & (rows < block.n_rows)
         found = find_entries(block.indptr, block.indices, rows[inside], columns[inside])
@@ -59,8 +59,7 @@ def describe(name: str, keys: np.ndarray, grid: Grid) -> dict[str, Any]:
 
 
 def save_layer(folder: Location, layer: dict[str, Any], keys: np.ndarray) -> Checksums:
-    chunks = (min(max(len(keys), 1), _PAIRS_PER_CHUNK),)
-    return save_groups(folder, ["layers"]) | save_array(folder, layer["path"], keys, ["pair"], chunks=chunks)
+    return save_groups(folder, ["layers"]) | save_array(folder, layer["path"], keys, "pair", _PAIRS_PER_CHUNK)
 
 
 def block_share(files: Files, layer: dict[str, Any], grid: Grid, number: int) -> Hidden:

@@ -8,7 +8,7 @@ import scipy.sparse
 from pvdask.core.block import Block
 from pvdask.core.errors import InputError
 from pvdask.core.location import Location
-from pvdask.store.files import METADATA, Checksums, Files, save_array, save_groups
+from pvdask.store.files import METADATA, Checksums, Files, save_array, save_chunk, save_groups
 
 # A dense block is cut into chunks of this many columns, so that a wide one never lies in memory whole.
 _STRIP = 1_024
@@ -62,7 +62,7 @@ def save_block(folder: Location, grid: Grid, number: int, arrays: dict[str, np.n
     checksums = save_groups(folder, [f"blocks/{number}", *(["blocks"] if number == 0 else [])])
     for name, values in arrays.items():
         dimension = "boundary" if name == "indptr" else "entry"
-        checksums |= save_array(folder, f"blocks/{number}/{name}", values, [dimension])
+        checksums |= save_array(folder, f"blocks/{number}/{name}", values, dimension)
     return checksums
 
 
@@ -96,20 +96,19 @@ def load_block(files: Files, grid: Grid, number: int, field: str) -> Block:
 
 def _save_dense(folder: Location, grid: Grid, number: int, arrays: dict[str, np.ndarray]) -> Checksums:
     chunks = (min(grid.rows_per_block, grid.n_rows), min(_STRIP, grid.n_columns))
-    shape, rows = (grid.n_rows, grid.n_columns), grid.rows(number)
+    shape = grid.n_rows, grid.n_columns
     checksums: Checksums = {}
     for field, value_type in (("value", grid.value_type), ("date", "float32")):
         if field not in arrays:
             continue
         values, indices = arrays[field].astype(value_type), arrays["indices"].astype(np.int32)
         block = Block(arrays["indptr"], indices, values, grid.n_columns)
-        for strip in grid.strips:
+        for place, strip in enumerate(grid.strips):
             dense = strip_of(block, strip).to_dense()
             layers = {field: dense, "observed": ~np.isnan(dense)} if field == "value" else {field: dense}
             for path, layer in layers.items():
-                corner = (rows.start, strip.start)
-                checksums |= save_array(
-                    folder, path, layer, ["row", "column"], chunks=chunks, shape=shape, corner=corner
+                checksums |= save_chunk(
+                    folder, path, layer, ("row", "column"), shape, chunks, (number, place)
                 )
     return checksums
 
@@ -125,10 +124,8 @@ def strip_of(block: Block, strip: slice) -> Block:
 
 def _load_dense(files: Files, grid: Grid, number: int, field: str, value_type: str) -> Block:
     blocks = []
-    for place, strip in enumerate(grid.strips):
-        names = (METADATA, f"c/{number}/{place}")
-        chunk = files.only(f"{path}/{name}" for path in (field, "observed") for name in names)
-        values, observed = (chunk.array(path, (grid.rows(number), strip)) for path in (field, "observed"))
+    for place in range(len(grid.strips)):
+        values, observed = (files.chunk(path, (number, place)) for path in (field, "observed"))
         blocks.append(Block.from_dense(np.where(observed, values, np.nan).astype(value_type, copy=False)))
     if len(blocks) == 1:
         return blocks[0]

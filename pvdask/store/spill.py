@@ -91,7 +91,7 @@ def spill(entries: Entries, location: Location) -> Spill:
     cursors = np.cumsum(counts, dtype=np.int32) - counts
     records = np.empty(len(values), _NARROW if narrow else _WIDE)
     regroup.group_by_row(entries.rows, entries.columns, values, days, cursors, records)
-    location.write(_bytes_of(records))
+    location.write_from(_as_stream(records))
     spilled = Spill(location, narrow, single, entries.days is not None)
     arrays = {"rows": entries.row_ids, "counts": counts, "columns": entries.column_ids}
     index = pa.record_batch(
@@ -108,9 +108,9 @@ def route(piece: Spill, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: int) -
     row_ids, column_ids = all_ids
     own_rows, row_counts, own_columns = piece.read_index()
     rows = ids.positions(own_rows, row_ids)
-    run_offsets = np.searchsorted(rows, np.arange(0, len(row_ids) + rows_per_block, rows_per_block))
+    run_offsets = np.searchsorted(rows, np.arange(0, len(row_ids) + rows_per_block, rows_per_block, np.int32))
     record_offsets = np.concatenate([[0], np.cumsum(row_counts, dtype=np.int64)])[run_offsets]
-    piece.runs.write(_bytes_of(np.column_stack([rows % rows_per_block, row_counts]).astype(np.int32)))
+    piece.runs.write_from(_as_stream(np.column_stack([rows % rows_per_block, row_counts])))
     return Route(piece, record_offsets, run_offsets, ids.positions(own_columns, column_ids))
 
 
@@ -126,8 +126,9 @@ def gather_block(
     ]
     counts, earlier_counts = np.zeros((2, span.stop - span.start), np.int64)
     for is_earlier, _, runs in shares:
-        counts[runs[:, 0]] += runs[:, 1]
-        earlier_counts[runs[:, 0]] += runs[:, 1] * is_earlier
+        regroup.add_runs(runs, counts)
+        if is_earlier:
+            regroup.add_runs(runs, earlier_counts)
     indptr = np.concatenate([[0], np.cumsum(counts)])
     indices, days = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], np.int32)
     values, cursors = np.empty(indptr[-1], grid.value_type), indptr[:-1].copy()
@@ -186,5 +187,5 @@ def _read_range(location: Location, bounds: np.ndarray) -> bytes:
     return content
 
 
-def _bytes_of(array: np.ndarray) -> Any:
-    return array.reshape(-1).view(np.uint8).data
+def _as_stream(array: np.ndarray) -> Any:
+    return pa.BufferReader(pa.py_buffer(array.reshape(-1).view(np.uint8)))

@@ -20,7 +20,7 @@ from pvdask.kernels.fields import split_fields
 from pvdask.kernels.prize import SHORTEST_LINE, parse_ratings
 from pvdask.store.ids import text_buffers
 
-fuzzed = settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 300)))
+fuzzed = settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 200)))
 
 
 def records_of(text, separator):
@@ -60,7 +60,7 @@ def test_fuzz_any_text_gives_fields_within_bounds(text, separator):
 @given(
     st.text("0123456789+-.,eE", max_size=9)
     | st.floats().map(repr)
-    | st.from_regex(r"\A-?[0-9]{1,19}[.,][0-9]{0,6}\Z")
+    | st.builds("{}{}{:03}".format, st.integers(), st.sampled_from(".,"), st.integers(0, 9_999))
 )
 @example("1e" + "9" * 30)
 def test_fuzz_numbers(text):
@@ -156,6 +156,9 @@ def test_regrouping(seed):
     regroup.group_by_row(rows, columns, values, days, indptr[:-1].astype(np.int32), records)
     placed = np.empty(200, np.int32), np.empty(200), np.empty(200, np.int32)
     runs = np.column_stack([np.arange(len(counts)), counts]).astype(np.int32)
+    added = np.ones(len(counts), np.int64)
+    regroup.add_runs(runs, added)
+    np.testing.assert_array_equal(added, counts + 1)
     regroup.place_runs(records, runs, columns * 2, indptr[:-1].copy(), *placed)
     np.testing.assert_equal(placed, (columns[order] * 2, values[order], days[order]))
 

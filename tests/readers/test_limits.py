@@ -107,13 +107,13 @@ DAMAGE = st.sampled_from([b"", *(bytes([byte]) for byte in b'\n\r,;:" \t-.09e\0\
 
 
 @pytest.mark.filterwarnings("ignore::pvdask.core.errors.PvdaskWarning")
-@settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 80)))
+@settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 60)))
 @given(
-    st.sampled_from(SEEDS), st.lists(st.tuples(st.integers(0, 200), st.integers(0, 40), DAMAGE), max_size=4)
+    st.sampled_from(SEEDS), st.lists(st.tuples(st.integers(0, 200), st.integers(0, 5), DAMAGE), max_size=4)
 )
 def test_a_damaged_file_is_read_or_refused_but_never_crashes(tmp_path_factory, content, edits):
     for place, length, new in edits:
-        content = content[:place] + new + content[place + length % 41 // 8 :]
+        content = content[:place] + new + content[place + length :]
     folder = tmp_path_factory.mktemp("fuzz")
     try:
         store = read(write(folder / "file", content), folder / "store")

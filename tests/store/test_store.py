@@ -118,7 +118,7 @@ def test_a_damaged_chunk_is_named_and_never_missing_data(store, damage, message,
 @pytest.mark.parametrize("store", ["sparse"], indirect=True)
 def test_indices_out_of_range_are_refused_despite_good_checksums(store):
     indices = store.files.array("blocks/0/indices") + 7
-    files = store.manifest.files | save_array(store.location, "blocks/0/indices", indices, ["entry"])
+    files = store.manifest.files | save_array(store.location, "blocks/0/indices", indices, "entry")
     with pytest.raises(InputError, match="blocks/0 is invalid"):
         Store(store.location, replace(store.manifest, files=files)).table().collect()
 
