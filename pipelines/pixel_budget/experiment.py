@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LassoCV, RidgeCV
+from sklearn.linear_model import LassoCV, Ridge, RidgeCV
 
 from pvdask.core import tasks
 from pvdask.core.errors import InputError
@@ -17,6 +17,7 @@ MEASURES = ("squared_error", "linear_squared_error", "error")
 _SHARES_OF_ROWS = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 _TEST_ONE_IN = 10
 _FOLDS = 3
+_ALPHAS = np.geomspace(1e-2, 1e4, 13)
 _FEWEST_IMAGES = 20
 
 
@@ -81,10 +82,22 @@ def scores(model: Any, test: Digits) -> dict[str, float]:
 
 def fit_on_all_pixels(method: str, training: Digits) -> Any:
     if method == "ridge":
-        return RidgeCV(np.geomspace(1e-2, 1e4, 13)).fit(training.values, training.labels)
+        return _ridge(training.values, training.labels)
     with warnings.catch_warnings():  # The weakest penalties converge slowly, and lose anyway.
         warnings.simplefilter("ignore", ConvergenceWarning)
         return LassoCV(alphas=20, eps=1e-2, cv=_FOLDS, tol=1e-3).fit(training.values, training.labels)
+
+
+def _ridge(values: np.ndarray, labels: np.ndarray) -> Any:
+    """Tuned by generalised cross-validation. On many rows, RidgeCV's SVD takes many times as long."""
+    n_rows, n_pixels = values.shape
+    if n_rows < 2 * n_pixels:
+        return RidgeCV(_ALPHAS).fit(values, labels)
+    centred = values - values.mean(axis=0)
+    eigenvalues, vectors = np.linalg.eigh(centred.T @ centred)
+    inverses, squares = 1 / (eigenvalues + _ALPHAS[:, None]), (labels @ centred @ vectors) ** 2
+    residuals = n_rows * labels.var() - (2 * inverses - eigenvalues * inverses**2) @ squares
+    return Ridge(_ALPHAS[np.argmin(residuals / (n_rows - inverses @ eigenvalues) ** 2)]).fit(values, labels)
 
 
 def learning_curves(digits: Digits, budget: int, runs: int, seed: int) -> dict[str, list[dict[str, Any]]]:
