@@ -51,7 +51,7 @@ def add_page(scheduler: Scheduler, name: str, runs: dict[str, Status]) -> None:
 class _Page:
     def __init__(self, runs: dict[str, Status]) -> None:
         self._runs = runs
-        self._choice = Select(value=_LATEST, options=[_LATEST])
+        self._choice = Select(value=_LATEST)
         self._summary, self._stages = _panel(), _panel()
         self._to_goal, self._to_rest = _Convergence("log"), _Convergence("linear")
         self._speeds = ColumnDataSource({"x": [], "y": []}, name="speeds")

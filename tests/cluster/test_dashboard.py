@@ -62,6 +62,7 @@ def test_the_page_follows_a_real_fit(client):
                     "value => Bokeh.documents[0].get_model_by_name('linear rounds').data.y.at(-1) == value",
                     arg=result.value,
                 )
+                page.locator("td", has_text=AWKWARD).wait_for()
                 seen.append(page.locator("h1").inner_text())
 
     with browser_page() as page:
@@ -72,7 +73,6 @@ def test_the_page_follows_a_real_fit(client):
                 AveragedSGDRegressor().fit(X, y)
         page.get_by_text("The run finished").wait_for()
         assert seen == [f"fit > {AWKWARD}"] * 2
-        assert page.locator("td", has_text=AWKWARD).count() == 1
         assert page.evaluate("window.ran") is None
         assert page.errors == []
 
