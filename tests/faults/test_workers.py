@@ -58,7 +58,10 @@ def test_a_task_that_kills_every_worker_is_named(arena, monkeypatch):
 
 
 def test_a_scheduler_that_goes_away_is_named():
-    with worker_cluster(1) as cluster, pytest.raises(RunError, match="scheduler was lost"):  # noqa: PT012
+    def work(cluster):
         with connect(ClusterSettings(cluster.scheduler_address)):
             threading.Timer(0.5, cluster.close).start()
             tasks.run("wait", time.sleep, 60)
+
+    with worker_cluster(1) as cluster, pytest.raises(RunError, match="scheduler was lost"):
+        work(cluster)

@@ -15,7 +15,7 @@ from pipelines.netflix import netflix
 from pvdask.core import progress
 from pvdask.core.location import Location
 from pvdask.readers.simulate import simulate
-from tests.rigs.programs import ROOT
+from tests.rigs.programs import ROOT, wait_for
 from tests.rigs.runs import assert_same_predictions
 
 SGD = ["--model=sgd", "--alpha=0.01"]
@@ -66,8 +66,7 @@ class Arena:
     def resize(self, n_workers):
         self.cluster.scale(n_workers)
         self.cluster.sync(self.cluster._correct_state)
-        self.cluster.wait_for_workers(n_workers, timeout=120)
-        assert len(self.cluster.scheduler.workers) == n_workers
+        wait_for(lambda: len(self.cluster.scheduler.workers) == n_workers, f"{n_workers} workers")
 
     def kill_worker(self, address):
         name = self.cluster.scheduler.workers[address].name
@@ -116,7 +115,8 @@ class Arena:
 def pipeline(*flags):
     """As a terminal starts it, at the head of a process group. It checkpoints every round."""
     process = subprocess.Popen(
-        [sys.executable, "-m", "pipelines.netflix", *map(str, flags)],
+        # A shell's background jobs inherit Ctrl-C ignored.
+        ["env", "--default-signal=INT", sys.executable, "-m", "pipelines.netflix", *map(str, flags)],
         env=os.environ | {"DASK_PVDASK__CHECKPOINT_INTERVAL": "0s"},
         cwd=ROOT,
         stdout=subprocess.PIPE,
