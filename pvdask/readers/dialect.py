@@ -19,6 +19,8 @@ NO_SEPARATOR = "\x1f"
 
 _SEPARATORS = ("::", "\t", ";", "|", ",", " ")
 _HOLDS_SEPARATOR = re.compile(r"::|[\t;|,]")
+# A name, then numbers with decimal commas.
+_ONE_COLUMN = re.compile(rb"[^\d,;|\t\r\n][^,;|\t\r\n]*+(?:[\r\n]++-?\d++(?:,\d++)?)++\s*+")
 _HEAD_BYTES, _HEAD_LINES = 2**16, 12
 _JUDGED_ROWS, _JUDGED_COLUMNS = 120, 64
 _GAPS = (EMPTY, NOT_AVAILABLE)
@@ -67,10 +69,22 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
         least = min(width, int(data.filled_counts()[data.counts <= width].max(initial=1)))
     else:
         width, least = int(records.counts[header]), int(records.filled_counts()[header])
-    start = skip_lines(head, records.lines[first]) if first < len(records) else head.stop
+    found = None if header is None else _uncommented(records.row(header), separator)
     above = first if header is None else header
-    found = None if header is None else tuple(records.row(header))
+    if header is None and first and records.counts[first - 1] == width - 1 > 1:
+        # R writes no name for its row names.
+        found, above = ("", *records.row(first - 1)), first - 1
+    elif found is not None and len(found) < width:
+        width, least = width - 1, least - 1
+    start = skip_lines(head, records.lines[first]) if first < len(records) else head.stop
     return Dialect(separator, found, least, min(width, limits.MOST_COLUMNS), start, above, data)
+
+
+def _uncommented(names: list[str], separator: str) -> tuple[str, ...]:
+    """NumPy writes its header as a comment."""
+    if names[0] == "#" and separator == " " and len(names) > 1:
+        return tuple(names[1:])
+    return (names[0].removeprefix("# "), *names[1:])
 
 
 def _usual(counts: np.ndarray) -> int:
@@ -83,6 +97,8 @@ def _find_separator(head: Span, names: set[str]) -> str:
     text = head.text()
     if declared := re.match(rb'"?sep=([ -~\t])"?\s', text):
         return declared[1].decode()
+    if _ONE_COLUMN.fullmatch(text) and spelling_of(text.splitlines()[0].decode()) == WORD:
+        return NO_SEPARATOR
     present = [separator for separator in _SEPARATORS if separator.encode() in text]
     return max([*present, NO_SEPARATOR], key=lambda mark: _merit(split(head, mark, whole=False), mark, names))
 
@@ -138,7 +154,9 @@ class _Top:
         self.spellings = np.array([[spelling_of(text, missing) for text in row] for row in self.texts])
         self.words, self.gaps = self.spellings == WORD, np.isin(self.spellings, _GAPS)
         self.values = ~(self.words | self.gaps)
-        self.numeric = np.flatnonzero(self.values[later:].sum(0) > self.words[later:].sum(0)).tolist()
+        self.numeric = np.flatnonzero(
+            self.values[later:].sum(0) >= self.words[later:].sum(0).clip(1)
+        ).tolist()
         like_data = self.full & (self.values[:, self.numeric].sum(1) > self.words[:, self.numeric].sum(1))
         self.first_data = int(like_data.argmax()) if like_data.any() else len(self.rows) - 1
 
@@ -161,7 +179,8 @@ class _Top:
         # A title that is padded to the table's width fills only a cell or two.
         above = [n for n in above if filled[n] * 2 >= filled.max()]
         # In a single column, the header is the last of the words above the numbers.
-        return max(above[:: -1 if self.width == 1 else 1], key=lambda n: filled[n], default=None)
+        above = above[::-1] if self.width == 1 else above
+        return max(above, key=lambda n: (not self.rows[n][0].startswith("#"), filled[n]), default=None)
 
     def among_words(self, options: ReadOptions) -> int | None:
         filled = (~self.gaps).sum(1) * self.full
@@ -187,7 +206,8 @@ class _Top:
         steps = np.diff([int(text) for text in texts])
         if (steps <= 0).any() or (self.full[:number] & (self.words[:number].sum(1) >= len(texts))).any():
             return False
-        cornered = places[0] == 1 and 0 in self.numeric and self.values[number + 1 :, 0].all()
+        named = self.words[number, 0] or not self.texts[number][0]
+        cornered = named and places[0] == 1 and self.values[number + 1 :, 0].all()
         consecutive = (steps == np.diff(np.take(self.columns, places))).all()
         unlike = (below == WHOLE).mean() < 0.5 or all(1900 <= int(text) <= 2100 for text in texts)
         return bool((cornered and len(texts) > 2) or (consecutive and unlike and len(texts) > 2))

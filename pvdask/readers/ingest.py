@@ -38,7 +38,7 @@ def ingest(
         raise InputError(f"{store} is the source itself. Name a new folder for the store.")
     versions.check_place(store, overwrite)
     replaces = versions.current_version(store)
-    earlier = Store.open(store) if mode == "append" and _has_manifest(store) else None
+    earlier = Store.open(store) if mode == "append" and versions.was_published(store) else None
 
     if original:
         content = original.fingerprint
@@ -48,10 +48,12 @@ def ingest(
     if current := _if_current(store, identity, options, layout, mode):
         progress.note(f"The store {store} already holds this {'batch' if earlier else 'source'}")
         return current
+    history = [*(earlier.manifest.sources if earlier else []), identity]
+    if earlier and identity in earlier.manifest.sources:  # Only the layout is to change.
+        original, earlier, history = earlier, None, history[:-1]
     try:
         with versions.drafting(store, replaces) as draft:
             found = original or _read(files, options, draft.scratch, earlier)
-            history = [*(earlier.manifest.sources if earlier else []), identity]
             manifest = assemble(found, earlier, draft, layout, options, history)
             draft.publish(manifest)
     except LineError as error:
@@ -66,10 +68,6 @@ def ingest(
             raise RunError(f"Cannot write the store {store}: {error}. Repeat the command.") from error
         raise
     return Store(store, manifest)
-
-
-def _has_manifest(store: Location) -> bool:
-    return (store / versions.MANIFEST).info() is not None
 
 
 def _if_current(

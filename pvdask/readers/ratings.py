@@ -87,7 +87,9 @@ def _is_ratings(table: Tabular, options: ReadOptions, named_as_ratings: bool) ->
     if options.id_column is not None or width not in (3, 4):
         return False
     if table.header is not None:
-        return (bool(asked) or named_as_ratings) and _looks_like_ratings(table, width, options)
+        items = set(as_text(table.sample.column(1)).to_pylist())
+        asks_for_item = any(name in items or name.isdecimal() for name in asked)
+        return (asks_for_item or named_as_ratings) and _looks_like_ratings(table, width, options)
     if options.only is not None and set(options.only) <= {"1", "2", "3", "4"}:
         return False
     return named_as_ratings or (asked != (str(width),) and _looks_like_ratings(table, width, options))

@@ -1,6 +1,7 @@
 """Which files of a source hold the data, which hold titles or users' attributes, and which are neither."""
 
 import hashlib
+import posixpath
 import re
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ _NOT_DATA = re.compile(
     r"|.*\.(names|md|rst|pdf|html?|json|ya?ml|pl|py|sh|ipynb|md5|sha256|crc|png|jpg)"
 )
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz)")
+_HIDDEN_FOLDER = re.compile(r"/(\.[^./]|_temporary/|__MACOSX/)")
 _SAMPLED_FILES = 16
 
 
@@ -64,10 +66,13 @@ def choose(files: list[File]) -> list[File]:
         | {file.name.partition(VERSIONS)[0] for file in files if f"/{VERSIONS}/" in file.name}
     )
     names = {file.name for file in files}
+    # Folders above those of the source may have any name.
+    depth = len(posixpath.commonpath([name.removeprefix("s3://") for name in names] or [""]))
     files = [
         file
         for file in files
         if not (_NOT_DATA.fullmatch(file.short_name) or file.name.startswith(stores))
+        and not _HIDDEN_FOLDER.search(file.name.removeprefix("s3://"), depth)
         and not (file.name.endswith(".gz") and file.name.removesuffix(".gz") in names)
     ]
     files.sort(key=_natural_order)

@@ -80,6 +80,13 @@ def current_version(root: Location) -> str | None:
     return _version_in(read_if_there(root / MANIFEST), root)
 
 
+def was_published(root: Location) -> bool:
+    """Also if the manifest is lost, since a batch must then not pass for the whole data."""
+    if (root / MANIFEST).info() or (root / METADATA).info():
+        return is_store(root)
+    return not root.is_local and any((home(root, version) / METADATA).info() for version in _versions(root))
+
+
 @contextmanager
 def drafting(root: Location, replaces: str | None) -> Iterator[Draft]:
     """A place for the next version. Unless that is published, nothing of it stays."""

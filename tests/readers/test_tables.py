@@ -163,6 +163,15 @@ def test_a_table_reads_the_same_however_it_was_saved(name, tmp_path):
         ("a,b,c\n1,2,3\n4,\n5,6\n", {}, {"a": [1, 4], "b": [2, 5], "c": [3, 6]}),
         ("a,b\n16777217,0.1\n", {}, {"a": [16777217], "b": [0.1]}),
         ("a,b\nПривет,1\n".encode("cp1251"), {"encoding": "cp1251"}, {"a": ["Привет"], "b": [1]}),
+        ("# by x, y\n# v2\na,b\n1,2\n", {}, {"a": [1], "b": [2]}),
+        ("# a b\n1 2\n3 4\n", {}, {"a": [1, 3], "b": [2, 4]}),
+        ('"a" "b"\n"1" 2 3\n"2" 4 5\n', {}, {"a": [2, 4], "b": [3, 5]}),
+        ("x\n1,5\n2\n3,25\n", {}, {"x": [1.5, 2, 3.25]}),
+        (
+            "n,s,y\n3,M,1\n4,F,0\n4,M,1\n",
+            {"expect": ("typo",)},
+            {"n": [3, 4, 4], "s": ["M", "F", "M"], "y": [1, 0, 1]},
+        ),
         # As `pvdask predict` asks.
         (
             "B,z,a\n,oops,\n",
@@ -252,6 +261,7 @@ def test_a_folder_of_parts_is_one_table(tmp_path):
     write(tmp_path / "parts/part-10.csv", "B;A\ny;3\n")
     write(tmp_path / "parts/part-2.csv", "a,b\n1,x\n")
     write(tmp_path / "parts/_SUCCESS", "")
+    write(tmp_path / "parts/.ipynb_checkpoints/part-2.csv", "a,b\n1,x\n")
     for _ in range(2):  # The second time, the store lies among the parts.
         store = read(tmp_path / "parts", tmp_path / "parts/store")
         assert (list(store.row_ids()), columns_of(store)) == (["0", "1"], {"a": [1, 3], "b": ["x", "y"]})

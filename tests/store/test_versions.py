@@ -4,12 +4,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import dask
 import pytest
 
 from pvdask.core import progress
 from pvdask.core.errors import InputError, RunError
 from pvdask.core.location import Location
-from pvdask.store import versions
+from pvdask.store import build, versions
 from pvdask.store.store import Store
 from tests.readers.reading import columns_of, rating_lines, ratings_of, read, write
 from tests.rigs.minio import bucket, minio, place  # noqa: F401
@@ -73,6 +74,10 @@ def test_batches(monday, tuesday, tmp_path, place):  # noqa: F811
     assert both.fingerprint == read(write(tmp_path / "all.csv", rating_lines(MONDAY | TUESDAY))).fingerprint
     for again in (monday, shutil.copy(tuesday, tmp_path / "copy.csv")):
         assert read(again, place, mode="append").manifest == both.manifest
+    assert read(monday, place, mode="append", layout="sparse").fingerprint == both.fingerprint
+    (place / "pvdask-manifest.json").remove()
+    with pytest.raises(InputError, match="incomplete"):
+        read(tuesday, place, mode="append")
     assert ratings_of(read(monday, place)) == MONDAY
 
 
@@ -140,6 +145,24 @@ def test_a_full_disk_leaves_the_earlier_store(full_at, monday, tuesday, tmp_path
         read(tuesday, location)
     assert ratings_of(Store.open(location)) == MONDAY
     assert [file.name for file in location.files()] == [file.name for file in before]
+
+
+def test_an_outage_in_mid_write_leaves_the_earlier_store(monday, tuesday, minio, bucket, monkeypatch):  # noqa: F811
+    location, really_save = read(monday, bucket / "store").location, build.save_root
+
+    def save_root(*arguments):
+        minio.stop()
+        return really_save(*arguments)
+
+    try:
+        with monkeypatch.context() as patch, dask.config.set({"pvdask.s3-deadline": "0.5s"}):
+            patch.setattr(build, "save_root", save_root)
+            with pytest.raises(RunError, match="stopped answering"):
+                read(tuesday, location)
+    finally:
+        minio.start()
+    assert ratings_of(Store.open(location)) == MONDAY
+    assert ratings_of(read(tuesday, location)) == TUESDAY
 
 
 @pytest.mark.parametrize("moves", range(6))
