@@ -11,7 +11,7 @@ from pvdask.core import progress
 from pvdask.core.errors import InputError
 from pvdask.workflow.settings import REGRESSION, RunSettings
 
-_SIMULATED = {"rows": 4000, "columns": 400, "ratings": 160_000}
+_SIMULATED = {"rows": 1500, "columns": 300, "ratings": 45_000}
 
 
 @click.command()

@@ -20,11 +20,12 @@ from pvdask.solvers.karma.fitting import Plan, fit_expansion
 from pvdask.solvers.karma.importance import feature_effects
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.problem import Problem
-from pvdask.solvers.karma.recipe import CHOICES, MOST_DEGREE, Recipe
+from pvdask.solvers.karma.recipe import CHOICES, MOST_DEGREE, VIEWS, Recipe
 from pvdask.solvers.karma.relevance import learn_relevance
 from pvdask.solvers.karma.sample import FLOAT32_RIDGE
 from pvdask.solvers.karma.scaling import Moments, Scaling
 from pvdask.solvers.karma.selection import Choice, Request, choose, limits_of
+from pvdask.solvers.karma.views import Views
 
 SOLVERS = ("auto", "exact", "nystrom", "online")
 
@@ -64,10 +65,13 @@ class KarmaModel(Model):
             self._searched_ = (request.key, *targets.shape)
         choice = self._choice_
 
+        views = Views.learn(table, moments, choice.recipe.views, plan.seed)
+        table, moments = views.extended(table, moments)
         relevance = None
         if choice.recipe.relevance:
             relevance = learn_relevance(table, targets, np.full(table.n_rows, -1), choice.recipe, moments)[-1]
         scaling = Scaling.of(choice.recipe, moments, relevance)
+        plan.check_room(table.n_rows, scaling)
         totals = scaling.totals(table)
         kernel = Kernel.fit(choice.recipe, scaling, totals, "float64")
         loss = replace(choice.loss, C=choice.loss.C * kernel.divisor) if literal else choice.loss
@@ -92,10 +96,10 @@ class KarmaModel(Model):
         baseline = None if literal else self._baseline(targets)
         limits = None if literal or is_classifier(self) else limits_of(targets)
         self._function_: Expansion = replace(
-            function, intercepts=intercepts, baseline=baseline, limits=limits
+            function, intercepts=intercepts, baseline=baseline, limits=limits, views=views
         )
         self.column_importances_ = column_shares(
-            self._schema_, feature_effects(table, kernel, solution.coefficients)
+            self._schema_, feature_effects(table, moments, views, kernel, solution.coefficients)
         )
         self.kernel_ = asdict(choice.recipe)
         self.solver_ = plan.solver
@@ -149,7 +153,7 @@ class KarmaModel(Model):
                 check_number(name, value, 1, MOST_DEGREE, whole=True)
             else:
                 check_number(
-                    name, value, 0, 1 if name in ("cosine", "rarity") else 1e6, strict=name == "gamma"
+                    name, value, 0, 1 if name in ("cosine", "rarity", *VIEWS) else 1e6, strict=name == "gamma"
                 )
         return {
             name: value.item() if isinstance(value, np.generic) else value for name, value in parts.items()

@@ -21,23 +21,27 @@ def scale_rows(
     mean_prior: float,
     scaled: np.ndarray,
 ) -> np.ndarray:
-    """Write ((x − shift)·scale − row mean)·weight, with `columns` holding shift, scale, weight, overlap weight.
+    """Write ((x − shift)·scale − row mean)·weight. `columns` holds these three and the overlap weight.
 
+    A column that has no weight in the overlap has no part in the row's mean either.
     Returns each row's squared norm, overlap with itself and shrunk mean.
     """
     totals = np.empty((3, len(indptr) - 1))
     for row in range(len(indptr) - 1):
         entries = range(np.uint64(indptr[row]), np.uint64(indptr[row + 1]))
-        total = overlap = squares = 0.0
+        total = count = overlap = squares = 0.0
         for entry in entries:
             column = np.uint32(indices[entry])
-            total += (values[entry] - columns[column, 0]) * columns[column, 1]
+            own = min(columns[column, 3], 1.0)
+            total += own * (values[entry] - columns[column, 0]) * columns[column, 1]
+            count += own
             overlap += columns[column, 3]
-        mean = total / (len(entries) + mean_prior)
+        mean = total / (count + mean_prior)
         offset = mean if centre_rows else 0.0
         for entry in entries:
             column = np.uint32(indices[entry])
-            value = ((values[entry] - columns[column, 0]) * columns[column, 1] - offset) * columns[column, 2]
+            value = (values[entry] - columns[column, 0]) * columns[column, 1]
+            value = (value - offset * min(columns[column, 3], 1.0)) * columns[column, 2]
             scaled[entry] = value
             squares += value * value
         totals[0, row], totals[1, row], totals[2, row] = squares, overlap, mean

@@ -50,7 +50,7 @@ class Tiers:
 
     def __init__(self, frequencies: np.ndarray, weights: np.ndarray) -> None:
         """`weights` are whole numbers: what a shared column adds to the overlap."""
-        dense = np.where(weights == 1, _DENSE_COST, np.inf)
+        dense = np.where(weights <= 1, _DENSE_COST, np.inf)
         costs = np.stack([dense, _COMMON_COST * frequencies, _TAIL_COST * frequencies**2])
         tier = np.where(frequencies > 0, costs.argmin(axis=0), 2)
         self.entry_nanoseconds = float(costs.min(axis=0).sum())
@@ -62,7 +62,7 @@ class Tiers:
         dense = np.zeros((n_rows, n_dense), dtype)
         bits = np.zeros((n_rows, 2 * -(-n_dense // 128)), np.uint64)
         if n_dense:
-            loops.fill_dense(*rows, self._places[0], dense, bits)
+            loops.fill_dense(*rows, self._places[0], self._weights[0], dense, bits)
         common, tail = self._tier_of(rows, 1), self._tier_of(rows, 2)
         common[2][np.abs(common[2]) < np.finfo(dtype).tiny] = -0.0  # See add_strip.
         return Panel(dense, bits, common, tail, summary.astype(dtype))
@@ -85,7 +85,8 @@ class Index:
         self._common_weights, self._tail_weights = common_weights, tail_weights
         n_strips, dtype = -(-len(tile) // STRIP_ROWS), tile.dense.dtype
         padding = ((0, 0), (0, n_strips * STRIP_ROWS - len(tile)))
-        self._dense = np.pad(tile.dense, padding[::-1]).T if len(tile) % STRIP_ROWS else tile.dense.T
+        # Always a copy: NumPy rounds an array's product with itself differently from that with an equal one.
+        self._dense = np.pad(tile.dense, padding[::-1]).T
         self._words = np.ascontiguousarray(np.pad(tile.bits.T, padding))
         self._strips = _aligned_zeros((n_strips, len(common_weights), STRIP_ROWS), dtype)
         loops.fill_strips(*tile.common, self._strips)

@@ -18,10 +18,11 @@ def fill_dense(
     indices: np.ndarray,
     values: np.ndarray,
     places: np.ndarray,
+    counted: np.ndarray,
     dense: np.ndarray,
     bits: np.ndarray,
 ) -> None:
-    """Write column j of each row at places[j], unless that is negative, and set its bit."""
+    """Write column j of each row at places[j], unless that is negative, and its bit if it is `counted`."""
     observed = np.zeros(64 * bits.shape[1], np.uint8)
     octets = observed.view(np.uint64)
     for row in range(len(indptr) - 1):
@@ -30,7 +31,7 @@ def fill_dense(
             place = places[np.uint32(indices[entry])]
             if place >= 0:
                 dense[row, np.uint32(place)] = values[entry]
-                observed[np.uint32(place)] = 1
+                observed[np.uint32(place)] = counted[np.uint32(place)]
         # Any fixed order of the bits will do, so eight words of flags are simply laid over each other.
         for word in range(bits.shape[1]):
             packed = np.uint64(0)

@@ -37,7 +37,8 @@ class Recorder(progress.Listener):
         solver, index = self._last_round
         if solver != result.solver or index >= result.index:
             about = {"solver": result.solver, "measure": result.measure, "goal": result.goal}
-            self.convergence.append({"stage": ": ".join(self._stages), **about, "values": []})
+            self.convergence.append({"stage": ": ".join(self._stages), **about, "rounds": [], "values": []})
+        self.convergence[-1]["rounds"].append(result.index)
         self.convergence[-1]["values"].append(float(result.value))
         self._last_round = result.solver, result.index
 

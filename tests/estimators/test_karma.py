@@ -149,8 +149,9 @@ def test_bad_input(model, rows, targets, message):
         model.fit(rows, targets)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_overflow_never_returns_a_model():
     model = KarmaRidge(kernel="paper", degree=4, alpha=1)
-    with np.errstate(all="ignore"), pytest.raises(pvdask.RunError, match="no model"):
+    with pytest.raises(pvdask.RunError, match="no model"):
         model.fit(X * 1e200, y)
     assert not hasattr(model, "kernel_")

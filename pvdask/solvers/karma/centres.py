@@ -7,16 +7,12 @@ from pvdask.core import tasks
 from pvdask.core.block import Block
 from pvdask.core.table import Table
 from pvdask.kernels.panels import Panel
+from pvdask.solvers.karma.drawing import draw_rows
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.krylov import Preconditioner
 
 _SKETCH_BYTES = 2**27
 _MOST_SKETCH_RANK = 512
-
-
-def draw_rows(n_rows: int, count: int, seed: int) -> np.ndarray:
-    """A boolean array that is true at `count` rows. With one seed, fewer are a subset of more."""
-    return np.random.default_rng(seed).permutation(n_rows) < count
 
 
 def whiten(rows: Block, kernel: Kernel, beyond_linear: bool) -> tuple[Panel, np.ndarray]:

@@ -1,6 +1,6 @@
 """A fitted kernel function, and its values on new rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from pvdask.core.table import Table
 from pvdask.kernels.panels import Panel
 from pvdask.solvers.karma.kernel import Kernel, submit_panels
 from pvdask.solvers.karma.linear_part import LinearRows
+from pvdask.solvers.karma.views import Views
+
+# Rows are scored this many at a time, since their views can be several times their size.
+_SLAB_ROWS = 8192
 
 
 @saved_as("karma-expansion")
@@ -29,11 +33,14 @@ class Expansion:
     # What a row with no entries gets instead.
     baseline: np.ndarray | None = None
     limits: tuple[float, float] | None = None
+    views: Views = field(default_factory=Views)
 
     def submit(self, table: Table) -> list[tasks.Handle]:
         """For each block, a task that gives its scores, rows × lines."""
         kernel = tasks.share(self.kernel)
-        weights = tasks.share((self.coefficients, self.intercepts, self.linear, self.baseline, self.limits))
+        weights = tasks.share(
+            (self.coefficients, self.intercepts, self.linear, self.baseline, self.limits, self.views)
+        )
         return table.submit("predict-kernel", _scores, kernel, submit_panels(self.rows, kernel), weights)
 
     def scores(self, table: Table) -> np.ndarray:
@@ -56,12 +63,16 @@ def weighted_sums(
 
 
 def _scores(block: Block, kernel: Kernel, others: list[Panel], weights: tuple) -> np.ndarray:
-    coefficients, intercepts, linear, baseline, limits = weights
+    if block.n_rows > _SLAB_ROWS:
+        slabs = np.split(np.arange(block.n_rows), range(_SLAB_ROWS, block.n_rows, _SLAB_ROWS))
+        return np.vstack([_scores(block.take(rows), kernel, others, weights) for rows in slabs])
+    coefficients, intercepts, linear, baseline, limits, views = weights
+    empty, block = block.row_counts == 0, views.extend(block)
     scores = np.tile(intercepts, (block.n_rows, 1))
     if others:
         scores += weighted_sums(kernel.panel(block), kernel, others, coefficients, linear is not None).T
     if linear is not None:
         scores += LinearRows.of(block, kernel).multiply(linear).T
     if baseline is not None:
-        scores[block.row_counts == 0] = baseline
+        scores[empty] = baseline
     return scores if limits is None else np.clip(scores, *limits)

@@ -10,19 +10,31 @@ from pvdask.core.table import Table
 from pvdask.kernels.multiply import sum_by_column
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.linear_part import LinearRows
+from pvdask.solvers.karma.scaling import FACTORS, STEPS, VALUES, Moments
+from pvdask.solvers.karma.views import Views
 
 
-def feature_effects(table: Table, kernel: Kernel, coefficients: np.ndarray) -> np.ndarray:
+def feature_effects(
+    table: Table, moments: Moments, views: Views, kernel: Kernel, coefficients: np.ndarray
+) -> np.ndarray:
     """How far each feature's value and presence move the function's first-order term, over training rows."""
     formula = kernel.formula
     slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
     first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
     shared, each = tasks.share(replace(kernel, formula=first_order)), table.split(coefficients.T)
-    weights, squares = (
-        sum(parts) for parts in zip(*table.map("weigh-columns", _sums, shared, each=each), strict=True)
-    )
-    squares[:, 1] *= 1 - kernel.scaling.frequencies
-    return np.sqrt(((weights[:-1] ** 2).sum(axis=2) * squares).sum(axis=1))[: table.n_columns]
+    sums = zip(*table.map("weigh-columns", _sums, shared, each=each), strict=True)
+    weights, squares = (sum(parts)[: table.n_columns] for parts in sums)
+    squares[:, 1] *= 1 - moments.count / moments.n_rows
+    effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
+    found = effects[own]
+    if views.factors is not None:
+        derived, norms = moments.kinds == FACTORS, np.sqrt(moments.squares)[:, None]
+        found[:, 0] += norms[own] * views.factors.on_columns(
+            effects[derived, 0] / np.maximum(norms[derived], 1e-300)
+        )
+    if views.steps is not None:
+        np.add.at(found[:, 0], views.steps[0].astype(int), effects[moments.kinds == STEPS, 0])
+    return np.sqrt((found**2).sum(axis=(1, 2)))
 
 
 def _sums(block: Block, coefficients: np.ndarray, kernel: Kernel) -> tuple[np.ndarray, np.ndarray]:

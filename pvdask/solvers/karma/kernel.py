@@ -95,7 +95,7 @@ class Kernel:
         value_unit = _positive(np.mean(squares * (squares / mean_square + _SOFT_NORM) ** -recipe.cosine))
         overlap_unit = _positive(overlaps.mean())
         # The kernel holds counts over their mean, so the polynomial's coefficients carry the mean's powers.
-        typical = 1.0 if recipe.overlap == "cosine" else overlap_unit / scaling.overlap_weights.min()
+        typical = 1.0 if recipe.overlap == "cosine" else overlap_unit / scaling.least_overlap_weight
         channels = np.array([recipe.mask_weight, recipe.mean_weight], float)
         decay = recipe.base if recipe.base in ("rbf", "laplace") else None
         formula = Formula(typical ** np.arange(recipe.degree), _base(recipe), channels, decay, recipe.gamma)

@@ -4,7 +4,7 @@ It starts from the best of a few recipes that suit different data, and then move
 move must gain more than chance would, so that a small table keeps a sound recipe and not a lucky one.
 """
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,32 +14,12 @@ from pvdask.core import progress, tasks
 from pvdask.solvers.karma.cholesky import Cholesky
 from pvdask.solvers.karma.recipe import Recipe
 from pvdask.solvers.karma.sample import N_FOLDS, Products, Sample, clearly_lower, dtype_for
+from pvdask.solvers.karma.starts import moves
 
-_RATINGS = Recipe(2, "centred", True, cosine=0.5, overlap="cosine", mask_weight=0.7, mean_weight=0.2)
-_MEASUREMENTS = Recipe(1, "standard", overlap="cosine", base="laplace", mask_weight=0.1)
-# Each with the log₂ of a ridge that often suits it.
-_SPARSE_STARTS = [(_RATINGS, 1), (replace(_RATINGS, mask_weight=4, mean_weight=0.05), 0)]
-_LOW_RANK_START = (Recipe(3, "standard"), -4)
-_DENSE_STARTS = [
-    (_MEASUREMENTS, -1),
-    _SPARSE_STARTS[0],
-    (Recipe(1, "centred", cosine=1, overlap="cosine", base="poly", power=5, gamma=1), -4),
-]
-
-_LADDERS: dict[str, tuple[Any, ...]] = {
-    "degree": (1, 2, 3, 4, 6),
-    "mask_weight": (0, 0.1, 0.3, 0.7, 1.7, 4, 10),
-    "mean_weight": (0, 0.05, 0.2, 0.6, 2),
-    "cosine": (0, 0.5, 1),
-    "gamma": (0.03, 0.1, 0.25, 0.5, 1, 2, 4),
-    "power": (2, 3, 5, 8),
-    "rarity": (0, 0.5),
-    "centre_rows": (False, True),
-    "overlap": ("cosine", "count"),
-}
 _RELEVANCES = (0, 0.3, 1, 4, 16)
 _MOST_SWEEPS = 5
-_CONFIDENCE = 1.0
+# A low ridge, at which a start that suits noiseless data can show it.
+_QUIET_LEVEL = -5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,36 +48,35 @@ class Pins:
 class KernelSearch:
     def __init__(self, sample: Sample, pins: Pins) -> None:
         self._sample, self._pins = tasks.share(sample), pins
-        self._sparse = (
-            sample.moments.count.sum() < 0.2 * sample.moments.n_rows * (sample.moments.count > 0).sum()
-        )
+        # In standard errors. On many rows a lucky move costs little, and true gains are small.
+        self._confidence = 1.0 if sample.rows.n_rows < 1200 else 0.5
         self._products: dict[tuple[object, ...], tasks.Handle] = {}
         self._trials: dict[tuple[Recipe, float], Trial] = {}
 
-    def run(self, is_ratings: bool) -> Trial:
-        starts = [*(_SPARSE_STARTS if self._sparse else _DENSE_STARTS), *[_LOW_RANK_START] * (not is_ratings)]
-        if self._sparse and not is_ratings:
-            starts.append(_DENSE_STARTS[0])
-        pinned = {replace(recipe, **self._pins.parts): level for recipe, level in reversed(starts)}
-        best, *others = self._tune(self._try(list(pinned.items())[::-1]))
-        best = _best_clear_gain(others, best)
-        open_parts = None
+    def run(self, starts: list[Recipe]) -> Trial:
+        first, *others = dict.fromkeys(replace(recipe, **self._pins.parts) for recipe in starts)
+        # The best ridge follows the data's noise more than the kernel, so one start finds it for all.
+        best = self._tune(self._try([(first, 0.0)])[0])
+        if others:
+            rivals = self._try([(recipe, level) for recipe in others for level in (best.level, _QUIET_LEVEL)])
+            best = self._best_clear_gain([self._tune(min(rivals, key=_loss))], best)
+        closed = set(self._pins.parts)
         for sweep in range(_MOST_SWEEPS):
             progress.advance("choose kernel", sweep + 1, _MOST_SWEEPS + 1)
-            moves = [move for move in self._moves(best.recipe) if open_parts is None or move[0] in open_parts]
-            trials = self._try([(replace(best.recipe, **dict([move])), best.level) for move in moves])
-            ranked = sorted(zip(moves, trials, strict=True), key=lambda pair: -pair[1].loss)
-            gains = dict(
-                move for move, trial in ranked if clearly_lower(trial.losses, best.losses, _CONFIDENCE)
-            )
+            self._products = {k: v for k, v in self._products.items() if k[:-1] == best.recipe.preparation}
+            tried = list(moves(best.recipe, closed))
+            trials = self._try([(replace(best.recipe, **dict([move])), best.level) for move in tried])
+            ranked = sorted(zip(tried, trials, strict=True), key=lambda pair: -pair[1].loss)
+            gains = dict(move for move, trial in ranked if self._gains(trial, best))
             if not gains:
                 break
-            # Parts whose moves clearly lost stay as they are.
-            open_parts = {part for (part, _), t in ranked if not clearly_lower(best.losses, t.losses, 2)}
-            open_parts |= {"gamma", "power"} if "base" in gains else set()
+            # Parts whose moves all lost clearly stay as they are, unless the base has changed under them.
+            hopeful = {part for (part, _), t in ranked if not clearly_lower(best.losses, t.losses, 1.5)}
+            closed = set(self._pins.parts) | (
+                set() if "base" in gains else closed | (dict(tried).keys() - hopeful)
+            )
             together = self._try([(replace(best.recipe, **gains), best.level)])
-            (best,) = self._tune([_best_clear_gain([*trials, *together], best)])
-            self._products = {k: v for k, v in self._products.items() if k[:-1] == best.recipe.preparation}
+            best = self._tune(self._best_clear_gain([*trials, *together], best))
         progress.advance("choose kernel", _MOST_SWEEPS + 1, _MOST_SWEEPS + 1)
         return min(self._try([(best.recipe, best.level + step) for step in (0, -0.5, 0.5)]), key=_loss)
 
@@ -111,40 +90,29 @@ class KernelSearch:
             results = tasks.gather([tasks.submit("try-relevance", _hold_out, *call) for call in folds])
             alphas, scores, losses = zip(*results, strict=True)
             trial = Trial(recipe, best.level, float(np.mean(alphas)), sum(scores), sum(losses))
-            if strength and free and not clearly_lower(trial.losses, best.losses, _CONFIDENCE / 2):
+            if strength and free and not clearly_lower(trial.losses, best.losses, self._confidence / 2):
                 break
             best = trial
         return best
 
-    def _moves(self, recipe: Recipe) -> Iterator[tuple[str, Any]]:
-        unused = {
-            "gamma": recipe.base == "linear",
-            "power": recipe.base != "poly",
-            "rarity": not self._sparse,
-            "overlap": recipe.degree == 1 and not recipe.mask_weight,
-        }
-        for part, ladder in _LADDERS.items():
-            if part not in self._pins.parts and not unused.get(part):
-                rung = ladder.index(getattr(recipe, part))
-                yield from ((part, ladder[near]) for near in (rung - 1, rung + 1) if 0 <= near < len(ladder))
-        for part, choices in (
-            ("base", ("linear", "poly", "rbf", "laplace")),
-            ("scaling", ("centred", "standard", "unit")),
-        ):
-            if part not in self._pins.parts:
-                yield from ((part, choice) for choice in choices if choice != getattr(recipe, part))
+    def _gains(self, trial: Trial, present: Trial) -> bool:
+        return clearly_lower(trial.losses, present.losses, self._confidence)
 
-    def _tune(self, trials: list[Trial]) -> list[Trial]:
-        """Walk each trial's ridge downhill, in strides that grow."""
-        strides = {number: [-1.0, 1.0] for number in range(len(trials))}
+    def _best_clear_gain(self, trials: list[Trial], present: Trial) -> Trial:
+        return min((trial for trial in trials if self._gains(trial, present)), key=_loss, default=present)
+
+    def _tune(self, best: Trial) -> Trial:
+        """Walk the ridge downhill, in strides that grow. Toward a weaker ridge, a gain must be more than luck."""
+        strides = [-1.0, 1.0]
         while strides:
-            asked = [(number, stride) for number, own in strides.items() for stride in own]
-            found = self._try([(trials[n].recipe, trials[n].level + stride) for n, stride in asked])
-            strides = {}
-            for (number, stride), trial in zip(asked, found, strict=True):
-                if trial.loss < trials[number].loss * (1 - 2e-4):
-                    trials[number], strides[number] = trial, [np.sign(stride) * min(abs(stride) + 0.5, 4)]
-        return trials
+            found = zip(
+                strides, self._try([(best.recipe, best.level + stride) for stride in strides]), strict=True
+            )
+            strides = []
+            for stride, trial in found:
+                if clearly_lower(trial.losses, best.losses, self._confidence * (stride < 0)):
+                    best, strides = trial, [math.copysign(min(abs(stride) + 0.5, 4), stride)]
+        return best
 
     def _try(self, wanted: list[tuple[Recipe, float]]) -> list[Trial]:
         lowest = np.log2(self._pins.least_alpha)
@@ -168,11 +136,6 @@ class KernelSearch:
 
 def _loss(trial: Trial) -> float:
     return trial.loss
-
-
-def _best_clear_gain(trials: list[Trial], present: Trial) -> Trial:
-    gains = [trial for trial in trials if clearly_lower(trial.losses, present.losses, _CONFIDENCE)]
-    return min(gains, key=_loss, default=present)
 
 
 def _dtype(level: float, pins: Pins) -> str:

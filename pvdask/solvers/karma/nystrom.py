@@ -15,7 +15,8 @@ from pvdask.core import tasks
 from pvdask.core.block import Block
 from pvdask.core.table import Table
 from pvdask.kernels.panels import Panel
-from pvdask.solvers.karma.centres import draw_rows, whiten, whitened
+from pvdask.solvers.karma.centres import whiten, whitened
+from pvdask.solvers.karma.drawing import draw_rows
 from pvdask.solvers.karma.expansion import Expansion
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.linear_part import LinearRows

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pvdask.core.saving import saved_as
 
 MOST_DEGREE = 16
+VIEWS = ("factors", "steps")
 
 CHOICES = {
     "scaling": ("centred", "standard", "unit", "none"),
@@ -25,6 +26,8 @@ class Recipe:
     degree: int = 1
     scaling: str = "none"
     centre_rows: bool = False
+    factors: float = 0.0
+    steps: float = 0.0
     relevance: float = 0.0
     rarity: float = 0.0
     cosine: float = 0.0
@@ -36,6 +39,10 @@ class Recipe:
     mean_weight: float = 0.0
 
     @property
+    def views(self) -> list[str]:
+        return [name for name in VIEWS if getattr(self, name)]
+
+    @property
     def preparation(self) -> tuple[object, ...]:
         """Recipes that agree in this share their products and overlaps."""
-        return self.scaling, self.centre_rows, self.relevance, self.rarity
+        return self.scaling, self.centre_rows, self.factors, self.steps, self.relevance, self.rarity

@@ -19,8 +19,9 @@ def learn_relevance(
     table: Table, targets: np.ndarray, folds: np.ndarray, recipe: Recipe, moments: Moments
 ) -> list[np.ndarray]:
     """Relevance learnt without each fold in turn, and last from all rows. A row in no fold has −1."""
-    centred = Recipe(scaling="centred" if recipe.scaling == "centred" else "standard")
-    scaling = Scaling.of(replace(centred, centre_rows=recipe.centre_rows), moments)
+    scaling = Scaling.of(
+        replace(recipe, scaling="centred" if recipe.scaling == "centred" else "standard"), moments
+    )
     residuals = (targets - targets.mean(axis=1, keepdims=True)).T
     if recipe.centre_rows:
         means = scaling.totals(table)[2:].T
@@ -31,7 +32,7 @@ def learn_relevance(
     for start in range(1, len(handles), 8):
         sums += np.sum(tasks.gather(handles[start : start + 8]), axis=0, dtype=float)
     total = sums.sum(axis=0)
-    return [*(_relevance(total - own) for own in sums[1:]), _relevance(total)]
+    return [_relevance(rest, moments.kinds) for rest in (*(total - sums[1:]), total)]
 
 
 def _sums(block: Block, own: tuple[np.ndarray, np.ndarray], scaling: Scaling, n_groups: int) -> np.ndarray:
@@ -41,9 +42,12 @@ def _sums(block: Block, own: tuple[np.ndarray, np.ndarray], scaling: Scaling, n_
     return sums
 
 
-def _relevance(sums: np.ndarray) -> np.ndarray:
-    """The share of the targets that a column explains beyond chance, scaled to a mean of 1 over entries."""
+def _relevance(sums: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """The share of the targets that a column explains beyond chance, scaled to a mean of 1 in its kind."""
     count, variance, covariances = sums[:, 0], sums[:, 1], sums[:, 2:]
     chance = np.maximum(variance * (1 + 2 / np.maximum(count, 1)), 1e-12 * variance.max() + 1e-300)
     excess = np.maximum(np.vecdot(covariances, covariances) / chance - 1, 0) / (count + _PRIOR_ROWS)
-    return excess * count.sum() / max(excess @ count, 1e-300)
+    return (
+        excess
+        * (np.bincount(kinds, variance) / np.maximum(np.bincount(kinds, excess * variance), 1e-300))[kinds]
+    )

@@ -14,6 +14,9 @@ from pvdask.kernels.panels import Tiers
 from pvdask.kernels.rows import column_moments
 from pvdask.solvers.karma.recipe import Recipe
 
+# The kinds of column: a row's own, and those of views.py.
+VALUES, FACTORS, STEPS = range(3)
+
 # A row's mean is shrunk as if it had this many more entries, all average.
 _ROW_PRIOR = 5.0
 # Overlap weights are whole numbers; this is the one of the most frequent column when they differ.
@@ -23,6 +26,7 @@ _OVERLAP_STEPS = 4
 @dataclass(frozen=True, eq=False)
 class Moments:
     n_rows: int
+    kinds: np.ndarray
     count: np.ndarray
     mean: np.ndarray
     squares: np.ndarray  # about the mean
@@ -30,26 +34,40 @@ class Moments:
     high: np.ndarray
 
     @classmethod
-    def of(cls, table: Table) -> "Moments":
+    def of(cls, table: Table, kinds: np.ndarray | None = None) -> "Moments":
         count, mean, squares, low, high = np.stack(table.map("measure-columns", _measure), axis=1)
         total = count.sum(axis=0)
         overall = (count * mean).sum(axis=0) / np.maximum(total, 1)
         spread = (squares + count * (mean - overall) ** 2).sum(axis=0)
         lowest, highest = np.where(total > 0, [low.min(axis=0), high.max(axis=0)], 0)
-        return cls(table.n_rows, total, overall, spread, lowest, highest)
+        kinds = np.full(table.n_columns, VALUES) if kinds is None else kinds
+        return cls(table.n_rows, kinds, total, overall, spread, lowest, highest)
+
+    @property
+    def deviations(self) -> np.ndarray:
+        return np.sqrt(self.squares / np.maximum(self.count, 1))
+
+    @property
+    def is_sparse(self) -> bool:
+        return bool(self.count.sum() < 0.2 * self.n_rows * (self.count > 0).sum())
+
+    @property
+    def on_one_scale(self) -> bool:
+        """Like ratings or pixels: most entries lie in columns that span nearly the widest range."""
+        ranges = self.high - self.low
+        return bool(self.count[ranges >= 0.7 * ranges.max()].sum() >= 0.7 * self.count[ranges > 0].sum())
 
     def shrunk_means(self) -> np.ndarray:
-        """Empirical Bayes: toward the common mean, as far as the columns are alike. Mixed units stay apart."""
-        seen = self.count > 0
-        if self.count.sum() <= seen.sum():
+        """Empirical Bayes: toward the common mean, as far as the columns are alike."""
+        count = self.count * (self.kinds == VALUES)
+        freedom = count.sum() - (count > 0).sum()
+        if freedom <= 0:
             return self.mean
-        common = np.average(self.mean, weights=self.count)
-        within = self.squares.sum() / (self.count.sum() - seen.sum())
-        between = np.average(
-            (self.mean - common) ** 2 - within / np.maximum(self.count, 1), weights=self.count
-        )
+        common = np.average(self.mean, weights=count)
+        within = self.squares[count > 0].sum() / freedom
+        between = np.average((self.mean - common) ** 2 - within / np.maximum(count, 1), weights=count)
         prior = within / max(between, within / 25, 1e-300)
-        return common + (self.mean - common) * self.count / np.maximum(self.count + prior, 1e-300)
+        return common + (self.mean - common) * count / np.maximum(count + prior, 1e-300)
 
 
 @saved_as("karma-scaling")
@@ -64,25 +82,28 @@ class Scaling:
 
     @classmethod
     def of(cls, recipe: Recipe, moments: Moments, relevance: np.ndarray | None = None) -> "Scaling":
-        ones = np.ones(len(moments.count))
+        ones, own = np.ones(len(moments.count)), moments.kinds == VALUES
         varies = moments.high > moments.low
-        deviation = np.sqrt(moments.squares / np.maximum(moments.count, 1))
         shift, width = {
             "none": (0 * ones, ones),
             "centred": (moments.shrunk_means(), ones),
-            "standard": (moments.mean, np.where(varies, deviation, np.inf)),
+            "standard": (moments.mean, np.where(varies, moments.deviations, np.inf)),
             "unit": (moments.low, np.where(varies, moments.high - moments.low, np.inf)),
         }[recipe.scaling]
+        shift, width = np.where(own, shift, moments.mean), np.where(own, width, 1)
         weight, overlap_weight = ones, ones
+        if not own.all():
+            energies = (moments.squares + moments.count * (moments.mean - shift) ** 2) / width**2
+            weight = _view_weights(recipe, moments.kinds, energies)
         if relevance is not None and recipe.relevance:
-            weight = np.sqrt(1 + recipe.relevance * relevance)
+            weight = weight * np.sqrt(1 + recipe.relevance * relevance)
         if recipe.rarity:
-            rarity = (moments.count.max() + 3) / (moments.count + 3)
+            rarity = (moments.count[own].max() + 3) / (moments.count + 3)
             overlap_weight = np.round(_OVERLAP_STEPS * np.minimum(rarity**recipe.rarity, 250))
-        columns = np.column_stack([shift, 1 / width, weight, overlap_weight])
+        columns = np.column_stack([shift, 1 / width, weight, overlap_weight * own])
         frequencies = moments.count / moments.n_rows
         if recipe.scaling == "unit":
-            columns = np.vstack([columns, [0, 1, 1, overlap_weight.min()]])
+            columns = np.vstack([columns, [0, 1, 1, overlap_weight[own].min()]])
             frequencies = np.append(frequencies, 1)
         return cls(columns, frequencies, recipe.centre_rows, recipe.scaling == "unit")
 
@@ -94,14 +115,16 @@ class Scaling:
     def overlap_weights(self) -> np.ndarray:
         return self.columns[:, 3]
 
+    @property
+    def least_overlap_weight(self) -> float:
+        return float(self.overlap_weights[self.overlap_weights > 0].min())
+
     def apply(self, block: Block, dtype: str) -> tuple[Block, np.ndarray]:
         """The scaled rows, and for each its squared norm, its overlap with itself and its mean."""
         if self.constant:
             ends = block.indptr[1:]
-            indices, values = (
-                np.insert(block.indices, ends, block.n_columns),
-                np.insert(block.values, ends, 1),
-            )
+            indices = np.insert(block.indices, ends, block.n_columns)
+            values = np.insert(block.values, ends, 1)
             block = Block(block.indptr + np.arange(block.n_rows + 1), indices, values, block.n_columns + 1)
         scaled = np.empty(len(block.values), dtype)
         totals = scale_rows(*block.arrays, self.columns, self.centre_rows, _ROW_PRIOR, scaled)
@@ -110,6 +133,15 @@ class Scaling:
     def totals(self, table: Table) -> np.ndarray:
         """The second result of `apply`, for all rows."""
         return np.concatenate(table.map("measure-rows", _totals, tasks.share(self)), axis=1)
+
+
+def _view_weights(recipe: Recipe, kinds: np.ndarray, energies: np.ndarray) -> np.ndarray:
+    """Give each kind of column its share of what the rows' own values would have had alone."""
+    shares = np.array(
+        [(1 - recipe.factors) * (1 - recipe.steps), recipe.factors * (1 - recipe.steps), recipe.steps]
+    )
+    totals = np.bincount(kinds, energies, minlength=len(shares))
+    return np.sqrt(shares * totals[VALUES] / np.where(totals > 0, totals, np.inf))[kinds]
 
 
 def _measure(block: Block) -> np.ndarray:

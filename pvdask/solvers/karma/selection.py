@@ -12,17 +12,21 @@ from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
 from pvdask.solvers.karma import loss_search
 from pvdask.solvers.karma.calibration import calibrate
-from pvdask.solvers.karma.centres import draw_rows
+from pvdask.solvers.karma.drawing import draw_rows
 from pvdask.solvers.karma.kernel_search import KernelSearch, Pins, Trial
 from pvdask.solvers.karma.problem import Loss
-from pvdask.solvers.karma.recipe import Recipe
+from pvdask.solvers.karma.recipe import VIEWS, Recipe
 from pvdask.solvers.karma.relevance import learn_relevance
 from pvdask.solvers.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, dtype_for
 from pvdask.solvers.karma.scaling import Moments
 from pvdask.solvers.karma.sizing import sample_rows
+from pvdask.solvers.karma.starts import starts
+from pvdask.solvers.karma.views import Views, useful_views
 
 # On so few rows a try costs less than scheduling it, and the whole search is one task.
 _ONE_TASK_ROWS = 700
+# The search learns columns' scales and relevance from at most this many rows.
+_POOL_ROWS = 32_768
 
 
 @dataclass(frozen=True)
@@ -85,6 +89,15 @@ def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choi
 
 
 def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
+    useful, recipes = useful_views(moments), starts(moments, table.columns.ratings)
+    wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
+    unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not moments.is_sparse)]
+    request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
+    if table.n_rows > _POOL_ROWS:
+        pooled = draw_rows(table.n_rows, _POOL_ROWS, request.seed)
+        table, targets = table.take(pooled).persist(), targets[:, pooled]
+        moments = Moments.of(table)
+    table, moments = Views.learn(table, moments, wanted, request.seed).extended(table, moments)
     drawn = draw_rows(table.n_rows, sample_rows(request.effort), request.seed)
     folds = np.full(table.n_rows, -1)
     folds[drawn] = np.random.default_rng(request.seed).permutation(drawn.sum()) % N_FOLDS
@@ -93,7 +106,7 @@ def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Reques
     alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
     pins = Pins(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
     search, relevances = KernelSearch(sample, pins), []
-    best = search.run(table.columns.ratings)
+    best = search.run(recipes)
     if request.parts.get("relevance", True):
         relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]
         best = search.weigh_columns(best, relevances)

@@ -1,0 +1,105 @@
+"""Two more ways to look at a row, as further columns that add nothing to the overlap.
+
+Factors place the row in the data's main subspace. Steps say which of a column's quantiles a value exceeds,
+which lets the kernel bend with each column as trees do, whatever its skew.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pvdask.core import tasks
+from pvdask.core.block import Block
+from pvdask.core.errors import InputError
+from pvdask.core.saving import saved_as
+from pvdask.core.table import Columns, Table
+from pvdask.solvers.karma.drawing import draw_rows
+from pvdask.solvers.karma.factors import Factors
+from pvdask.solvers.karma.scaling import FACTORS, STEPS, VALUES, Moments
+
+_MOST_COLUMNS = {"factors": 1024, "steps": 128}
+_MOST_THRESHOLDS, _MOST_STEPS = 15, 512
+_MOST_STEP_ENTRIES = 50_000_000
+_LEARNING_ENTRIES = 2**22
+
+
+@saved_as("karma-views")
+@dataclass(frozen=True, eq=False)
+class Views:
+    factors: Factors | None = None
+    # Lines of the column that each step reads, and of its threshold.
+    steps: np.ndarray | None = None
+
+    @classmethod
+    def learn(cls, table: Table, moments: Moments, names: list[str], seed: int) -> "Views":
+        if not names:
+            return cls()
+        for name in names:
+            if not 1 + (name == "factors") <= table.n_columns <= _MOST_COLUMNS[name]:
+                raise InputError(
+                    f"The kernel's {name!r} cannot serve {table.n_columns:,} features (at most {_MOST_COLUMNS[name]:,}). Pin it to 0."
+                )
+        rows = table.take(draw_rows(table.n_rows, _LEARNING_ENTRIES // table.n_columns, seed))
+        return tasks.run("learn-views", _learn, rows.handles(), moments, names)
+
+    def kinds(self, n_columns: int) -> np.ndarray:
+        """What each column of an extended row is."""
+        rank = 0 if self.factors is None else self.factors.loadings.shape[1]
+        return np.repeat(
+            [VALUES, FACTORS, STEPS], [n_columns, rank, 0 if self.steps is None else self.steps.shape[1]]
+        )
+
+    def extend(self, block: Block) -> Block:
+        if self.factors is None and self.steps is None:
+            return block
+        pieces = [block.to_dense()]
+        if self.factors is not None:
+            pieces.append(self.factors.coordinates(block))
+        if self.steps is not None:
+            read = pieces[0][:, self.steps[0].astype(int)]
+            pieces.append(np.where(np.isnan(read), np.nan, read > self.steps[1]))
+        return Block.from_dense(np.hstack(pieces, dtype=block.values.dtype))
+
+    def extended(self, table: Table, moments: Moments) -> tuple[Table, Moments]:
+        kinds = self.kinds(table.n_columns)
+        if len(kinds) == table.n_columns:
+            return table, moments
+        table = table.then(self.extend, Columns(len(kinds), ratings=table.columns.ratings)).persist()
+        return table, Moments.of(table, kinds)
+
+
+def useful_views(moments: Moments) -> list[str]:
+    """Those that the search should try. Both need a table that is narrow enough to hold densely."""
+    if moments.is_sparse or moments.n_rows < 30:
+        return []
+    n_columns, varies = len(moments.count), moments.high > moments.low
+    has_gaps = varies.sum() > 2 and moments.count[varies].mean() < 0.95 * moments.n_rows
+    step_entries = moments.n_rows * min(_MOST_THRESHOLDS * n_columns, _MOST_STEPS)
+    wanted = {"factors": has_gaps, "steps": varies.any() and step_entries <= _MOST_STEP_ENTRIES}
+    return [name for name, most in _MOST_COLUMNS.items() if wanted[name] and n_columns <= most]
+
+
+def _learn(blocks: list[Block], moments: Moments, names: list[str]) -> Views:
+    rows, factors, steps = Block.stack(blocks), None, None
+    if "factors" in names:
+        spread = np.ones(rows.n_columns) if moments.on_one_scale else moments.deviations
+        factors = Factors.learn(rows, moments.mean, 1 / np.where(moments.high > moments.low, spread, np.inf))
+    if "steps" in names:
+        most = int(np.clip(_MOST_STEPS // rows.n_columns, 1, _MOST_THRESHOLDS))
+        found = [
+            (column, cut)
+            for column, values in enumerate(rows.to_dense().T)
+            for cut in _thresholds(values, most)
+        ]
+        steps = np.array(found, float).reshape(-1, 2).T.copy()
+    return Views(factors, steps)
+
+
+def _thresholds(values: np.ndarray, most: int) -> np.ndarray:
+    """Halfway between neighbouring values, so that rounding cannot move a value across one."""
+    distinct, counts = np.unique(values[~np.isnan(values)].astype(float), return_counts=True)
+    gaps = (distinct[1:] + distinct[:-1]) / 2
+    if len(gaps) <= most:
+        return gaps
+    below = np.searchsorted(np.cumsum(counts), counts.sum() * np.arange(1, most + 1) / (most + 1))
+    return gaps[np.unique(np.minimum(below, len(gaps) - 1))]
