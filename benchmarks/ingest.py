@@ -13,6 +13,7 @@ import resource
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -79,10 +80,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, fresh:
         folder = settings.folder or Path(scratch, "ratings")
         if not folder.exists():
-            size = {"rows": int(CUSTOMERS * settings.share), "ratings": int(RATINGS * settings.share)}
-            fresh.submit(
-                simulate, Location.of(folder), columns=FILMS, per_film=settings.per_film, **size
-            ).result()
+            rows, ratings = int(CUSTOMERS * settings.share), int(RATINGS * settings.share)
+            write = partial(simulate, rows=rows, columns=FILMS, ratings=ratings, per_film=settings.per_film)
+            fresh.submit(write, Location.of(folder)).result()
         for file in folder.rglob("*.txt"):
             with file.open("rb") as stream:
                 while stream.read(2**24):

@@ -108,7 +108,9 @@ def route(piece: Spill, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: int) -
     row_ids, column_ids = all_ids
     own_rows, row_counts, own_columns = piece.read_index()
     rows = ids.positions(own_rows, row_ids)
-    run_offsets = np.searchsorted(rows, np.arange(0, len(row_ids) + rows_per_block, rows_per_block, np.int32))
+    run_offsets = np.searchsorted(
+        rows, np.arange(0, len(row_ids) + rows_per_block, rows_per_block, dtype=np.int32)
+    )
     record_offsets = np.concatenate([[0], np.cumsum(row_counts, dtype=np.int64)])[run_offsets]
     piece.runs.write_from(_as_stream(np.column_stack([rows % rows_per_block, row_counts])))
     return Route(piece, record_offsets, run_offsets, ids.positions(own_columns, column_ids))
