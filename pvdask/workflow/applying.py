@@ -92,8 +92,8 @@ def _check_request(model: RunModel | ItemsModel, probe: str | None, top: int | N
         raise InputError("--probe and --top each fill --out. Give one, and the other in a second command.")
     if (probe or top) and not isinstance(model, ItemsModel):
         raise InputError(
-            f"{'--probe' if probe else '--top'} needs a model fitted with --target all, and this one predicts "
-            f"only {name_some(model.targets)}. Drop the flag, or fit again."
+            f"{'--probe' if probe else '--top'} needs a model fitted with --target all, and this one "
+            f"predicts only {name_some(model.targets)}. Drop the flag, or fit again."
         )
 
 
@@ -122,9 +122,8 @@ def _predict(model: RunModel, store: Store, file: Path) -> int:
     dataset = Dataset.of(store, model._features)
     unknown = ~pd.Index(store.columns.names).isin(model._columns.names)
     if store.columns.ratings and store.column_counts[unknown].any():
-        progress.note(
-            f"Ignored {store.column_counts[unknown].sum():,} ratings of {unknown.sum():,} items unknown to the model."
-        )
+        count = store.column_counts[unknown].sum()
+        progress.note(f"Ignored {count:,} ratings of {unknown.sum():,} items unknown to the model.")
     table, schema = model._aligned(dataset.table), prediction_schema(model._models)
     slices = (prediction_slices(target, table, dataset.ids, schema) for target in model._models)
     return write_slices(chain.from_iterable(slices), schema, file)
