@@ -1,6 +1,5 @@
 """Checks on a user's own source of entries or of noisy copies."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from pvdask.core.errors import InputError
 
 def checked_shape(source: Any) -> tuple[int, int]:
     shape = getattr(source, "shape", None)
-    if np.shape(shape) != (2,) or not all(isinstance(size, Integral) and size > 0 for size in shape or ()):
+    sizes = np.asarray(shape)
+    if sizes.shape != (2,) or sizes.dtype.kind not in "iu" or sizes.min() < 1:
         raise InputError(f"The source's shape is {shape!r}. It must be (rows, columns), each at least 1.")
     return int(source.shape[0]), int(source.shape[1])
 

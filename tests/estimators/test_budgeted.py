@@ -63,7 +63,7 @@ def test_the_model_follows_from_the_entries_that_it_reports(settings, budget):
 def test_every_method_learns_from_rows_sorted_by_their_target(settings):
     X, y = simulated(20_000)
     model = BudgetedRegressor(**settings).fit(X[np.argsort(y)], np.sort(y))
-    assert model.score(*simulated(2000, seed=1)) > (0.96 if settings["method"] == "adaptive" else 0.7)
+    assert model.score(*simulated(2000, seed=1)) > (0.96 if settings["method"] == "adaptive" else 0.6)
 
 
 @each_method

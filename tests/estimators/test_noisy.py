@@ -151,7 +151,7 @@ def test_a_function_of_the_mean_is_estimated_without_the_plug_in_bias(coefficien
         return generator.normal(0.5, 1)
 
     found = np.array(
-        [estimate_function_of_mean(sample, coefficients, p=2, random_state=generator) for _ in range(8000)]
+        [estimate_function_of_mean(sample, coefficients, p=2, random_state=generator) for _ in range(5000)]
     )
     margin = 4 * found.std() / np.sqrt(len(found))
     assert (

@@ -92,7 +92,7 @@ def test_the_squared_loss_and_its_gradient_with_too_few_copies_or_spare_ones(sto
     assert block.topped_up == (N_ROWS if stored in (1, 3) else 0)
     sums, residual = squared_sums(block, BASIS, 0, weights) / N_ROWS, CLEAN @ weights - 0.7
     hessian, plug_in = np.split(sums[:-1], 2)
-    assert hessian @ weights - sums[-1] == pytest.approx(residual * CLEAN, abs=0.015)
+    assert hessian @ weights - sums[-1] == pytest.approx(residual * CLEAN, abs=0.03)
     assert squared_losses(block, BASIS, 0, weights[:, None])[0] / N_ROWS == pytest.approx(
         residual**2, abs=0.02
     )

@@ -13,6 +13,7 @@ from pvdask.solvers.noisy.series import padded
 # The Poisson loss's curvature only steers the steps, so it may be capped.
 _LARGEST_EXPONENT = 4.0
 _MODELS_AT_ONCE = 32
+_AMPLE_COPIES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +23,7 @@ class Estimates:
     factors: np.ndarray  # estimates × copies × directions
     lengths: np.ndarray  # estimates × pairs, each an estimate of ‖x‖² − 1
     targets: np.ndarray
+    importance: np.ndarray  # of each row, with a mean of 1
     topped_up: int
 
     @classmethod
@@ -44,7 +46,11 @@ class Estimates:
         # Rows have about length 1, and the series is far quieter about that than about 0.
         neighbours = np.einsum("ij,ij->i", values[:-1], values[1:]) - 1.0
         lengths = padded(neighbours, starts + draws.factor_copies, draws.pairs, step=2)
-        return cls(plan, draws, padded(values, starts, draws.factor_copies), lengths, targets, topped_up)
+        # Few stored copies give far noisier estimates. Counts drawn at random must not weigh in.
+        drawn = np.array_equal(copies.counts, draws.copies)
+        importance = np.ones(len(targets)) if drawn else np.minimum(copies.counts, _AMPLE_COPIES) ** 2.0
+        factors = padded(values, starts, draws.factor_copies)
+        return cls(plan, draws, factors, lengths, targets, importance / importance.mean(), topped_up)
 
     def __sizeof__(self) -> int:
         return self.factors.nbytes + self.lengths.nbytes
@@ -70,16 +76,18 @@ class Estimates:
 def squared_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarray) -> np.ndarray:
     """H and S stacked, then b: the gradient is H·w − b for any w, and S is the estimates' own Σ φ·φᵀ."""
     features = block.features(basis, decay)
-    mean, half_gap = (features[::2] + features[1::2]) / 2, (features[::2] - features[1::2]) / 2
+    roots = np.sqrt(block.importance)
+    features *= np.repeat(roots / 2, 2)[:, None]
+    mean, half_gap = features[::2] + features[1::2], features[::2] - features[1::2]
     own = mean.T @ mean
-    return np.vstack([own - half_gap.T @ half_gap, own, block.targets @ mean])
+    return np.vstack([own - half_gap.T @ half_gap, own, (roots * block.targets) @ mean])
 
 
 def squared_losses(block: Estimates, basis: Basis, decay: float, models: np.ndarray) -> np.ndarray:
     """Σ loss and Σ loss² for each column of `models`."""
     scores = block.features(basis, decay) @ models
     losses = (scores[::2] - block.targets[:, None]) * (scores[1::2] - block.targets[:, None])
-    return np.stack([losses.sum(axis=0), np.square(losses).sum(axis=0)])
+    return np.stack([block.importance @ losses, block.importance**2 @ np.square(losses)])
 
 
 def poisson_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarray) -> np.ndarray:
@@ -87,9 +95,9 @@ def poisson_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarr
     features = block.features(basis, decay)
     first, counts = features[block.starts], block.draws.estimates[:, None] - 1
     others = (np.add.reduceat(features, block.starts) - first) / np.maximum(counts, 1)
-    curvatures = np.exp(np.clip(others @ weights, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
+    curvatures = block.importance * np.exp(np.clip(others @ weights, -_LARGEST_EXPONENT, _LARGEST_EXPONENT))
     hessian = (first.T * curvatures) @ others
-    gradient = (block.exponentials(features @ weights) - block.targets) @ first
+    gradient = (block.importance * (block.exponentials(features @ weights) - block.targets)) @ first
     return np.vstack([hessian, (first.T * curvatures) @ first, hessian @ weights - gradient])
 
 
@@ -100,5 +108,5 @@ def poisson_losses(block: Estimates, basis: Basis, decay: float, models: np.ndar
         means = np.add.reduceat(scores, block.starts) / block.draws.estimates[:, None]
         with np.errstate(over="ignore", invalid="ignore"):
             losses = block.exponentials(scores) - block.targets[:, None] * means
-            sums.append([losses.sum(axis=0), np.square(losses).sum(axis=0)])
+            sums.append([block.importance @ losses, block.importance**2 @ np.square(losses)])
     return np.hstack(sums)

@@ -17,6 +17,7 @@ from pvdask.solvers.noisy import estimates
 from pvdask.solvers.noisy.basis import Basis, series_of
 
 _ALPHAS = np.geomspace(1e-12, 100, 22)
+_ERROR_RATIO, _CAUTION = 1.5, 0.3
 _LOSSES = {
     "squared": (estimates.squared_sums, estimates.squared_losses, 1),
     "poisson": (estimates.poisson_sums, estimates.poisson_losses, 6),
@@ -65,22 +66,30 @@ def _solve_for(
         means, squares = (held_out or training).total(
             "score-kernels", losses_of, basis, gammas[0], models
         ) / (n_held_out or n_training)
-        # A wild function's unbiased loss can be far too low by chance, so it is bounded and its error added.
-        with np.errstate(over="ignore", invalid="ignore"):
-            bounds = np.maximum(means, search.least_loss) + 2 * np.sqrt(
-                np.maximum(squares - means**2, 0) / max(n_held_out, 1)
-            )
-        chosen = int(np.argmin(np.nan_to_num(bounds, nan=np.inf)))
+        chosen, bound = _choose(means, squares, n_held_out, search.least_loss)
         speed = (n_training + n_held_out) / (time.perf_counter() - started)
         progress.end_round(progress.Round("noisy kernel", index, "loss", float(means[chosen]), speed))
-        if index > 1 and not bounds[chosen] < best_bound:
+        if index > 1 and not bound < best_bound:
             break
-        best, best_bound, best_sums, best_point = candidates[chosen], float(bounds[chosen]), sums, point
+        best, best_bound, best_sums, best_point = candidates[chosen], bound, sums, point
 
     best_sums = best_sums + held_out.total("sum-estimates", sums_of, basis, gammas[0], best_point)
     settings = [best.degree], [best.gamma], [best.alpha]
     (final,) = _candidates(best_sums / (n_training + n_held_out), basis, search.kernel, *settings)
     return best_bound, final
+
+
+def _choose(means: np.ndarray, squares: np.ndarray, n_rows: int, least_loss: float) -> tuple[int, float]:
+    """The best candidate and its score, from the mean loss and the mean squared loss of each.
+
+    A wild function's unbiased loss can be far too low by chance. So the safest candidate is found first, and
+    only those that are measured nearly as precisely may beat it.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        errors = np.sqrt(np.maximum(squares - means**2, 0) / max(n_rows, 1))
+        safest = np.argmin(np.nan_to_num(np.maximum(means, least_loss) + 2 * errors, nan=np.inf))
+        scores = np.where(errors <= _ERROR_RATIO * errors[safest], means + _CAUTION * errors, np.inf)
+    return int(scores.argmin()), float(scores.min())
 
 
 def _candidates(
