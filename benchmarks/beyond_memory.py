@@ -68,7 +68,8 @@ def main(rows: int) -> None:
     ]
     print_table(header, [one[2], two[2]])
     print(
-        f"\nTwo workers are {one[0] / two[0]:.2f}× faster. Predictions differ by {np.abs(one[1] - two[1]).max():.1g}."
+        f"\nTwo workers are {one[0] / two[0]:.2f}× faster. "
+        f"Predictions differ by {np.abs(one[1] - two[1]).max():.1g}."
     )
 
 

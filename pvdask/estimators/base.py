@@ -28,7 +28,7 @@ class Model(BaseEstimator):
     random_state: Any
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a folder for `pvdask.load_model`. It replaces a saved model, and other files only if told to."""
+        """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
         check_is_fitted(self)
         save_model(self, path, overwrite)
 

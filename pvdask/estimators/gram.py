@@ -38,7 +38,7 @@ def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
     wide = _matrix(x, z, degree, np.dtype(np.float64))
     if not np.abs(wide).max() <= np.finfo(dtype).max:
         raise InputError(
-            f"At degree {degree} the kernel overflows {dtype}. Lower the degree, or scale X down, or pass float64."
+            f"At degree {degree} the kernel overflows {dtype}. Lower it, scale X down, or pass float64."
         )
     return wide.astype(dtype)
 

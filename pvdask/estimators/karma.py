@@ -194,7 +194,8 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
             raise InputError(f"y has only one class, {str(classes[0])!r}. Give rows of at least two classes.")
         if len(classes) > MOST_CLASSES:
             raise InputError(
-                f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES}. Merge the rare ones, or use regression."
+                f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES}. "
+                "Merge the rare ones, or use regression."
             )
         self.classes_ = classes
         lines = np.where(codes == np.arange(len(classes))[:, None], 1.0, -1.0)

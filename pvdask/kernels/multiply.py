@@ -30,7 +30,7 @@ def multiply_both_ways(
 def sum_by_column(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray, n_columns: int
 ) -> np.ndarray:
-    """Xᵀw and Mᵀw for the values X and the mask M. `weights` is rows × 2 × vectors; so is the result by column."""
+    """Xᵀw and Mᵀw for the values X and the mask M. Arrays are rows, or columns, × 2 × vectors."""
     n_vectors = weights.shape[2]
     if n_vectors >= MANY_VECTORS:
         sums = np.zeros((n_columns, 2, n_vectors), weights.dtype)

@@ -73,7 +73,8 @@ def _with_attributes(table: Table, frame: pd.DataFrame) -> Table:
             numbers = pd.to_numeric(texts, errors="coerce")
             if len(words := texts[numbers.isna() & texts.notna()]):
                 raise InputError(
-                    f"The users' {name} must be a number or empty, but is {name_some(words.unique())}. Correct those users."
+                    f"The users' {name} must be a number or empty, but is "
+                    f"{name_some(words.unique())}. Correct those users."
                 )
             values[:, place] = numbers
         else:

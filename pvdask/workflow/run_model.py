@@ -71,7 +71,7 @@ class RunModel:
         return [model.name for model in self._models]
 
     def predict(self, X: Any) -> np.ndarray:
-        """Rows × targets. Named columns are matched by name; others must be in the order of the training data."""
+        """Rows × targets. Columns are matched by name, or else by the training data's order."""
         table = self._aligned(as_table(X))
         columns = [model.describe(table)["prediction"] for model in self._models]
         mixed = len({column.dtype.kind for column in columns}) > 1
@@ -92,7 +92,7 @@ class RunModel:
             names = next((own for own in (known, self._features) if len(own) == given.count), None)
             if names is None:
                 raise InputError(
-                    f"X has {given.count} unnamed columns. Give the {len(known)} of the training data, or its "
+                    f"X has {given.count} unnamed columns. Give the training data's {len(known)}, or its "
                     f"{len(self._features)} features alone, or a data frame with their names."
                 )
             return Table(table.parts, replace(given, names=tuple(names)))

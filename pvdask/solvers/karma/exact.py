@@ -46,7 +46,6 @@ class ExactKernel:
         self._shards: list[tuple[tasks.Handle, str]] = []
         self._dtype = kernel.dtype
         self.kept_share = 0.0
-        self._deal()
 
     def multiply(self, vectors: np.ndarray) -> np.ndarray:
         self._deal()
@@ -58,12 +57,15 @@ class ExactKernel:
         return sum(tasks.gather(handles)) * self._unit
 
     def _deal(self) -> None:
-        """Share the strips among the workers' threads, anew whenever one has come or gone."""
+        """Share the strips among the workers' threads, anew whenever one has come or gone.
+
+        Not before the first pass: behind other tasks, a shard could be stolen by a worker that has its own.
+        """
         workers = tasks.workers()
-        if self._shards and (workers == self._workers or not workers):
+        if workers == self._workers:
             return
         self._workers, self._shards = workers, []
-        seats = [worker for worker in workers or [tasks.Worker("", 1, 0)] for _ in range(worker.threads)]
+        seats = [worker for worker in workers for _ in range(worker.threads)]
         kept = 0
         for seat, worker in enumerate(seats[: self._n_tiles]):
             strips = range(seat, self._n_tiles, len(seats))

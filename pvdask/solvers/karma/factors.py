@@ -16,7 +16,7 @@ _WORK = 6e10
 @saved_as("karma-factors")
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """(x − shift)·scale = loadings @ z + noise, with z standard normal. The loadings' columns are orthogonal."""
+    """(x − shift)·scale = loadings @ z + noise, with z standard normal and orthogonal loadings."""
 
     shift: np.ndarray
     scale: np.ndarray
@@ -85,7 +85,7 @@ def _precisions(mask: np.ndarray, loadings: np.ndarray, noise: float) -> np.ndar
 def _expectations(
     values: np.ndarray, mask: np.ndarray, loadings: np.ndarray, noise: float
 ) -> tuple[np.ndarray, ...]:
-    """For each column, Σ E[z zᵀ] and Σ x·E[z] over the rows that have it; and the mean E[z zᵀ] of all rows."""
+    """For each column, Σ E[z zᵀ] and Σ x·E[z] over its rows; and the mean E[z zᵀ] of all rows."""
     rank = loadings.shape[1]
     first, second = np.triu_indices(rank)
     moments, cross = np.zeros((len(loadings) + 1, len(first))), np.zeros_like(loadings)

@@ -25,7 +25,7 @@ sizeof.register(Panel, lambda panel: panel.nbytes)
 @saved_as("karma-formula")
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """P(o)·(B(g) + a·o + b·r·r′), where g is the scaled product or, with a `decay`, an exponential of distance."""
+    """P(o)·(B(g) + a·o + b·r·r′), where g is the scaled product, or a `decay` with distance."""
 
     overlap_polynomial: np.ndarray
     base_polynomial: np.ndarray
@@ -127,7 +127,7 @@ class Kernel:
         return self.scaling.tiers.index(tile)
 
     def tile(self, x: Panel, z: Index, *, beyond_linear: bool = False) -> np.ndarray:
-        """Kernel entries, with a line for each row of the tile x. `beyond_linear` leaves out the linear part."""
+        """Kernel entries, a line for each row of the tile x. `beyond_linear` omits the linear part."""
         out = np.empty((len(x), len(z.tile)), self.dtype)
         compared = *z.compare(x), x.summary, z.tile.summary
         self.formula.write(*compared, out)

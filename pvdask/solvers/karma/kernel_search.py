@@ -102,7 +102,7 @@ class KernelSearch:
         return min((trial for trial in trials if self._gains(trial, present)), key=_loss, default=present)
 
     def _tune(self, best: Trial) -> Trial:
-        """Walk the ridge downhill, in strides that grow. Toward a weaker ridge, a gain must be more than luck."""
+        """Walk the ridge downhill, in growing strides. A weaker ridge must gain by more than luck."""
         strides = [-1.0, 1.0]
         while strides:
             found = zip(

@@ -20,7 +20,7 @@ class Operator(Protocol):
 
 
 class Preconditioner:
-    """The inverse of F Fᵀ + (ρ + rest)·I, where F Fᵀ is a Nyström sketch and `rest` the diagonal it misses."""
+    """The inverse of F Fᵀ + (ρ + rest)·I, for a Nyström sketch F Fᵀ that misses `rest` of a diagonal."""
 
     def __init__(self, factor: np.ndarray, gram: np.ndarray, trace: float) -> None:
         """`factor` is F, whose columns are centred here, in place; `gram` is FᵀF."""

@@ -45,7 +45,7 @@ def cross_validate(
     groups: list[list[Loss]],
     online_seed: int | None,
 ) -> dict[Loss, np.ndarray]:
-    """Each loss's scores for the rows that it was not fitted on. There is one kernel, or one for each fold."""
+    """Each loss's scores for held-out rows. There is one kernel, or one for each fold."""
     held = np.split(folds == np.arange(N_FOLDS)[:, None], len(grams))
     calls = [
         (gram, rows, targets, group, online_seed)

@@ -1,7 +1,7 @@
 """A kernel whose products cost time linear in the rows.
 
 Its linear part is kept whole, since on ratings no few centres can stand for it. Centres carry the rest,
-and what they miss of a row's diagonal is kept too, so that C and alpha mean what they do for the exact kernel.
+and what they miss of a row's diagonal is kept too, so that C and alpha keep their meaning.
 """
 
 from collections.abc import Callable

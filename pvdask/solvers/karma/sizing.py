@@ -49,15 +49,14 @@ def spare_bytes(worker: tasks.Worker, data_bytes: int) -> int:
 
 
 def require_room(solver: str, on_each: int, shared: int = 0, otherwise: str = "") -> None:
-    """Refuse a solve that needs `on_each` bytes on every worker and `shared` bytes among them, if they lack it."""
+    """Refuse a solve unless there are `on_each` bytes on every worker and `shared` bytes among them."""
     workers = tasks.workers()
-    if not workers:
-        return
     needed = on_each + shared // len(workers)
     # Dask pauses a worker at 80% of its limit.
     limit, least = min(worker.memory for worker in workers), (needed + _IDLE_BYTES // 2) / 0.8
     if limit < least:
         raise InputError(
             f"The {solver} solver needs about {format_bytes(int(least))} on each of {len(workers)} workers, "
-            f"which have {format_bytes(limit)}. Use --memory-limit {least * 1.25 / 1e9 + 0.05:.1f}GB{otherwise}."
+            f"which have {format_bytes(limit)}. "
+            f"Use --memory-limit {least * 1.25 / 1e9 + 0.05:.1f}GB{otherwise}."
         )

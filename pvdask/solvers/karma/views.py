@@ -37,7 +37,8 @@ class Views:
         for name in names:
             if not 1 + (name == "factors") <= table.n_columns <= _MOST_COLUMNS[name]:
                 raise InputError(
-                    f"The kernel's {name!r} cannot serve {table.n_columns:,} features (at most {_MOST_COLUMNS[name]:,}). Pin it to 0."
+                    f"The kernel's {name!r} cannot serve {table.n_columns:,} features "
+                    f"(at most {_MOST_COLUMNS[name]:,}). Pin it to 0."
                 )
         rows = table.take(draw_rows(table.n_rows, _LEARNING_ENTRIES // table.n_columns, seed))
         return tasks.run("learn-views", _learn, rows.handles(), moments, names)

@@ -111,9 +111,7 @@ def _rounds(solves: Sequence[dict[str, Any]]) -> Plot:
     measure, goal = solves[-1]["measure"], solves[-1].get("goal")
     lines = [_curve(solve) for solve in _thinned(solves, _MOST_SOLVES)]
     values, last_round = [value for line in lines for _, value in line], max(line[-1][0] for line in lines)
-    x = Axis.linear(
-        "round" if "rounds" in solves[-1] else "measurements, in order", [0, last_round], whole=True
-    )
+    x = Axis.linear("round", [0, last_round], whole=True)
     # A gap falls by orders of magnitude, whereas a debiased loss can be negative.
     plot = Plot(x, Axis.log(measure, [*values, goal]) if goal else Axis.linear(measure, values))
     for line in lines[:-1]:
