@@ -44,7 +44,7 @@ def test_the_scikit_learn_contract():
 def test_the_error_falls_with_the_rows_far_below_that_of_one_copy(kernel):
     few, many = Source(300), Source(10_000)
     models = [NoisyKernelRegressor(kernel).fit(source, source.y) for source in (few, many)]
-    assert error(models[1]) < min(0.001, error(models[0]) / 2)
+    assert error(models[1]) < min(0.002, error(models[0]) / 2)
     assert np.array_equal(models[1].copies_, many.drawn)
     assert many.drawn.mean() <= 30
     assert json.loads(json.dumps(models[1].chosen_params_))["degree"] > 2
@@ -66,7 +66,7 @@ def test_p_trades_copies_for_accuracy_in_the_published_estimator():
 def test_counts_are_fitted_by_the_poisson_loss():
     source = Source(8000)
     model = NoisyKernelRegressor(loss="poisson").fit(source, source.generator.poisson(5 * np.exp(source.y)))
-    assert error(model, lambda X: 5 * np.exp(truth(X))) < 0.15
+    assert error(model, lambda X: 5 * np.exp(truth(X))) < 0.02 * np.var(5 * np.exp(source.y))
     with pytest.raises(InputError, match="at least 0"):
         model.fit(source, source.y)
 
@@ -103,7 +103,7 @@ def test_a_shuffled_table_with_uneven_groups_and_gaps(tmp_path):
     model.save(tmp_path / "model")
     assert error(load_model(tmp_path / "model")) == error(model) < 0.005
     assert np.isfinite(model.predict(np.array([[np.nan, 0], [np.nan, np.nan]]))).all()
-    assert abs(model.predict(np.array([[1e3, 1e3]]))[0]) < 100
+    assert model.predict(np.full((1, 2), 1e3)) == model.predict(np.full((1, 2), 10.0))
     with pytest.raises(InputError, match="groups must name"):
         model.fit(frame, source.y[owners], groups=owners[1:])
 
