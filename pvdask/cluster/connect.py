@@ -9,7 +9,7 @@ from distributed import Client
 from distributed.utils import silence_logging_cmgr
 
 from pvdask.cluster.address import joined_client
-from pvdask.cluster.local import local_client
+from pvdask.cluster.local import SILENT, local_client
 from pvdask.cluster.settings import KUBERNETES, LOCAL, ClusterSettings
 from pvdask.core import progress
 from pvdask.core.errors import InputError, RunError, import_extra
@@ -48,7 +48,7 @@ def _client(settings: ClusterSettings, quiet: bool) -> AbstractContextManager[Cl
 
 
 def _silence_logs(stack: ExitStack) -> None:
-    stack.enter_context(silence_logging_cmgr(logging.CRITICAL))
+    stack.enter_context(silence_logging_cmgr(SILENT))
     for logger in map(logging.getLogger, ("asyncio", "bokeh", "tornado", "tornado.application")):
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)

@@ -17,6 +17,9 @@ from distributed.core import Status
 from pvdask.cluster.settings import DASK_CONFIG, ClusterSettings
 from pvdask.core.errors import InputError
 
+# A scheduler logs it as critical when a task ends just after its client has left.
+SILENT = logging.CRITICAL + 1
+
 _LOOPBACK = "127.0.0.1"
 
 
@@ -46,7 +49,7 @@ def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
                 worker_class=_BriskNanny,
                 host=_LOOPBACK,
                 dashboard_address=settings.dashboard_address or f"{_LOOPBACK}:8787",
-                silence_logs=logging.CRITICAL if quiet else False,
+                silence_logs=SILENT if quiet else False,
                 **sized,
             )
             stack.enter_context(cluster)

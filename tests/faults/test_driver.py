@@ -66,8 +66,9 @@ def test_a_checkpoint_of_another_run_is_never_used(arena, tmp_path, other):
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "kill -9"])
-def test_no_process_outlives_a_local_run(calm, tmp_path, ending):
-    flags = [*calm.flags, "--target=1", "--workers=2", "--dashboard-address=0", f"--out={tmp_path}"]
+def test_no_process_outlives_a_local_run(tmp_path, ending):
+    source = ratings(tmp_path / "ratings", 8000)
+    flags = [f"--source={source}", "--target=1", "--workers=2", "--dashboard-address=0", f"--out={tmp_path}"]
     with pipeline(*flags) as driver:
         wait_for(lambda: list(tmp_path.glob("store/*.json")) or driver.poll(), "the store")
         family = psutil.Process(driver.pid).children(recursive=True)
@@ -78,6 +79,6 @@ def test_no_process_outlives_a_local_run(calm, tmp_path, ending):
         # The pipes close only when every process that holds them has ended.
         errors = driver.communicate(timeout=60)[1]
     assert len(family) >= 2
-    assert errors.split() == (["Aborted!"] if ending == "Ctrl-C" else [])
+    assert errors.split() == (["Aborted!"] if ending == "Ctrl-C" else []), errors
     assert driver.returncode == (1 if ending == "Ctrl-C" else -signal.SIGKILL)
     assert not psutil.wait_procs(family, timeout=20)[1]
