@@ -44,7 +44,7 @@ class Shards:
             for place, item in enumerate(self.items)
         ]
         results = zip(tasks.gather(handles), self.sizes, strict=True)
-        return sum(result * (size / sum(self.sizes)) for result, size in results)
+        return np.asarray(sum(result * (size / sum(self.sizes)) for result, size in results))
 
     def _submit(self, name: str, function: Callable[..., Any], shared: tuple[Any, ...]) -> list[tasks.Handle]:
         shared = self._sent_once(shared)

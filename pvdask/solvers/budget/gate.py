@@ -58,7 +58,7 @@ class Gate:
         n_blocks = -(-self.n_rows // max(rows_per_block(self.n_rows, self.n_columns), FEWEST_BLOCK_ROWS))
         sizes = block_sizes(self.n_rows, -(-self.n_rows // n_blocks))
         self._offsets = np.cumsum([0, *sizes])
-        self._source = source.regroup(sizes) if isinstance(source, Table) else source
+        self._source: Any = source.regroup(sizes) if isinstance(source, Table) else source
         self.rates, self.target_means, self.target_variances = self._survey()
 
     def split_rows(self, ends: Sequence[float]) -> list[np.ndarray]:
@@ -109,7 +109,8 @@ class Gate:
         """For each two of these columns, the share of rows that have both."""
         if not self.has_gaps:
             return np.outer(self.rates[columns], self.rates[columns])
-        return sum(self._source.select(columns).map("pair-masks", _mask_products)) / self.n_rows
+        products = self._source.select(columns.tolist()).map("pair-masks", _mask_products)
+        return np.asarray(sum(products)) / self.n_rows
 
     def _survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """How often each column is observed, and the targets' mean and variance where it is."""
@@ -117,7 +118,7 @@ class Gate:
         means, variances = (np.full(self.n_columns, v) for v in (self._targets.mean(), self._targets.var()))
         if isinstance(self._source, Table):
             each = self._source.split(self._targets)
-            counts, sums, squares = sum(self._source.map("survey-masks", _mask_sums, each=each))
+            counts, sums, squares = np.sum(self._source.map("survey-masks", _mask_sums, each=each), axis=0)
             gappy = (counts > 0) & (counts < self.n_rows)
             means[gappy] = sums[gappy] / counts[gappy]
             variances[gappy] = np.maximum(squares[gappy] / counts[gappy] - means[gappy] ** 2, 0)

@@ -30,7 +30,9 @@ class Basis:
         """All linear monomials and up to `most` higher ones: those made of few, relevant factors."""
         costs = _COST_OF_A_FACTOR - np.log(relevance) / 2
         chosen: list[tuple[int, ...]] = [(), *((j,) for j in range(len(costs)))]
-        waiting = [(2 * cost, (j, j)) for j, cost in enumerate(costs)] if degree > 1 else []
+        waiting: list[tuple[float, tuple[int, ...]]] = [
+            (2 * cost, (j, j)) for j, cost in enumerate(costs) if degree > 1
+        ]
         heapq.heapify(waiting)
         while waiting and len(chosen) <= most + len(costs):
             _, monomial = heapq.heappop(waiting)
