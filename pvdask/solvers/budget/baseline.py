@@ -32,7 +32,7 @@ def fit_baseline(gate: Gate) -> Solution:
     held_out = sums[-1].toarray()
     paths = _minimisers(sums[0].toarray() / sum(parts[0].sizes), _RADII)
     radius = _RADII[np.argmin([w @ held_out[:-1] @ w - 2 * held_out[-1] @ w for w in paths])]
-    (weights,) = _minimisers(sum(sums).toarray() / gate.n_rows, np.array([radius]))
+    (weights,) = _minimisers(sum(sums[1:], sums[0]).toarray() / gate.n_rows, np.array([radius]))
     return Solution(weights * moments.scales, moments, {"radius": float(radius)})
 
 

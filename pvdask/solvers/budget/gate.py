@@ -61,7 +61,7 @@ class Gate:
         self._source: Any = source.regroup(sizes) if isinstance(source, Table) else source
         self.rates, self.target_means, self.target_variances = self._survey()
 
-    def split_rows(self, ends: Sequence[float]) -> list[np.ndarray]:
+    def split_rows(self, ends: Sequence[float] | np.ndarray) -> list[np.ndarray]:
         """Random groups of rows, which end at these shares of them all. Empty groups are left out."""
         order = np.random.default_rng(self.seed).permutation(self.n_rows)
         groups = np.split(order, np.ceil(np.multiply(ends, self.n_rows)).astype(int))
