@@ -6,9 +6,11 @@ from functools import partial
 
 import numpy as np
 from dask.sizeof import sizeof
+from dask.utils import format_bytes
 
 from pvdask.core import tasks
 from pvdask.core.block import Block
+from pvdask.core.errors import InputError
 from pvdask.core.saving import saved_as
 from pvdask.kernels.panels import Panel
 from pvdask.solvers.items.biases import less_item_biases
@@ -21,6 +23,8 @@ from pvdask.solvers.karma.scaling import Moments, Scaling
 _RECIPE = Recipe(centre_rows=True, cosine=1.0, overlap="cosine", mask_weight=0.75, mean_weight=0.05)
 _DTYPE = "float32"
 _ROWS_AT_ONCE = 1024
+# Products and overlaps in float32, held twice while their pieces are joined, in half a worker's memory.
+_BYTES_A_PAIR, _MEMORY_SHARE = 16, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,7 @@ class Pool:
 
     @classmethod
     def of(cls, ratings: Ratings, item_biases: np.ndarray, size: int) -> "Pool":
+        _check_room(min(size, ratings.by_user.n_rows))
         table = ratings.by_user.then(partial(less_item_biases, item_biases=item_biases))
         chosen = np.zeros(table.n_rows, bool)
         chosen[np.argsort(-ratings.user_counts, kind="stable")[:size]] = True
@@ -88,6 +93,16 @@ class Pool:
 
 def runs(n_rows: int, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+
+
+def _check_room(size: int) -> None:
+    room = _MEMORY_SHARE * min(worker.memory for worker in tasks.workers())
+    if (needed := _BYTES_A_PAIR * size**2) > room:
+        fitting = int((room / _BYTES_A_PAIR) ** 0.5)
+        raise InputError(
+            f"Comparing {size:,} users needs {format_bytes(needed)} on one worker, which can spare "
+            f"{format_bytes(room)}. Raise --memory-limit, or give --centres {fitting}."
+        )
 
 
 def _own_rows(pool: Pool, rows: np.ndarray) -> Compared:
