@@ -226,7 +226,7 @@ def estimate_function_of_mean(
         if callable(coefficients)
         else (coefficients[degree] if degree < len(coefficients) else 0)
     )
-    factors = _draw(sample, degree) if coefficient and degree else []
+    factors = _draw(sample, degree) if coefficient and degree else np.empty(0)
     return coefficient * series.weights(counts, degree)[0, degree] * prod(factors)
 
 
