@@ -46,46 +46,60 @@ def _rescaled(split: Split, how: str) -> Split:
 
 
 def boosted_trees(split: Split) -> np.ndarray:
-    """LightGBM, with gaps as NaN and each row's mean and count as two more columns."""
+    """LightGBM, with gaps as missing values and each row's mean and count as two more columns."""
+    # Sparse input is much quicker, and means the same where no entry is zero.
+    sparse = bool(np.isnan(split.X).mean() > 0.8 and not (split.X == 0).any())
 
-    def widened(X: np.ndarray) -> np.ndarray:
+    def widened(X: np.ndarray) -> Any:
         count = (~np.isnan(X)).sum(axis=1)
-        return np.column_stack([X, np.nansum(X, axis=1) / np.maximum(count, 1), count]).astype(np.float32)
+        X = np.column_stack([X, np.nansum(X, axis=1) / np.maximum(count, 1), count]).astype(np.float32)
+        return scipy.sparse.csr_matrix(np.nan_to_num(X)) if sparse else X
 
-    split = replace(split, X=widened(split.X), X_test=widened(split.X_test))
-    validation = _validation(split)
-    kind = lightgbm.LGBMClassifier if split.classes else lightgbm.LGBMRegressor
-    many = split.classes and len(set(split.y)) > 2
-    settings = {"learning_rate": 0.1 if many else 0.04, "colsample_bytree": 0.3, "max_bin": 63, "verbose": -1}
-    found = []
+    classes, y = np.unique(split.y, return_inverse=True) if split.classes else ((), split.y)
+    settings = {"feature_fraction": 0.3, "max_bin": 63, "zero_as_missing": sparse, "verbose": -1}
+    if len(classes) > 2:
+        settings |= {"objective": "multiclass", "num_class": len(classes), "learning_rate": 0.1}
+    else:
+        settings |= {"objective": "binary" if split.classes else "l2", "learning_rate": 0.04}
+    inner = _validation(replace(split, y=y))
+    training = lightgbm.Dataset(widened(inner.X), inner.y, params=settings)
+    validation, found = training.create_valid(widened(inner.X_test), inner.y_test), []
     for leaves in (7, 31):
-        stop = lightgbm.early_stopping(20 if many else 50, verbose=False)
-        model = kind(n_estimators=3000, num_leaves=leaves, **settings)
-        model.fit(
-            validation.X, validation.y, eval_X=validation.X_test, eval_y=validation.y_test, callbacks=[stop]
+        stop = lightgbm.early_stopping(15 if len(classes) > 2 else 50, verbose=False)
+        model = lightgbm.train(
+            settings | {"num_leaves": leaves}, training, 3000, [validation], callbacks=[stop]
         )
-        found.append((min(model.best_score_["valid_0"].values()), leaves, model.best_iteration_))
+        found.append((min(model.best_score["valid_0"].values()), leaves, model.best_iteration))
     _, leaves, rounds = min(found)
-    return (
-        kind(n_estimators=rounds, num_leaves=leaves, **settings).fit(split.X, split.y).predict(split.X_test)
-    )
-
-
-def _linear(split: Split, how: str, alpha: float) -> np.ndarray:
-    split = _rescaled(split, how)
-    X, X_test = (np.nan_to_num(rows) for rows in (split.X, split.X_test))
-    if np.isnan(split.X).mean() > 0.8:
-        X = scipy.sparse.csr_array(X)
-    model: Any = Ridge(alpha)
-    if split.classes:
-        model = LinearSVC(C=1 / alpha, max_iter=300) if len(set(split.y)) == 2 else RidgeClassifier(alpha)
-    return model.fit(X, split.y).predict(X_test)
+    model = lightgbm.train(settings | {"num_leaves": leaves}, lightgbm.Dataset(widened(split.X), y), rounds)
+    scores = model.predict(widened(split.X_test))
+    if not split.classes:
+        return scores
+    return classes[scores.argmax(axis=1) if scores.ndim == 2 else (scores > 0.5).astype(int)]
 
 
 def zero_filled(split: Split) -> np.ndarray:
     """Ridge, or for two classes a linear SVM, on raw, centred or standardised rows."""
-    grid = product(("raw", "centred", "standard"), 10.0 ** np.arange(-1, 5))
-    return _best_of([partial(_linear, how=how, alpha=alpha) for how, alpha in grid], split)
+
+    def filled(own: Split, how: str) -> tuple[Any, np.ndarray]:
+        own = _rescaled(own, how)
+        X = np.nan_to_num(own.X)
+        return scipy.sparse.csr_array(X) if np.isnan(own.X).mean() > 0.8 else X, np.nan_to_num(own.X_test)
+
+    def predict(X: Any, X_test: np.ndarray, y: np.ndarray, alpha: float) -> np.ndarray:
+        model: Any = Ridge(alpha)
+        if split.classes:
+            model = LinearSVC(C=1 / alpha, max_iter=100) if len(set(split.y)) == 2 else RidgeClassifier(alpha)
+        return model.fit(X, y).predict(X_test)
+
+    inner, found = _validation(split), []
+    for how in ("raw", "centred", "standard"):
+        rows = filled(inner, how)
+        found += [
+            (inner.score(predict(*rows, inner.y, alpha)), -alpha, how) for alpha in 10.0 ** np.arange(0, 5)
+        ]
+    _, alpha, how = min(found)
+    return predict(*filled(split, how), split.y, -alpha)
 
 
 def imputed(split: Split) -> np.ndarray | None:

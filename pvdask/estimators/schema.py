@@ -11,6 +11,7 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some, warn
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
+from pvdask.readers.options import match_names
 
 # Each category becomes a feature of every row. Those beyond the most frequent count as missing.
 MOST_CATEGORIES = 200
@@ -89,8 +90,10 @@ class Schema:
                 values = pd.to_numeric(pd.Series(known, dtype=object), errors="coerce").dropna()
                 codes[numbers[position]] = {float(value): code for code, value in values.items()}
             else:
-                found = pd.Index(known, dtype=object).get_indexer(pd.Index(labels, dtype=object))
-                codes[numbers[position]] = {float(old): int(new) for old, new in enumerate(found) if new >= 0}
+                found = match_names(labels, known)  # A spreadsheet saves True as TRUE.
+                codes[numbers[position]] = {
+                    float(old): found[label] for old, label in enumerate(labels) if label in found
+                }
         return codes
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some
@@ -13,6 +12,7 @@ from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
 from pvdask.estimators.base import save_model
 from pvdask.estimators.inputs import as_table
+from pvdask.readers.options import match_names
 from pvdask.workflow.members import Member
 
 
@@ -96,13 +96,21 @@ class RunModel:
                     f"{len(self._features)} features alone, or a data frame with their names."
                 )
             return Table(table.parts, replace(given, names=tuple(names)))
-        present = set(given.names)
-        if not self._columns.ratings and (absent := [name for name in self._features if name not in present]):
+        found = match_names(self._features, given.names)
+        if not self._columns.ratings and (absent := [name for name in self._features if name not in found]):
             raise InputError(
                 f"The data has no column {name_some(absent)}, which the model was fitted on. "
                 "Add it, empty if its values are unknown."
             )
-        return table.select(np.flatnonzero(pd.Index(given.names).isin(known)).tolist())
+        # Where two names differ only in case, the exact one takes the column.
+        owners = {
+            place: name
+            for name, place in sorted(found.items(), key=lambda pair: pair[0] == given.name(pair[1]))
+        }
+        table = table.select(sorted(owners))
+        return Table(
+            table.parts, replace(table.columns, names=tuple(owners[place] for place in sorted(owners)))
+        )
 
 
 def row_counts(table: Table) -> np.ndarray:

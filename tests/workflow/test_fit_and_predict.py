@@ -55,7 +55,8 @@ def test_a_number_and_a_class_in_one_run(fitted):
 
 def test_predict_matches_columns_by_name(fitted, shared_cluster, tmp_path):
     new = TRUTH[::4].drop(columns=["level", "outcome"]).assign(note="any words").iloc[:, ::-1]
-    new.to_csv(tmp_path / "new.csv", index=False, sep=";", na_rep="-99")
+    shouting = new.assign(ward=new.ward.str.upper()).rename(columns=str.upper)
+    shouting.to_csv(tmp_path / "new.csv", index=False, sep=";", na_rep="-99")
     invoke(shared_cluster, "predict", fitted / "model", tmp_path / "new.csv", "--out", tmp_path / "p.parquet")
     expected = results(fitted)[1]
     pd.testing.assert_frame_equal(
