@@ -2,6 +2,7 @@ import dask
 import numpy as np
 import pytest
 
+from pvdask import InputError
 from pvdask.core import checkpoint, progress
 from pvdask.core.block import Block
 from pvdask.core.location import Location
@@ -117,6 +118,11 @@ def test_the_best_items_are_the_highest_unseen(predictor, count):
 
 def test_workers_change_nothing(predictor, client):
     np.testing.assert_allclose(matrix(fit(SEEN), SEEN), matrix(predictor, SEEN), atol=1e-5, rtol=0)
+
+
+def test_a_pool_too_large_for_a_worker_is_refused_with_one_that_fits(client):
+    with pytest.raises(InputError, match="give --centres 7905"):
+        Pool.of(Ratings.of(table_of(np.ones((9000, 1)))), np.zeros(1), 9000)
 
 
 def test_the_ratings_unit_changes_nothing(predictor):

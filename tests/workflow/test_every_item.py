@@ -227,7 +227,6 @@ def test_the_model_refuses_other_shapes_of_ratings(probed, X, phrase):
         (RATINGS, (*ALL, "--model", "sgd", "--C", 2), "no use for --model sgd, --C"),
         (RATINGS, (*ALL, "--probe", "absent.txt"), "absent.txt"),
         (RATINGS.drop_duplicates("user"), ALL, "No user has two ratings"),
-        (tastes(12_000, 4), (*ALL, "--centres", 12_000), "give --centres 7905"),
         (patients(30), ALL, "needs ratings"),
     ],
 )
