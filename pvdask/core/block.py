@@ -74,6 +74,10 @@ class Block:
     def take(self, rows: np.ndarray) -> "Block":
         return Block(*loops.take_rows(*self.arrays, np.asarray(rows, np.int64)), self.n_columns)
 
+    def beside(self, more: "Block") -> "Block":
+        """The same rows, with the columns of `more` after these."""
+        return Block.from_scipy(scipy.sparse.hstack([self.to_scipy(), more.to_scipy()], format="csr"))
+
     def keep(self, entries: np.ndarray) -> "Block":
         """Hide the stored entries at which the boolean array `entries` is false."""
         indptr = np.concatenate([[0], np.cumsum(entries, dtype=np.int64)])[self.indptr]

@@ -79,7 +79,7 @@ class KarmaModel(Model):
             kernel = replace(kernel, dtype="float32")
         start = None
         if earlier is not None and not whole and not online and earlier._accepts(raw, targets):
-            start = earlier._function_.scores(earlier._features(raw))
+            start = replace(earlier._function_, link=None, limits=None).scores(earlier._features(raw))
         # An offset would only cost precision: the intercept takes it back.
         offset = 0.0 if is_classifier(self) else float(targets.mean())
         problem = Problem.of(targets - offset, loss)
@@ -92,11 +92,11 @@ class KarmaModel(Model):
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=3)
 
-        intercepts = function.intercepts + offset + (0 if choice.biases is None else choice.biases)
+        intercepts = function.intercepts + offset
         baseline = None if literal else self._baseline(targets)
         limits = None if literal or is_classifier(self) else limits_of(targets)
         self._function_: Expansion = replace(
-            function, intercepts=intercepts, baseline=baseline, limits=limits, views=views
+            function, intercepts=intercepts, baseline=baseline, link=choice.link, limits=limits, views=views
         )
         self.column_importances_ = column_shares(
             self._schema_, feature_effects(table, moments, views, kernel, solution.coefficients)
@@ -155,9 +155,7 @@ class KarmaModel(Model):
                 check_number(
                     name, value, 0, 1 if name in ("cosine", "rarity", *VIEWS) else 1e6, strict=name == "gamma"
                 )
-        return {
-            name: value.item() if isinstance(value, np.generic) else value for name, value in parts.items()
-        }
+        return {name: type(getattr(Recipe, name))(value) for name, value in parts.items()}
 
     def _plan(self, n_rows: int, scaling: Scaling) -> Plan:
         solver, centres = self.solver, self.centres or sizing.default_centres(self.effort)

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 
 from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some
@@ -85,11 +84,7 @@ def _with_attributes(table: Table, frame: pd.DataFrame) -> Table:
             )
     names = (*(columns.names or ()), *frame.columns)
     parts = (
-        replace(part, steps=(*part.steps, partial(_widen, more=Block.from_dense(own))))
+        replace(part, steps=(*part.steps, partial(Block.beside, more=Block.from_dense(own))))
         for part, own in zip(table.parts, table.split(values), strict=True)
     )
     return Table(tuple(parts), Columns(len(names), names, categories, columns.ratings))
-
-
-def _widen(block: Block, more: Block) -> Block:
-    return Block.from_scipy(scipy.sparse.hstack([block.to_scipy(), more.to_scipy()], format="csr"))

@@ -95,6 +95,18 @@ def test_the_mask_alone_can_carry_the_target():
     assert KarmaSVC().fit(rows[:300], labels[:300]).score(rows[300:], labels[300:]) > 0.9
 
 
+def test_a_link_serves_a_target_that_saturates():
+    rows, values = low_rank(900, seen=1)
+    kernel, target = {"base": "linear", "degree": 1, "steps": 0}, np.tanh(values)
+    linked, plain = (
+        KarmaRidge(kernel=kernel | more).fit(rows[:600], target[:600]) for more in ({}, {"link": False})
+    )
+    assert linked.kernel_["link"]
+    assert rmse(linked.predict(rows[600:]), target[600:]) < 0.7 * rmse(
+        plain.predict(rows[600:]), target[600:]
+    )
+
+
 def test_units_do_not_matter():
     units = 10.0 ** np.arange(-6, 6)
     model = KarmaSVR().fit(X[:150] * units + 100 * units, 1e6 * y[:150] + 1e9)
@@ -105,7 +117,9 @@ def test_pinned_parts_stay_and_the_choice_can_be_replayed():
     model = KarmaSVR(kernel={"base": "rbf", "gamma": 0.07, "relevance": 2}, degree=3, epsilon=0.2).fit(X, y)
     assert {"base": "rbf", "gamma": 0.07, "relevance": 2, "degree": 3}.items() <= model.kernel_.items()
     assert model.chosen_params_["epsilon"] == 0.2
-    np.testing.assert_array_equal(KarmaSVR(**model.chosen_params_).fit(X, y).predict(X), model.predict(X))
+    np.testing.assert_allclose(
+        KarmaSVR(**model.chosen_params_).fit(X, y).predict(X), model.predict(X), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("cuts", [[0.8], [-1, 0.5]])

@@ -6,6 +6,7 @@ from pvdask.core.block import Block
 from pvdask.core.table import Table
 from pvdask.solvers.karma.factors import Factors
 from pvdask.solvers.karma.kernel import Kernel
+from pvdask.solvers.karma.patterns import Patterns
 from pvdask.solvers.karma.recipe import Recipe
 from pvdask.solvers.karma.scaling import Moments, Scaling
 from pvdask.solvers.karma.views import Views
@@ -31,7 +32,7 @@ def test_views_add_nothing_to_the_overlap_and_a_share_of_zero_changes_nothing():
     table = Table.of_block(Block.from_dense(X[:100]))
     moments, recipe = Moments.of(table), Recipe(3, "centred", True, mask_weight=1, mean_weight=1)
     grams = []
-    for names in ([], ["factors", "steps"]):
+    for names in ([], ["factors", "steps", "patterns"]):
         extended, own = Views.learn(table, moments, names, seed=0).extended(table, moments)
         scaling = Scaling.of(recipe, own)
         kernel = Kernel.fit(recipe, scaling, scaling.totals(extended), "float64")
@@ -57,6 +58,15 @@ def test_steps_follow_a_threshold_in_a_skewed_column():
     assert model.kernel_["steps"] > 0
     assert model.score(rows[400:], target[400:]) > 0.85
     assert model.column_importances_.argmax() == 2
+
+
+def test_patterns_tell_groups_apart_by_their_masks():
+    rng = np.random.default_rng(0)
+    groups = np.arange(300) % 2
+    seen = rng.random((300, 200)) < np.where(groups[:, None] == np.arange(200) % 2, 0.15, 0.02)
+    rows = Block.from_dense(np.where(seen, 1.0, np.nan))
+    first = Patterns.learn(rows, seen.sum(axis=0)).coordinates(rows)[:, 0]
+    assert abs(np.corrcoef(first, groups)[0, 1]) > 0.9
 
 
 def test_a_pinned_view_that_cannot_apply_is_refused():

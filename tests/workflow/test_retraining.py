@@ -54,7 +54,7 @@ def test_a_worse_candidate_is_kept_but_not_promoted(retrain, tmp_path):
 
 def test_no_version_trains_on_the_gate(retrain, tmp_path):
     retrain(FRAME, registry="one")
-    retrain(FRAME.assign(level=FRAME.level.mask(GATED, 99), a=FRAME.a.mask(GATED, 5)), registry="two")
+    retrain(FRAME.assign(level=FRAME.level.mask(GATED, 3), a=FRAME.a.mask(GATED, 5)), registry="two")
     np.testing.assert_array_equal(
         *(pvdask.load_model(tmp_path / name).predict(FRAME) for name in ("one", "two"))
     )

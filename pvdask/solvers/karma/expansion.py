@@ -9,6 +9,7 @@ from pvdask.core.block import Block
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.kernels.panels import Panel
+from pvdask.solvers.karma.calibration import Link
 from pvdask.solvers.karma.kernel import Kernel, submit_panels
 from pvdask.solvers.karma.linear_part import LinearRows
 from pvdask.solvers.karma.views import Views
@@ -32,6 +33,7 @@ class Expansion:
     linear: np.ndarray | None = None
     # What a row with no entries gets instead.
     baseline: np.ndarray | None = None
+    link: Link | None = None
     limits: tuple[float, float] | None = None
     views: Views = field(default_factory=Views)
 
@@ -39,7 +41,15 @@ class Expansion:
         """For each block, a task that gives its scores, rows × lines."""
         kernel = tasks.share(self.kernel)
         weights = tasks.share(
-            (self.coefficients, self.intercepts, self.linear, self.baseline, self.limits, self.views)
+            (
+                self.coefficients,
+                self.intercepts,
+                self.linear,
+                self.baseline,
+                self.link,
+                self.limits,
+                self.views,
+            )
         )
         return table.submit("predict-kernel", _scores, kernel, submit_panels(self.rows, kernel), weights)
 
@@ -66,13 +76,14 @@ def _scores(block: Block, kernel: Kernel, others: list[Panel], weights: tuple) -
     if block.n_rows > _SLAB_ROWS:
         slabs = np.split(np.arange(block.n_rows), range(_SLAB_ROWS, block.n_rows, _SLAB_ROWS))
         return np.vstack([_scores(block.take(rows), kernel, others, weights) for rows in slabs])
-    coefficients, intercepts, linear, baseline, limits, views = weights
+    coefficients, intercepts, linear, baseline, link, limits, views = weights
     empty, block = block.row_counts == 0, views.extend(block)
     scores = np.tile(intercepts, (block.n_rows, 1))
     if others:
         scores += weighted_sums(kernel.panel(block), kernel, others, coefficients, linear is not None).T
     if linear is not None:
         scores += LinearRows.of(block, kernel).multiply(linear).T
+    scores = scores if link is None else link(scores)
     if baseline is not None:
         scores[empty] = baseline
     return scores if limits is None else np.clip(scores, *limits)

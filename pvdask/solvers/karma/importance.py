@@ -10,7 +10,7 @@ from pvdask.core.table import Table
 from pvdask.kernels.multiply import sum_by_column
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.linear_part import LinearRows
-from pvdask.solvers.karma.scaling import FACTORS, STEPS, VALUES, Moments
+from pvdask.solvers.karma.scaling import FACTORS, PATTERNS, STEPS, VALUES, Moments
 from pvdask.solvers.karma.views import Views
 
 
@@ -34,6 +34,13 @@ def feature_effects(
         )
     if views.steps is not None:
         np.add.at(found[:, 0], views.steps[0].astype(int), effects[moments.kinds == STEPS, 0])
+    if views.patterns is not None:
+        # Were a row's coordinates linear in its mask, these would be the mask's effects.
+        spread = views.patterns.weights * np.sqrt(
+            moments.count[own] * (1 - moments.count[own] / moments.n_rows)
+        )
+        along, total = spread[:, None] * views.patterns.axes, effects[moments.kinds == PATTERNS, 0]
+        found[:, 1] += along / np.maximum(np.linalg.norm(along, axis=0), 1e-300) @ total
     return np.sqrt((found**2).sum(axis=(1, 2)))
 
 

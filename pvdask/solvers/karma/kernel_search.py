@@ -53,7 +53,7 @@ class KernelSearch:
         self._products: dict[tuple[object, ...], tasks.Handle] = {}
         self._trials: dict[tuple[Recipe, float], Trial] = {}
 
-    def run(self, starts: list[Recipe]) -> Trial:
+    def run(self, starts: list[Recipe], sparse: bool) -> Trial:
         first, *others = dict.fromkeys(replace(recipe, **self._pins.parts) for recipe in starts)
         # The best ridge follows the data's noise more than the kernel, so one start finds it for all.
         best = self._tune(self._try([(first, 0.0)])[0])
@@ -64,7 +64,7 @@ class KernelSearch:
         for sweep in range(_MOST_SWEEPS):
             progress.advance("choose kernel", sweep + 1, _MOST_SWEEPS + 1)
             self._products = {k: v for k, v in self._products.items() if k[:-1] == best.recipe.preparation}
-            tried = list(moves(best.recipe, closed))
+            tried = list(moves(best.recipe, closed, sparse))
             trials = self._try([(replace(best.recipe, **dict([move])), best.level) for move in tried])
             ranked = sorted(zip(tried, trials, strict=True), key=lambda pair: -pair[1].loss)
             gains = dict(move for move, trial in ranked if self._gains(trial, best))
@@ -78,7 +78,9 @@ class KernelSearch:
             together = self._try([(replace(best.recipe, **gains), best.level)])
             best = self._tune(self._best_clear_gain([*trials, *together], best))
         progress.advance("choose kernel", _MOST_SWEEPS + 1, _MOST_SWEEPS + 1)
-        return min(self._try([(best.recipe, best.level + step) for step in (0, -0.5, 0.5)]), key=_loss)
+        # Among ridges that do equally well, the strongest is the safest, and the quickest to solve.
+        near = self._try([(best.recipe, best.level + step) for step in (2, 1, 0.5, 0, -0.5)])
+        return next(trial for trial in near if trial.loss <= 1.0005 * min(map(_loss, near)))
 
     def weigh_columns(self, best: Trial, relevances: list[np.ndarray]) -> Trial:
         """Relevance is learnt from targets, so here a fold is predicted with what the other folds gave."""

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pvdask.core.saving import saved_as
 
 MOST_DEGREE = 16
-VIEWS = ("factors", "steps")
+VIEWS = ("factors", "steps", "patterns")
 
 CHOICES = {
     "scaling": ("centred", "standard", "unit", "none"),
     "centre_rows": (False, True),
+    "link": (False, True),
     "overlap": ("cosine", "count"),
     "base": ("linear", "poly", "rbf", "laplace"),
 }
@@ -28,6 +29,7 @@ class Recipe:
     centre_rows: bool = False
     factors: float = 0.0
     steps: float = 0.0
+    patterns: float = 0.0
     relevance: float = 0.0
     rarity: float = 0.0
     cosine: float = 0.0
@@ -37,6 +39,7 @@ class Recipe:
     gamma: float = 0.5
     mask_weight: float = 0.0
     mean_weight: float = 0.0
+    link: bool = False
 
     @property
     def views(self) -> list[str]:
@@ -45,4 +48,12 @@ class Recipe:
     @property
     def preparation(self) -> tuple[object, ...]:
         """Recipes that agree in this share their products and overlaps."""
-        return self.scaling, self.centre_rows, self.factors, self.steps, self.relevance, self.rarity
+        return (
+            self.scaling,
+            self.centre_rows,
+            self.factors,
+            self.steps,
+            self.patterns,
+            self.relevance,
+            self.rarity,
+        )

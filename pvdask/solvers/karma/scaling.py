@@ -12,10 +12,10 @@ from pvdask.core.table import Table
 from pvdask.kernels.karma import scale_rows
 from pvdask.kernels.panels import Tiers
 from pvdask.kernels.rows import column_moments
-from pvdask.solvers.karma.recipe import Recipe
+from pvdask.solvers.karma.recipe import VIEWS, Recipe
 
 # The kinds of column: a row's own, and those of views.py.
-VALUES, FACTORS, STEPS = range(3)
+VALUES, FACTORS, STEPS, PATTERNS = range(4)
 
 # A row's mean is shrunk as if it had this many more entries, all average.
 _ROW_PRIOR = 5.0
@@ -137,11 +137,11 @@ class Scaling:
 
 def _view_weights(recipe: Recipe, kinds: np.ndarray, energies: np.ndarray) -> np.ndarray:
     """Give each kind of column its share of what the rows' own values would have had alone."""
-    shares = np.array(
-        [(1 - recipe.factors) * (1 - recipe.steps), recipe.factors * (1 - recipe.steps), recipe.steps]
-    )
+    shares = np.ones(1)
+    for name in VIEWS:
+        shares = np.append(shares * (1 - getattr(recipe, name)), getattr(recipe, name))
     totals = np.bincount(kinds, energies, minlength=len(shares))
-    return np.sqrt(shares * totals[VALUES] / np.where(totals > 0, totals, np.inf))[kinds]
+    return np.sqrt(shares * (totals[VALUES] or 1) / np.where(totals > 0, totals, np.inf))[kinds]
 
 
 def _measure(block: Block) -> np.ndarray:

@@ -11,13 +11,13 @@ from pvdask.core.block import Block
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
 from pvdask.solvers.karma import loss_search
-from pvdask.solvers.karma.calibration import calibrate
+from pvdask.solvers.karma.calibration import Link, calibrate, fit_mean_link
 from pvdask.solvers.karma.drawing import draw_rows
 from pvdask.solvers.karma.kernel_search import KernelSearch, Pins, Trial
 from pvdask.solvers.karma.problem import Loss
 from pvdask.solvers.karma.recipe import VIEWS, Recipe
 from pvdask.solvers.karma.relevance import learn_relevance
-from pvdask.solvers.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, dtype_for
+from pvdask.solvers.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, clearly_lower, dtype_for
 from pvdask.solvers.karma.scaling import Moments
 from pvdask.solvers.karma.sizing import sample_rows
 from pvdask.solvers.karma.starts import starts
@@ -58,9 +58,9 @@ class Request:
 class Choice:
     recipe: Recipe
     loss: Loss
-    # For classes: the softmax's slope, and what is added to each line's scores.
+    # Of the softmax, for classes.
     slope: float = 1.0
-    biases: np.ndarray | None = None
+    link: Link | None = None
 
 
 def limits_of(targets: np.ndarray) -> tuple[float, float]:
@@ -74,7 +74,7 @@ def limits_of(targets: np.ndarray) -> tuple[float, float]:
 
 def choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
     pinned = len(request.parts) == len(fields(Recipe)) and request.C and request.epsilon is not None
-    if (pinned and not request.classes) or table.n_rows < N_FOLDS:
+    if (pinned and not request.classes and not request.parts["link"]) or table.n_rows < N_FOLDS:
         loss = Loss(request.losses[0], request.C or 1.0, request.epsilon or 0.0)
         return Choice(replace(Recipe(scaling="standard"), **request.parts), loss)
     if table.n_rows <= _ONE_TASK_ROWS:
@@ -90,8 +90,9 @@ def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choi
 
 def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
     useful, recipes = useful_views(moments), starts(moments, table.columns.ratings)
+    sparse = moments.is_sparse
     wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
-    unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not moments.is_sparse)]
+    unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not sparse)]
     request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
     if table.n_rows > _POOL_ROWS:
         pooled = draw_rows(table.n_rows, _POOL_ROWS, request.seed)
@@ -106,7 +107,7 @@ def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Reques
     alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
     pins = Pins(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
     search, relevances = KernelSearch(sample, pins), []
-    best = search.run(recipes)
+    best = search.run(recipes, sparse)
     if request.parts.get("relevance", True):
         relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]
         best = search.weigh_columns(best, relevances)
@@ -115,7 +116,7 @@ def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Reques
 
 def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], request: Request) -> Choice:
     divisor = sample.kernel(best.recipe).divisor if request.literal else 1.0
-    C = request.C and request.C * divisor
+    C, linked = request.C and request.C * divisor, request.parts.get("link")
     noise = float(np.sqrt(best.loss / len(sample.targets))) or 1e-9
 
     def validate(groups: list[list[Loss]], weightings: Sequence[np.ndarray | None]) -> dict[Loss, np.ndarray]:
@@ -125,26 +126,38 @@ def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], requ
         return loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed)
 
     def error(scores: np.ndarray) -> float:
-        losses = (
-            calibrate(scores, sample.targets, not request.literal)[2]
-            if request.classes
-            else sample.losses(scores)
-        )
-        return float(losses.mean())
+        if request.classes:
+            return calibrate(scores, sample.targets, linked is not False).log_loss
+        return float(sample.losses(scores).mean())
 
-    if request.losses == ("squared",) and not request.online:
-        loss, scores = Loss("squared", C or 0.5 / best.alpha), best.scores
-    else:
-        # Without the columns' relevance all folds share one kernel, and the best C is much the same.
+    groups = [[Loss("squared", C or 0.5 / best.alpha)]]
+    if request.losses != ("squared",) or request.online:
         groups = loss_search.candidates(request.losses, C, request.epsilon, best.alpha, noise, request.online)
-        loss, scores = min(validate(groups, [None]).items(), key=lambda found: error(found[1]))
-        if request.classes and best.recipe.relevance:
-            scores = validate([[loss]], relevances)[loss]
-    choice = Choice(best.recipe, replace(loss, C=request.C or loss.C / divisor))
-    if not request.classes:
-        return choice
-    slope, biases, _ = calibrate(scores, sample.targets, not request.literal)
-    return replace(choice, slope=slope, biases=biases)
+    loss = groups[0][0]
+    if sum(map(len, groups)) > 1:
+        # Without the columns' relevance all folds share one kernel, and the best C is much the same.
+        loss = min(validate(groups, [None]).items(), key=lambda found: error(found[1]))[0]
+    link, slope = None, 1.0
+    if request.classes or linked is not False:
+        scores = validate([[loss]], relevances if best.recipe.relevance else [None])[loss]
+        if request.classes:
+            calibration = calibrate(scores, sample.targets, linked is not False)
+            link, slope = calibration.link, calibration.slope
+        elif linked or _link_helps(sample, scores[0]):
+            link = fit_mean_link(scores[0], sample.targets[0])
+    return Choice(
+        replace(best.recipe, link=link is not None),
+        replace(loss, C=request.C or loss.C / divisor),
+        slope,
+        link,
+    )
+
+
+def _link_helps(sample: Sample, scores: np.ndarray) -> bool:
+    bent = scores.copy()
+    for held in sample.folds == np.arange(N_FOLDS)[:, None]:
+        bent[held] = fit_mean_link(scores[~held], sample.targets[0, ~held])(scores[held])
+    return clearly_lower(sample.losses(bent[None]), sample.losses(scores[None]), 1.5)
 
 
 def _gram(sample: Sample, recipe: Recipe, dtype: str, relevance: np.ndarray | None) -> np.ndarray:

@@ -9,6 +9,7 @@ from pvdask.solvers.karma.scaling import Moments
 
 _RATINGS = Recipe(2, "centred", True, cosine=0.5, overlap="cosine", mask_weight=0.7, mean_weight=0.2)
 _WHAT_WAS_RATED = replace(_RATINGS, cosine=1, mask_weight=4, mean_weight=0.05)
+_TASTES = replace(_WHAT_WAS_RATED, patterns=0.5, base="poly", mask_weight=0.3)
 _DENSE_RATINGS = replace(_RATINGS, degree=3, factors=0.5, cosine=0)
 _MEASUREMENTS = Recipe(1, "standard", steps=0.4, overlap="cosine", base="laplace", mask_weight=0.1)
 _ADDITIVE = replace(_MEASUREMENTS, base="linear")
@@ -25,6 +26,7 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
     "rarity": (0, 0.5),
     "factors": (0, 0.5, 0.85, 1),
     "steps": (0, 0.4, 0.8, 1),
+    "patterns": (0, 0.25, 0.5, 0.8, 1),
     "centre_rows": (False, True),
     "overlap": ("cosine", "count"),
 }
@@ -34,13 +36,13 @@ _UNORDERED = {"base": ("linear", "poly", "rbf", "laplace"), "scaling": ("centred
 def starts(moments: Moments, is_ratings: bool) -> list[Recipe]:
     """The likeliest first."""
     if moments.is_sparse:
-        return [_RATINGS, _WHAT_WAS_RATED, *([] if is_ratings else [_LOW_RANK, _MEASUREMENTS])]
+        return [_RATINGS, _WHAT_WAS_RATED, _TASTES, *([] if is_ratings else [_LOW_RANK, _MEASUREMENTS])]
     if moments.on_one_scale and (is_ratings or len(moments.count) > 30):
         return [_DENSE_RATINGS, _MANIFOLD, _MEASUREMENTS, _LOW_RANK]
     return [_MEASUREMENTS, _ADDITIVE, _MANIFOLD, _DENSE_RATINGS, _LOW_RANK]
 
 
-def moves(recipe: Recipe, pinned: Collection[str]) -> Iterator[tuple[str, Any]]:
+def moves(recipe: Recipe, pinned: Collection[str], sparse: bool) -> Iterator[tuple[str, Any]]:
     """Each part's neighbouring values."""
     idle = {
         "gamma": recipe.base == "linear",
@@ -53,4 +55,6 @@ def moves(recipe: Recipe, pinned: Collection[str]) -> Iterator[tuple[str, Any]]:
         if part not in pinned and not idle.get(part):
             here = values.index(getattr(recipe, part))
             near = values if part in _UNORDERED else values[max(here - 1, 0) : here + 2]
-            yield from ((part, value) for value in near if value != values[here])
+            # On sparse rows a decay gains nothing over a polynomial, and leaves nystrom no linear part.
+            barred = (values[here], *("rbf", "laplace", "unit") * sparse)
+            yield from ((part, value) for value in near if value not in barred)

@@ -1,7 +1,8 @@
-"""Two more ways to look at a row, as further columns that add nothing to the overlap.
+"""More ways to look at a row, as further columns that add nothing to the overlap.
 
 Factors place the row in the data's main subspace. Steps say which of a column's quantiles a value exceeds,
-which lets the kernel bend with each column as trees do, whatever its skew.
+which lets the kernel bend with each column as trees do, whatever its skew. Patterns place the row's mask
+among the others' masks.
 """
 
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
 from pvdask.solvers.karma.drawing import draw_rows
 from pvdask.solvers.karma.factors import Factors
-from pvdask.solvers.karma.scaling import FACTORS, STEPS, VALUES, Moments
+from pvdask.solvers.karma.patterns import Patterns
+from pvdask.solvers.karma.scaling import FACTORS, PATTERNS, STEPS, VALUES, Moments
 
-_MOST_COLUMNS = {"factors": 1024, "steps": 128}
+_MOST_COLUMNS = {"factors": 1024, "steps": 128, "patterns": 200_000}
 _MOST_THRESHOLDS, _MOST_STEPS = 15, 512
 _MOST_STEP_ENTRIES = 50_000_000
 _LEARNING_ENTRIES = 2**22
@@ -29,37 +31,40 @@ class Views:
     factors: Factors | None = None
     # Lines of the column that each step reads, and of its threshold.
     steps: np.ndarray | None = None
+    patterns: Patterns | None = None
 
     @classmethod
     def learn(cls, table: Table, moments: Moments, names: list[str], seed: int) -> "Views":
         if not names:
             return cls()
         for name in names:
-            if not 1 + (name == "factors") <= table.n_columns <= _MOST_COLUMNS[name]:
+            if not 1 + (name != "steps") <= table.n_columns <= _MOST_COLUMNS[name]:
                 raise InputError(
                     f"The kernel's {name!r} cannot serve {table.n_columns:,} features "
                     f"(at most {_MOST_COLUMNS[name]:,}). Pin it to 0."
                 )
-        rows = table.take(draw_rows(table.n_rows, _LEARNING_ENTRIES // table.n_columns, seed))
+        width = moments.count.sum() / table.n_rows if names == ["patterns"] else table.n_columns
+        rows = table.take(draw_rows(table.n_rows, int(_LEARNING_ENTRIES // max(width, 1)), seed))
         return tasks.run("learn-views", _learn, rows.handles(), moments, names)
 
     def kinds(self, n_columns: int) -> np.ndarray:
         """What each column of an extended row is."""
-        rank = 0 if self.factors is None else self.factors.loadings.shape[1]
-        return np.repeat(
-            [VALUES, FACTORS, STEPS], [n_columns, rank, 0 if self.steps is None else self.steps.shape[1]]
-        )
+        tables = (self.factors and self.factors.loadings, self.steps, self.patterns and self.patterns.axes)
+        widths = [0 if table is None else table.shape[1] for table in tables]
+        return np.repeat([VALUES, FACTORS, STEPS, PATTERNS], [n_columns, *widths])
 
     def extend(self, block: Block) -> Block:
-        if self.factors is None and self.steps is None:
-            return block
-        pieces = [block.to_dense()]
+        pieces = []
         if self.factors is not None:
             pieces.append(self.factors.coordinates(block))
         if self.steps is not None:
-            read = pieces[0][:, self.steps[0].astype(int)]
+            read = block.to_dense()[:, self.steps[0].astype(int)]
             pieces.append(np.where(np.isnan(read), np.nan, read > self.steps[1]))
-        return Block.from_dense(np.hstack(pieces, dtype=block.values.dtype))
+        if self.patterns is not None:
+            pieces.append(self.patterns.coordinates(block))
+        return (
+            block.beside(Block.from_dense(np.hstack(pieces, dtype=block.values.dtype))) if pieces else block
+        )
 
     def extended(self, table: Table, moments: Moments) -> tuple[Table, Moments]:
         kinds = self.kinds(table.n_columns)
@@ -70,14 +75,15 @@ class Views:
 
 
 def useful_views(moments: Moments) -> list[str]:
-    """Those that the search should try. Both need a table that is narrow enough to hold densely."""
-    if moments.is_sparse or moments.n_rows < 30:
+    """Those that the search should try."""
+    if moments.n_rows < 30:
         return []
     n_columns, varies = len(moments.count), moments.high > moments.low
     has_gaps = varies.sum() > 2 and moments.count[varies].mean() < 0.95 * moments.n_rows
     step_entries = moments.n_rows * min(_MOST_THRESHOLDS * n_columns, _MOST_STEPS)
     wanted = {"factors": has_gaps, "steps": varies.any() and step_entries <= _MOST_STEP_ENTRIES}
-    return [name for name, most in _MOST_COLUMNS.items() if wanted[name] and n_columns <= most]
+    wanted = {"patterns": n_columns > 100} if moments.is_sparse else wanted
+    return [name for name, most in _MOST_COLUMNS.items() if wanted.get(name) and n_columns <= most]
 
 
 def _learn(blocks: list[Block], moments: Moments, names: list[str]) -> Views:
@@ -93,7 +99,7 @@ def _learn(blocks: list[Block], moments: Moments, names: list[str]) -> Views:
             for cut in _thresholds(values, most)
         ]
         steps = np.array(found, float).reshape(-1, 2).T.copy()
-    return Views(factors, steps)
+    return Views(factors, steps, Patterns.learn(rows, moments.count) if "patterns" in names else None)
 
 
 def _thresholds(values: np.ndarray, most: int) -> np.ndarray:
