@@ -23,7 +23,9 @@ class _Commands(click.Group):
         return list(_HOMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return getattr(import_module(f"pvdask.cli.{_HOMES[cmd_name]}"), cmd_name) if cmd_name in _HOMES else None
+        if cmd_name not in _HOMES:
+            return None
+        return getattr(import_module(f"pvdask.cli.{_HOMES[cmd_name]}"), cmd_name)
 
 
 @click.group(cls=_Commands)

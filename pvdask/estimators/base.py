@@ -62,7 +62,7 @@ class Model(BaseEstimator):
     def _set_schema(self, schema: Schema) -> None:
         self._schema_ = schema
         self.n_features_in_ = schema.columns.count
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if schema.columns.names is not None:
             self.feature_names_in_ = np.array(schema.columns.names, dtype=object)
 

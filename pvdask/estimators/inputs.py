@@ -73,7 +73,7 @@ def _from_array(X: Any, columns: Columns | None = None) -> Table:
 
 def _checked_block(X: Any, columns: Columns | None) -> Block:
     if np.ma.isMaskedArray(X):
-        X = X.astype(np.result_type(X.dtype, np.float32)).filled(np.nan)
+        X = np.ma.filled(X.astype(np.result_type(X.dtype, np.float32)), np.nan)
     if scipy.sparse.issparse(X) and X.format in ("coo", "csr", "csc"):
         _refuse_repeats(X)
     X = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_all_finite=False)

@@ -28,13 +28,13 @@ class Schema:
     def learn(cls, table: Table) -> "Schema":
         columns = table.columns
         counted = table.map("count-columns", _count, {j: len(c) for j, c in columns.categories.items()})
-        seen = sum(counts for counts, _ in counted) > 0
+        seen = np.sum([counts for counts, _ in counted], axis=0) > 0
         if not seen.all() and not columns.ratings:
-            empty = name_some(map(columns.name, np.flatnonzero(~seen)))
+            empty = name_some(map(columns.name, np.flatnonzero(~seen).tolist()))
             warn(f"No training row has a value in column {empty}, which will have no influence.")
         categories = {}
         for position, labels in columns.categories.items():
-            counts = sum(by_category[position] for _, by_category in counted)
+            counts = np.sum([by_category[position] for _, by_category in counted], axis=0)
             ranked = sorted((-count, label) for count, label in zip(counts, labels, strict=True) if count)
             categories[position] = tuple(sorted(label for _, label in ranked[:MOST_CATEGORIES]))
         return cls(replace(columns, categories=categories), seen)
@@ -63,7 +63,8 @@ class Schema:
         if given.names is None or self.columns.names is None:
             if given.count != self.columns.count:
                 raise InputError(
-                    f"X has {given.count} features, but {owner} is expecting {self.columns.count} features as input."
+                    f"X has {given.count} features, but {owner} is expecting "
+                    f"{self.columns.count} features as input."
                 )
             return np.arange(given.count)
         places = pd.Index(self.columns.names).get_indexer(pd.Index(given.names))
@@ -78,7 +79,7 @@ class Schema:
     def _category_codes(self, given: Columns, numbers: np.ndarray) -> dict[int, dict[float, int]]:
         """For each categorical column here, what the given values stand for."""
         codes: dict[int, dict[float, int]] = {place: {} for place in self.columns.categories}
-        for position in np.flatnonzero(numbers >= 0):
+        for position in np.flatnonzero(numbers >= 0).tolist():
             labels, known = given.categories.get(position), self.columns.categories.get(numbers[position])
             if known is None:
                 if labels:

@@ -11,29 +11,6 @@ ROW_FEATURES = 3
 
 
 @jit
-def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> np.ndarray:
-    """Each column's count, mean and sum of squared deviations, as three rows."""
-    # Sums run about a column's first value, so that a large mean costs no precision.
-    sums = np.zeros((n_columns, 4))
-    for entry in range(len(indices)):
-        column = np.uint32(indices[entry])
-        if sums[column, 0] == 0:
-            sums[column, 3] = values[entry]
-        deviation = values[entry] - sums[column, 3]
-        sums[column, 0] += 1
-        sums[column, 1] += deviation
-        sums[column, 2] += deviation * deviation
-    moments = np.zeros((3, n_columns))
-    for column in range(n_columns):
-        count, first, second, origin = sums[column]
-        if count:
-            moments[0, column] = count
-            moments[1, column] = origin + first / count
-            moments[2, column] = max(second - first * first / count, 0.0)
-    return moments
-
-
-@jit
 def expand(
     indptr: np.ndarray,
     indices: np.ndarray,

@@ -88,10 +88,10 @@ def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> n
         sums[column, 1] += step
         sums[column, 2] += step * step
         sums[column, 3], sums[column, 4] = min(sums[column, 3], value), max(sums[column, 4], value)
-    for column in range(n_columns):
-        step = sums[column, 1] / max(sums[column, 0], 1)
-        sums[column, 2] = max(sums[column, 2] - step * sums[column, 1], 0)
-        sums[column, 1] = sums[column, 5] + step
+    for line in sums:
+        step = line[1] / max(line[0], 1)
+        line[2] = max(line[2] - step * line[1], 0)
+        line[1] = line[5] + step
     return np.ascontiguousarray(sums[:, :5].T)
 
 

@@ -11,6 +11,7 @@ from pvdask.core.block import Block
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.kernels import linear_features as loops
+from pvdask.kernels.rows import column_moments
 from pvdask.solvers.averaging import Shards
 
 # Smaller blocks are joined, since a task should cost more than its scheduling.
@@ -152,7 +153,7 @@ def make_shard(blocks: list[Block], targets: np.ndarray, design: Design, seed: t
 
 
 def _block_moments(block: Block) -> np.ndarray:
-    return loops.column_moments(block.indices, block.values, block.n_columns)
+    return column_moments(block.indices, block.values, block.n_columns)[:3]
 
 
 def _spread(values: np.ndarray, weights: np.ndarray) -> float:

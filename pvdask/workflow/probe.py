@@ -26,7 +26,7 @@ def read_probe(address: str, reading: ReadOptions) -> tuple[Pairs, str]:
     file = Location.of(address)
     pairs = read_pairs(file, reading)
     with file.open() as stream:
-        return pairs, hashlib.file_digest(stream, "sha256").hexdigest()[:16]  # type: ignore[arg-type]
+        return pairs, hashlib.file_digest(stream, "sha256").hexdigest()[:16]  # type: ignore[call-overload]
 
 
 @dataclass(frozen=True, eq=False)

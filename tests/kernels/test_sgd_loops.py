@@ -5,6 +5,7 @@ import pytest
 
 from pvdask.core.block import Block
 from pvdask.kernels import linear_features, sgd
+from pvdask.kernels.rows import column_moments
 
 
 def rows_with_gaps(n_rows=30, n_columns=6, share=0.6):
@@ -66,7 +67,7 @@ def test_the_lazy_epoch_equals_plain_steps(corrections, alpha):
 def test_column_moments_keep_their_precision_far_from_zero():
     dense = rows_with_gaps().astype(float) + 1e9
     block = Block.from_dense(dense)
-    counts, means, squares = linear_features.column_moments(block.indices, block.values, 6)
+    counts, means, squares = column_moments(block.indices, block.values, 6)[:3]
     assert counts.tolist() == (~np.isnan(dense)).sum(axis=0).tolist()
     assert means == pytest.approx(np.nanmean(dense, axis=0), abs=1e-5)
     assert squares / counts == pytest.approx(np.nanvar(dense, axis=0))

@@ -64,7 +64,9 @@ class _Side:
     @classmethod
     def of(cls, table: Table, traits: list[tasks.Handle]) -> "_Side":
         return cls(
-            table, traits, sum(tasks.gather([tasks.submit("sum-traits", _gram, own) for own in traits]))
+            table,
+            traits,
+            np.sum(tasks.gather([tasks.submit("sum-traits", _gram, own) for own in traits]), axis=0),
         )
 
     def first_prior(self) -> Prior:
@@ -80,7 +82,11 @@ class _Side:
             for part, traits, seed in zip(self.table.parts, self.traits, seeds, strict=True)
         ]
         lines, crossed, squares, errors = zip(*tasks.gather(handles), strict=True)
-        return np.concatenate(lines), self._draw_prior(prior, sum(crossed), sum(squares), rng), sum(errors)
+        return (
+            np.concatenate(lines),
+            self._draw_prior(prior, np.sum(crossed, axis=0), np.sum(squares, axis=0), rng),
+            sum(errors),
+        )
 
     def _draw_prior(
         self, last: Prior, crossed: np.ndarray, squares: np.ndarray, rng: np.random.Generator

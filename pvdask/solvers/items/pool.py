@@ -77,8 +77,8 @@ class Pool:
 
     def entries(self, kernel: Kernel, compared: Compared) -> np.ndarray:
         out = np.empty_like(compared.products)
-        summaries = (kernel.summary(totals).astype(_DTYPE) for totals in (compared.totals, self.totals))
-        kernel.formula.write(compared.products, compared.overlaps, *summaries, out)
+        x, z = (kernel.summary(totals).astype(_DTYPE) for totals in (compared.totals, self.totals))
+        kernel.formula.write(compared.products, compared.overlaps, x, z, out)
         return out
 
     def compare_own(self) -> tasks.Handle:

@@ -33,7 +33,7 @@ class Calibration:
 
 def fit_mean_link(scores: np.ndarray, targets: np.ndarray) -> Link:
     """A cubic, for targets that saturate or run away where the scores go on evenly."""
-    knots = np.linspace(*np.quantile(scores, [0.002, 0.998]), _KNOTS)
+    knots = np.linspace(np.quantile(scores, 0.002), np.quantile(scores, 0.998), _KNOTS)
     if knots[-1] - knots[0] <= 1e-9 * np.abs(knots).max():
         return Link(knots[:1], knots[:1])
 

@@ -23,7 +23,7 @@ def feature_effects(
     first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
     shared, each = tasks.share(replace(kernel, formula=first_order)), table.split(coefficients.T)
     sums = zip(*table.map("weigh-columns", _sums, shared, each=each), strict=True)
-    weights, squares = (sum(parts)[: table.n_columns] for parts in sums)
+    weights, squares = (np.sum(parts, axis=0)[: table.n_columns] for parts in sums)
     squares[:, 1] *= 1 - moments.count / moments.n_rows
     effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
     found = effects[own]

@@ -51,8 +51,8 @@ class Formula:
             # The floor keeps out subnormal numbers, on which every later product would crawl.
             products = np.exp(np.maximum(decayed, -40, out=decayed), out=decayed)
         constants = (self.overlap_polynomial, self.base_polynomial, self.channel_weights)
-        typed = [constant.astype(out.dtype) for constant in constants]
-        loops.combine(products, overlaps, x, z, *typed, not self.decay, out, *corner)  # type: ignore[call-arg]
+        factor, base, channels = (constant.astype(out.dtype) for constant in constants)
+        loops.combine(products, overlaps, x, z, factor, base, channels, not self.decay, out, *corner)
 
     def diagonal(self, summary: np.ndarray, own_overlaps: np.ndarray) -> np.ndarray:
         o = own_overlaps * summary[loops.OVERLAP_SCALE] ** 2

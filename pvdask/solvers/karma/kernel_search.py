@@ -91,7 +91,9 @@ class KernelSearch:
             folds = [(*arguments, fold, relevances[fold]) for fold in range(N_FOLDS)]
             results = tasks.gather([tasks.submit("try-relevance", _hold_out, *call) for call in folds])
             alphas, scores, losses = zip(*results, strict=True)
-            trial = Trial(recipe, best.level, float(np.mean(alphas)), sum(scores), sum(losses))
+            trial = Trial(
+                recipe, best.level, float(np.mean(alphas)), np.sum(scores, axis=0), np.sum(losses, axis=0)
+            )
             if strength and free and not clearly_lower(trial.losses, best.losses, self._confidence / 2):
                 break
             best = trial

@@ -53,7 +53,7 @@ def cross_validate(
         for gram, rows in zip(grams, held, strict=True)
     ]
     results = iter(tasks.run_each("try-loss", _out_of_fold, calls))
-    found = {}
+    found: dict[Loss, np.ndarray] = {}
     for group in groups:
         found.update(zip(group, np.sum([next(results) for _ in grams], axis=0), strict=True))
     return found

@@ -49,8 +49,11 @@ class Views:
 
     def kinds(self, n_columns: int) -> np.ndarray:
         """What each column of an extended row is."""
-        tables = (self.factors and self.factors.loadings, self.steps, self.patterns and self.patterns.axes)
-        widths = [0 if table is None else table.shape[1] for table in tables]
+        widths = [
+            0 if self.factors is None else self.factors.loadings.shape[1],
+            0 if self.steps is None else self.steps.shape[1],
+            0 if self.patterns is None else self.patterns.axes.shape[1],
+        ]
         return np.repeat([VALUES, FACTORS, STEPS, PATTERNS], [n_columns, *widths])
 
     def extend(self, block: Block) -> Block:

@@ -48,7 +48,7 @@ class ItemsModel:
     def predict(self, X: Any, items: Iterable[Any] | None = None) -> np.ndarray:
         """Rows × items, which are by default the `targets`. An unknown item gets the user's usual rating."""
         items = self.targets if items is None else [items] if isinstance(items, str | Integral) else items
-        places = positions([str(item) for item in items], self._items)  # type: ignore[union-attr]
+        places = positions([str(item) for item in items], self._items)
         table, strange = self._table_of(self._as_rows(X)), places == UNKNOWN
         predictions = prediction_matrix(self._predictor, table, places)
         if strange.any():
@@ -81,7 +81,9 @@ class ItemsModel:
         table = as_table(X)
         names = table.columns.names
         if names is None:
-            names = next((own for own in (self.targets, self._items) if len(own) == table.n_columns), None)
+            names = next(
+                (own for own in (tuple(self.targets), self._items) if len(own) == table.n_columns), None
+            )
             if names is None:
                 raise InputError(
                     f"X has {table.n_columns} unnamed columns. Give one for each of the model's "
