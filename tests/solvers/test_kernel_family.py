@@ -4,11 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
+from pvdask.core import tasks
 from pvdask.core.block import Block
 from pvdask.core.table import Table
 from pvdask.solvers.karma.cholesky import Cholesky
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.linear_part import LinearRows
+from pvdask.solvers.karma.loss_search import cross_validate
+from pvdask.solvers.karma.problem import Loss
 from pvdask.solvers.karma.recipe import CHOICES, Recipe
 from pvdask.solvers.karma.relevance import learn_relevance
 from pvdask.solvers.karma.scaling import Moments, Scaling
@@ -108,3 +111,16 @@ def test_relevance_finds_the_column_and_leaves_its_fold_out():
     found = learn_relevance(table, y[None], folds, Recipe(scaling="standard"), Moments.of(table))
     assert [relevance.argmax() for relevance in found[:2]] == [1, 4]
     assert set(np.argsort(found[2])[-2:]) == {1, 4}
+
+
+@pytest.mark.parametrize("loss", [Loss("hinge", 0.07), Loss("epsilon_insensitive", 1, 0.1)])
+def test_a_folds_targets_reach_none_of_its_scores(loss):
+    kernel, panel, _, _ = fitted(Recipe(2, "standard", mask_weight=1))
+    gram, folds = tasks.share(kernel.matrix(panel, panel)), np.arange(len(X)) % 5
+    y = np.sign(np.random.default_rng(0).normal(size=(1, len(X))) - 1)
+    before, after = (
+        cross_validate([gram] * 5, own, folds, [[loss]], None)[loss]
+        for own in (y, np.where(folds == 0, -y, y))
+    )
+    np.testing.assert_array_equal(before[:, folds == 0], after[:, folds == 0])
+    assert not np.allclose(before, after)

@@ -50,7 +50,9 @@ class Problem:
     def without(self, rows: np.ndarray) -> "Problem":
         """The rows at which `rows` is true get no coefficient and no loss."""
         lower, upper = np.where(rows, 0, self.lower), np.where(rows, 0, self.upper)
-        return Problem(self.targets, self.epsilon, self.ridge, lower, upper)
+        # Their targets go too, or they would show through an iterate that is not yet feasible.
+        targets = np.where(rows, self.targets[:, ~rows].mean(axis=1, keepdims=True), self.targets)
+        return Problem(targets, self.epsilon, self.ridge, lower, upper)
 
     def take(self, rows: np.ndarray) -> "Problem":
         targets, lower, upper = (np.take(a, rows, axis=1) for a in (self.targets, self.lower, self.upper))
