@@ -36,7 +36,7 @@ class KarmaSVR(RegressorMixin, KarmaModel):
     tol, max_iter
         Stop at this relative duality gap, or after this many passes over the kernel.
     warm_start : bool
-        Refit with the earlier choices, and from the earlier solution.
+        Refit with the earlier choice of kernel and loss, while the number of rows is much the same.
     random_state : int, RandomState or None
 
     Attributes

@@ -1,7 +1,6 @@
 """What the KARMA estimators share: choose a kernel and a loss, then solve."""
 
 import warnings
-from copy import copy
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -46,9 +45,8 @@ class KarmaModel(Model):
     def _fit(self, X: Any, y: Any, losses: tuple[str, ...], C: float | None, epsilon: float | None) -> None:
         self._check_settings()
         parts, literal = self._pinned_parts(), self.kernel == "paper"
-        earlier = copy(self) if self.warm_start and hasattr(self, "kernel_") else None
-        raw, y = self._labelled(X, y)
-        table, targets = self._learn_features(raw), self._encode(y)
+        table, y = self._training_data(X, y)
+        targets = self._encode(y)
         moments = Moments.of(table)
         unweighted = Scaling.of(Recipe(), moments)
         plan = self._plan(table.n_rows, unweighted)
@@ -58,7 +56,8 @@ class KarmaModel(Model):
         request = Request(
             parts, losses, C, epsilon, is_classifier(self), literal, online, whole, self.effort, plan.seed
         )
-        if earlier is None or not earlier._still_fits(request, targets):
+        # Only the choices are carried over: a start from the earlier function costs more passes than it saves.
+        if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
             self._choice_: Choice = checkpoint.step(
                 "kernel search", lambda: choose(table, targets, moments, request)
             )
@@ -77,14 +76,10 @@ class KarmaModel(Model):
         loss = replace(choice.loss, C=choice.loss.C * kernel.divisor) if literal else choice.loss
         if not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10):
             kernel = replace(kernel, dtype="float32")
-        start = None
-        if earlier is not None and not whole and not online and earlier._accepts(raw, targets):
-            start = replace(earlier._function_, link=None, limits=None).scores(earlier._features(raw))
         # An offset would only cost precision: the intercept takes it back.
         offset = 0.0 if is_classifier(self) else float(targets.mean())
         problem = Problem.of(targets - offset, loss)
-        start = None if start is None else start - offset
-        function, solution = fit_expansion(table, kernel, kernel.diagonal(totals), problem, plan, start)
+        function, solution = fit_expansion(table, kernel, kernel.diagonal(totals), problem, plan)
         if not solution.converged:
             message = (
                 f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
@@ -170,10 +165,3 @@ class KarmaModel(Model):
         key, n_lines, n_rows = self._searched_
         similar = 1 / STALE_FACTOR <= targets.shape[1] / n_rows <= STALE_FACTOR
         return key == request.key and n_lines == len(targets) and similar
-
-    def _accepts(self, table: Table, targets: np.ndarray) -> bool:
-        try:
-            self._features(table)
-        except InputError:
-            return False
-        return len(self._function_.intercepts) == len(targets)

@@ -8,6 +8,7 @@ from sklearn.svm import SVC, SVR
 
 from pvdask import InputError, KarmaRidge, KarmaSVC, KarmaSVR
 from pvdask.core import progress
+from pvdask.estimators import karma_base
 from pvdask.solvers.karma import exact, nystrom, sizing
 from tests.support import worker_cluster
 from tests.tables import low_rank, naive_kernel, rmse
@@ -96,13 +97,13 @@ def test_workers_give_the_same_model_as_threads(distributed, shared_cluster, sol
     np.testing.assert_allclose(on_workers.predict(X_TEST), model.fit(X, y).predict(X_TEST), atol=1e-9)
 
 
-def test_a_warm_start_agrees_and_takes_fewer_rounds(distributed):
-    rows, values = low_rank(1700, 60, seen=0.3, noise=0.3)
-    cold = KarmaRidge(alpha=5, **PAPER).fit(rows, values)
-    warm = clone(cold).set_params(warm_start=True).fit(rows, values).fit(rows, values)
-    assert warm.n_iter_ < cold.n_iter_
-    warm.fit(rows[:1500], values[:1500]).fit(rows, values)
-    assert rmse(warm.predict(rows), cold.predict(rows)) < 0.01
+def test_a_warm_start_skips_the_search_until_the_rows_have_grown(monkeypatch):
+    warm = KarmaRidge(warm_start=True).fit(X[:200], y[:200])
+    cold = KarmaRidge(**warm.chosen_params_).fit(X[:250], y[:250])
+    monkeypatch.setattr(karma_base, "choose", lambda *_: 1 / 0)
+    assert rmse(warm.fit(X[:250], y[:250]).predict(X_TEST), cold.predict(X_TEST)) < 0.02
+    with pytest.raises(ZeroDivisionError):
+        warm.fit(X[:400], y[:400])
 
 
 def test_stopping_early_warns(distributed):

@@ -39,22 +39,13 @@ class _State:
 
 
 def minimise(
-    system: System,
-    problem: Problem,
-    tol: float,
-    max_iter: int,
-    earlier_scores: np.ndarray | None = None,
-    *,
-    polish: bool = False,
+    system: System, problem: Problem, tol: float, max_iter: int, *, polish: bool = False
 ) -> Solution:
-    """`earlier_scores`, a similar model's on these rows, give a warm start.
-
-    With `polish`, for when rounds are cheap, it goes on for a while past the tolerance.
-    """
+    """With `polish`, for when rounds are cheap, it goes on for a while past the tolerance."""
     linear = problem.is_linear_system
     # A smooth loss's gap goes with the square of the error, so ridge aims lower.
     goal = tol / 10 if linear else tol
-    state = checkpoint.recall("dual solve") or _start(problem, earlier_scores)
+    state = checkpoint.recall("dual solve") or _start(problem)
     system.memory = state.memory
     while True:
         started = time.perf_counter()
@@ -62,8 +53,7 @@ def minimise(
         measure = linear or not system.is_exact or state.rounds % 5 == 0 or state.rounds >= max_iter
         z = state.feasible
         if linear:
-            warm = z if state.rounds == 1 and z.any() else None
-            a, scores, *_ = system.solve(problem.targets, state.rho, warm)
+            a, scores = system.solve(problem.targets, state.rho, None)
             z, z_scores = a, [scores]
         else:
             right = problem.targets + state.rho * z - state.multipliers
@@ -81,7 +71,7 @@ def minimise(
         checkpoint.remember("dual solve", state)
 
 
-def _start(problem: Problem, earlier_scores: np.ndarray | None) -> _State:
+def _start(problem: Problem) -> _State:
     ridge = float(problem.ridge.max())
     if problem.is_linear_system:
         rho = ridge
@@ -90,10 +80,7 @@ def _start(problem: Problem, earlier_scores: np.ndarray | None) -> _State:
     else:
         # Residuals over coefficients. On a kernel of unit diagonal, a huge C is seldom reached.
         rho = max(float(problem.targets.std() or 1) / float((problem.upper - problem.lower).max()), 1e-3)
-    if earlier_scores is None:
-        return _State(np.zeros_like(problem.targets), np.zeros_like(problem.targets), rho)
-    residuals, softness = problem.targets - earlier_scores, rho * (1e-6 if ridge else 0.1)
-    return _State(problem.project(residuals / softness, softness), residuals, rho)
+    return _State(np.zeros_like(problem.targets), np.zeros_like(problem.targets), rho)
 
 
 def _advance(state: _State, problem: Problem, a: np.ndarray) -> None:

@@ -53,10 +53,6 @@ class Expansion:
         )
         return table.submit("predict-kernel", _scores, kernel, submit_panels(self.rows, kernel), weights)
 
-    def scores(self, table: Table) -> np.ndarray:
-        """Lines × rows."""
-        return np.concatenate(tasks.gather(self.submit(table), "predict")).T
-
 
 def weighted_sums(
     panel: Panel, kernel: Kernel, others: list[Panel], coefficients: np.ndarray, beyond_linear: bool = False

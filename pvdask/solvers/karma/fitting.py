@@ -57,7 +57,6 @@ def fit_expansion(
     diagonal: np.ndarray,
     problem: Problem,
     plan: Plan,
-    earlier_scores: np.ndarray | None,
 ) -> tuple[Expansion, Solution]:
     data_bytes = sizing.row_bytes(table.n_rows, kernel.scaling)
 
@@ -65,7 +64,7 @@ def fit_expansion(
         with one_blas_thread():
             preconditioner = sketch(groups, kernel, float(diagonal.sum()), plan.seed)
             system = Krylov(operator, preconditioner, problem.targets.shape)
-            return minimise(system, problem, plan.tol, plan.max_iter, earlier_scores)
+            return minimise(system, problem, plan.tol, plan.max_iter)
 
     if plan.in_one_task(table.n_rows):
         solution, rounds = tasks.run("solve-kernel", _solve_whole, table.handles(), kernel, problem, plan)
