@@ -43,21 +43,14 @@ class Model(BaseEstimator):
         raise NotImplementedError
 
     def _training_data(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
-        """Features held by the workers, and targets."""
-        table, targets = self._labelled(X, y)
-        return self._learn_features(table), targets
-
-    def _labelled(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
-        """`y` may name a column of X, whose gaps are then left out."""
+        """Features held by the workers, and targets. `y` may name a column of X, whose gaps are left out."""
         table = as_table(X)
         if isinstance(y, str):
-            table, y = _split_off(table, y)
+            table, y = split_off(table, y)
         targets = self._checked_targets(y, table.n_rows)
-        return table.persist(), targets
-
-    def _learn_features(self, table: Table) -> Table:
+        table = table.persist()
         self._set_schema(Schema.learn(table))
-        return self._features(table)
+        return self._features(table), targets
 
     def _set_schema(self, schema: Schema) -> None:
         self._schema_ = schema
@@ -137,7 +130,7 @@ def check_number(
         raise InputError(f"{name} is {value!r}. It must be a {'whole ' * whole}number, {bounds}.")
 
 
-def _split_off(table: Table, name: str) -> tuple[Table, np.ndarray]:
+def split_off(table: Table, name: str) -> tuple[Table, np.ndarray]:
     names = table.columns.names or ()
     if name not in names:
         raise InputError(

@@ -12,7 +12,7 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some, warn
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
-from pvdask.estimators.base import Model, _split_off, check_choice, check_number
+from pvdask.estimators.base import Model, check_choice, check_number, split_off
 from pvdask.estimators.features import column_shares
 from pvdask.estimators.inputs import as_table
 from pvdask.estimators.schema import MOST_CATEGORIES, Schema
@@ -106,7 +106,7 @@ class BudgetedRegressor(RegressorMixin, Model):
             return X, targets
         table = as_table(X)
         if isinstance(y, str):
-            table, y = _split_off(table, y)
+            table, y = split_off(table, y)
         targets, table = self._checked_targets(y, table.n_rows), table.persist()
         columns = table.columns
         seen = Schema.learn(Table(table.parts, replace(columns, categories={}))).seen

@@ -56,7 +56,7 @@ class KarmaModel(Model):
         request = Request(
             parts, losses, C, epsilon, is_classifier(self), literal, online, whole, self.effort, plan.seed
         )
-        # Only the choices are carried over: a start from the earlier function costs more passes than it saves.
+        # Only the choices are carried over: starting from the earlier function costs more than it saves.
         if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
             self._choice_: Choice = checkpoint.step(
                 "kernel search", lambda: choose(table, targets, moments, request)
