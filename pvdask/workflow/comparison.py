@@ -1,6 +1,7 @@
 """Comparing models, and a blend of them, on rows that they were not fitted on."""
 
 import time
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from scipy.optimize import nnls
 
 from pvdask.core import checkpoint, progress, tasks
 from pvdask.core.block import Block
-from pvdask.core.errors import InputError
+from pvdask.core.errors import InputError, PvdaskWarning
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.workflow import scoring
@@ -109,7 +110,10 @@ def _fold_in_task(
     blocks: list[Block], examples: Examples, held: np.ndarray, names: list[str], settings: ModelSettings
 ) -> list[Attempt]:
     table = Table.of_block(Block.stack(blocks), examples.table.columns)
-    return _fold(replace(examples, table=table), held, names, settings, "")
+    with warnings.catch_warnings():
+        # What they say of the data, the refit says once, and in the user's terminal.
+        warnings.simplefilter("ignore", PvdaskWarning)
+        return _fold(replace(examples, table=table), held, names, settings, "")
 
 
 def _blend(outputs: dict[str, np.ndarray], truth: np.ndarray) -> tuple[dict[str, float], np.ndarray]:
