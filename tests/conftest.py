@@ -31,3 +31,8 @@ def client(shared_cluster):
     """An active client on two worker processes that tests share, so do not kill them."""
     with shared_cluster.get_client() as client:
         yield client
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time of day, and parallel runners must agree on tests' names."""
+    return argname if isinstance(val, bytes) else None
