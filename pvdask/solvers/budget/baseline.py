@@ -12,7 +12,8 @@ from pvdask.solvers.budget.pairs import pair_sums
 from pvdask.solvers.budget.solution import Solution
 
 MOST_COLUMNS = 4096
-_TRAINING_SHARE = 0.7
+# Where the training rows end, and then each group of held-out ones.
+_GROUP_ENDS = np.linspace(0.7, 1, 7)[:-1]
 _RADII = 2.0 ** np.arange(-1, 5)
 _MOST_STEPS = 300
 
@@ -24,14 +25,15 @@ def fit_baseline(gate: Gate) -> Solution:
             f"not {gate.n_columns:,}. Use method='adaptive'."
         )
     lottery = Lottery(np.ones(gate.n_columns), min(gate.budget, gate.n_columns))
-    parts = [gate.read(rows, [lottery]) for rows in gate.split_rows([_TRAINING_SHARE])]
+    parts = [gate.read(rows, [lottery]) for rows in gate.split_rows(_GROUP_ENDS)]
     everything = Shards([i for part in parts for i in part.items], [n for part in parts for n in part.sizes])
     moments = Moments.of(Sums.of(everything, gate.n_columns), gate)
     sums = [part.total("pair-readings", quadratic_sums, moments.means, moments.scales) for part in parts]
 
-    held_out = sums[-1].toarray()
     paths = _minimisers(sums[0].toarray() / sum(parts[0].sizes), _RADII)
-    radius = _RADII[np.argmin([w @ held_out[:-1] @ w - 2 * held_out[-1] @ w for w in paths])]
+    losses = np.array([[(own @ w) @ np.append(w, -2) for own in sums[1:] or sums] for w in paths])
+    # An estimate's noise grows with the radius squared, so the lowest alone would often be a lucky large one.
+    radius = _RADII[np.argmin(losses.mean(axis=1) + 3 * losses.std(axis=1) / np.sqrt(losses.shape[1]))]
     (weights,) = _minimisers(sum(sums[1:], sums[0]).toarray() / gate.n_rows, np.array([radius]))
     return Solution(weights * moments.scales, moments, {"radius": float(radius)})
 
