@@ -124,11 +124,12 @@ def test_pinned_parts_stay_and_the_choice_can_be_replayed():
 
 @pytest.mark.parametrize("cuts", [[0.8], [-1, 0.5]])
 def test_probabilities_are_calibrated(cuts):
-    rows, values = low_rank(3600, noise=0.8)
+    rows, values = low_rank(5000, noise=0.8)
     labels = np.digitize(values, cuts)
-    model = KarmaSVC().fit(rows[:600], labels[:600])
-    probabilities = model.predict_proba(rows[600:])
-    sure, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels[600:]
+    # On fewer rows, the calibration's own sampling error would be as large as the tolerance.
+    chosen = KarmaSVC().fit(rows[:300], labels[:300]).chosen_params_
+    probabilities = KarmaSVC(**chosen).fit(rows[:2000], labels[:2000]).predict_proba(rows[2000:])
+    sure, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == labels[2000:]
     for band in (sure < np.median(sure), sure >= np.median(sure)):
         assert sure[band].mean() == pytest.approx(right[band].mean(), abs=0.05)
 
