@@ -1,5 +1,6 @@
 """How a command ends: 0 when done, 2 for bad input or usage, 1 otherwise."""
 
+import logging
 import signal
 import sys
 import warnings
@@ -14,6 +15,8 @@ _format_other_warning = warnings.formatwarning
 
 def run_command(command: click.Command, name: str | None = None) -> None:
     warnings.formatwarning = _format_warning
+    # What Dask abandons on an interrupt is reported as it is collected, after the command's last word.
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)
     # As an interrupt, SIGTERM unwinds the stack, and so removes the cluster.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
