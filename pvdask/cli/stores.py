@@ -87,7 +87,12 @@ def ingest(
 @click.argument("store")
 @click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON, with every column.")
 def inspect(store: str, as_json: bool) -> None:
-    """Show what a store holds."""
+    """Show what a store holds.
+
+    \b
+    Example:
+      pvdask inspect stores/patients
+    """
     from pvdask.cli.terminal import terminal
     from pvdask.core import progress
     from pvdask.core.location import Location
@@ -105,7 +110,12 @@ def inspect(store: str, as_json: bool) -> None:
 @click.command()
 @click.argument("store")
 def verify(store: str) -> None:
-    """Check every file of a store against its manifest."""
+    """Check every file of a store against its manifest.
+
+    \b
+    Example:
+      pvdask verify stores/patients
+    """
     from pvdask.cli.terminal import terminal
     from pvdask.core import progress
     from pvdask.core.location import Location

@@ -45,7 +45,18 @@ def test_the_main_job_on_real_ratings(real_data, tmp_path):
 
 def test_either_layout_gives_the_same_predictions(shared_cluster, tmp_path, capsys):
     for layout in ("dense", "sparse"):
-        flags = "--layout", layout, "--target", 7, "--effort", 0.01, "--out", tmp_path / layout
+        flags = (
+            "--layout",
+            layout,
+            "--model",
+            "karma-ridge",
+            "--model",
+            "sgd",
+            "--effort",
+            0.002,
+            "--out",
+            tmp_path / layout,
+        )
         invoke(shared_cluster, *flags, command=netflix)
         assert results(tmp_path / layout)[0]["data"]["layout"] == layout
     assert "the data is simulated" in capsys.readouterr().out
