@@ -21,12 +21,12 @@ def retrain(source: Path, registry: Path, film: int) -> list[str]:
 
 
 if __name__ == "__main__":
-    stars = netflix_shaped(10_500).tocoo()
+    stars = netflix_shaped(2100).tocoo()
     ratings = pd.DataFrame({"user": stars.row, "item": stars.col, "rating": stars.data})
     film = ratings["item"].mode()[0]
     with tempfile.TemporaryDirectory() as scratch:
         before, after = Path(scratch, "before.csv"), Path(scratch, "after.csv")
-        ratings[ratings.user < 10_000].to_csv(before, index=False)
+        ratings[ratings.user < 2000].to_csv(before, index=False)
         ratings.to_csv(after, index=False)
         retrain(before, Path(scratch, "warm"), film)
         rows = ([start, *retrain(after, Path(scratch, start), film)] for start in ("warm", "cold"))
