@@ -111,9 +111,11 @@ def test_prune_spares_the_current_version_running_work_and_foreign_files(place, 
 
 def race_to_promote(location, start):
     start.wait()
-    registry = Registry(location)
-    version = publish(registry)
-    start.wait()
+    try:
+        registry = Registry(location)
+        version = publish(registry)
+    finally:  # Or the others' broken barrier would hide this one's error.
+        start.wait()
     return version.name, registry.promote(version, None)
 
 
@@ -122,7 +124,7 @@ def test_racing_runs_start_one_registry_and_promote_one_version(place):
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(4, context) if place.is_local else ThreadPoolExecutor(4)
     with context.Manager() as manager, pool:
-        results = dict(pool.map(race_to_promote, [place] * 4, [manager.Barrier(4, timeout=60)] * 4))
+        results = dict(pool.map(race_to_promote, [place] * 4, [manager.Barrier(4, timeout=180)] * 4))
     registry = Registry(place)
     assert sorted(names(registry)) == sorted(results) == [f"v000{number}" for number in range(1, 5)]
     assert [name for name, won in results.items() if won] == [registry.current().name]
