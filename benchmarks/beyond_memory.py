@@ -11,11 +11,6 @@ from benchmarks.common import local_workers, print_table, timed
 from pvdask.core import progress
 
 
-class Rounds(progress.Listener, list[progress.Round]):
-    def round_ended(self, result: progress.Round) -> None:
-        self.append(result)
-
-
 def solve(X: np.ndarray, y: np.ndarray, n_workers: int) -> tuple[float, np.ndarray, list[object]]:
     C = 1 / float(np.mean((1 + (~np.isnan(X)).sum(axis=1)) * np.nansum(X**2, axis=1)))
     model = pvdask.KarmaSVR(C=C, epsilon=0.1, degree=2, kernel="paper", solver="exact")
@@ -23,7 +18,7 @@ def solve(X: np.ndarray, y: np.ndarray, n_workers: int) -> tuple[float, np.ndarr
     with local_workers(n_workers, f"{memory}B") as client:
         model.fit(X[:5000], y[:5000])
         busy = client.run_on_scheduler(_processor_seconds)
-        with get_task_stream() as stream, progress.listening(rounds := Rounds()):
+        with get_task_stream() as stream, progress.listening(rounds := progress.Rounds()):
             seconds, _ = timed(lambda: model.fit(X, y))
         busy = client.run_on_scheduler(_processor_seconds) - busy
         predictions = model.predict(X[:1000])

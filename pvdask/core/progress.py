@@ -39,6 +39,13 @@ class Listener:
         pass
 
 
+class Rounds(Listener, list[Round]):
+    """Collects the rounds that end while it listens."""
+
+    def round_ended(self, result: Round) -> None:
+        self.append(result)
+
+
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 
 

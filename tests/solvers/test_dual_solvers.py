@@ -30,11 +30,6 @@ def distributed(monkeypatch):
     monkeypatch.setattr(sizing, "ONE_TASK_ROWS", 500)
 
 
-class Rounds(progress.Listener, list):
-    def round_ended(self, result):
-        self.append(result)
-
-
 def test_svr_agrees_with_libsvm(either_path):
     reference = SVR(kernel="precomputed", C=0.02, epsilon=0.2, tol=1e-5).fit(GRAM, y + 5)
     bounded = np.isclose(abs(reference.dual_coef_), 0.02)
@@ -81,7 +76,7 @@ def test_kept_and_recomputed_blocks_give_the_same_bits(distributed, monkeypatch,
     model, results = KarmaSVR(C=0.02, epsilon=0.2, solver=solver, centres=100, **PAPER), {}
     for room in (0, 2**22, 2**32):
         monkeypatch.setattr(module, "spare_bytes", lambda *_, room=room: room)
-        with progress.listening(rounds := Rounds()):
+        with progress.listening(rounds := progress.Rounds()):
             predictions = model.fit(X, y).predict(X_TEST)
         results[rounds[-1].kept_share] = predictions
     assert {0, 1} <= results.keys()

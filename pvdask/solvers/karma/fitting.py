@@ -93,15 +93,10 @@ def _group_rows(n_rows: int) -> int:
     return int(np.clip(-(-n_rows // (16 * TILE_ROWS)) * TILE_ROWS, 4 * TILE_ROWS, _MOST_GROUP_ROWS))
 
 
-class _Rounds(progress.Listener, list[progress.Round]):
-    def round_ended(self, result: progress.Round) -> None:
-        self.append(result)
-
-
 def _solve_whole(
     blocks: list[Block], kernel: Kernel, problem: Problem, plan: Plan
 ) -> tuple[Solution, list[progress.Round]]:
-    panel, rounds = kernel.panel(Block.stack(blocks)), _Rounds()
+    panel, rounds = kernel.panel(Block.stack(blocks)), progress.Rounds()
     system = Cholesky(kernel.matrix(panel, panel))
     with progress.listening(rounds):
         return minimise(system, problem, plan.tol, _FACTORISED_ALLOWANCE * plan.max_iter, polish=True), list(
