@@ -29,7 +29,8 @@ from pvdask.readers.simulate import simulate
 CUSTOMERS, FILMS, RATINGS = 480_189, 17_770, 100_480_507
 
 
-def with_pandas(folder: Path) -> scipy.sparse.csr_array:
+def with_pandas(folder: Path) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+    """The customers' ids, and their ratings with a column for each film's number."""
     customers, films, ratings = [], [], []
     for file in sorted([*folder.glob("combined_data_*.txt"), *folder.glob("training_set/mv_*.txt")]):
         # With the colon as a comment, a film's line is a number without a rating, and no column is text.
@@ -41,8 +42,8 @@ def with_pandas(folder: Path) -> scipy.sparse.csr_array:
         films.append(np.repeat(numbers[starts], np.diff(starts, append=len(heads)) - 1))
         customers.append(numbers[~heads])
         ratings.append(values[~heads])
-    rows = pd.factorize(np.concatenate(customers), sort=True)[0]
-    return scipy.sparse.csr_array((np.concatenate(ratings), (rows, np.concatenate(films))))
+    rows, ids = pd.factorize(np.concatenate(customers), sort=True)
+    return ids, scipy.sparse.csr_array((np.concatenate(ratings), (rows, np.concatenate(films))))
 
 
 def peak_bytes() -> int:
@@ -50,7 +51,7 @@ def peak_bytes() -> int:
 
 
 def run_pandas(folder: Path) -> tuple[float, int, str]:
-    seconds, matrix = timed(lambda: with_pandas(folder))
+    seconds, (_, matrix) = timed(lambda: with_pandas(folder))
     return seconds, matrix.nnz, f"{peak_bytes() / 1e9:.2f} GB"
 
 
