@@ -4,8 +4,8 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +27,22 @@ def median_seconds(*works: Callable[[], Any], runs: int = 3) -> list[float]:
     """Warm each up, then take turns, so that a busy moment hits all alike."""
     for work in works:
         work()
-    rounds = [[timed(work)[0] for work in works] for _ in range(runs)]
+
+    def rested(work: Callable[[], Any]) -> float:
+        time.sleep(0.25)  # OpenBLAS's threads spin for a while after a product, on the next one's cores.
+        return timed(work)[0]
+
+    rounds = [[rested(work) for work in works] for _ in range(runs)]
     return [statistics.median(seconds) for seconds in zip(*rounds, strict=True)]
 
 
-@contextmanager
-def local_workers(count: int, memory_limit: str = "4GB") -> Iterator[Any]:
-    from distributed import Client, LocalCluster
+def local_workers(count: int, memory_limit: str = "4GB") -> AbstractContextManager[Any]:
+    """A client on a cluster like the one that the commands start."""
+    from pvdask.cluster.connect import connect
+    from pvdask.cluster.settings import ClusterSettings, parse_memory
 
-    cluster = LocalCluster(
-        n_workers=count,
-        threads_per_worker=1,
-        memory_limit=memory_limit,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-    )
-    with cluster, Client(cluster) as client:
-        yield client
+    memory = parse_memory(memory_limit)
+    return connect(ClusterSettings(workers=count, memory_limit=memory, dashboard_address="127.0.0.1:0"))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,15 +1,27 @@
 import os
 from pathlib import Path
 
+import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
+from pvdask.cluster.local import LOCAL_CONFIG
 from tests.support import need, worker_cluster
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# For clusters in this process. Several stand idle at a time, and should then cost little.
+dask.config.set(LOCAL_CONFIG)
+dask.config.set(
+    {
+        "distributed.worker.multiprocessing-method": "forkserver",
+        "distributed.worker.profile.enabled": False,
+        "distributed.admin.tick.interval": "500ms",
+    }
+)
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,11 @@ def need(condition, reason):
 
 
 def worker_cluster(n_workers, memory_limit="2GB"):
+    """Its workers are forked from one process that has done the imports, which take seconds."""
     from distributed import LocalCluster
+    from distributed.utils import get_mp_context
 
+    get_mp_context().set_forkserver_preload(["distributed", "pvdask.workflow.run"])
     return LocalCluster(
         n_workers=n_workers,
         threads_per_worker=1,
@@ -21,6 +24,11 @@ def worker_cluster(n_workers, memory_limit="2GB"):
         host="127.0.0.1",
         dashboard_address="127.0.0.1:0",
     )
+
+
+def quick_compiling(cache):
+    """The environment for a process that must compile afresh, and need not run fast."""
+    return os.environ | {"NUMBA_CACHE_DIR": str(cache), "NUMBA_OPT": "0"}
 
 
 def run_module(module, *arguments, **options):

@@ -11,13 +11,15 @@ import pytest
 
 from pvdask import InputError
 from pvdask.core.errors import import_extra
-from tests.rigs.commands import hidden, patients, results
+from tests.rigs.runs import assert_same_predictions
+from tests.support import quick_compiling
 
 ROOT = Path(__file__).parents[1]
 
 
 def run(*command, cwd):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
+    words, environment = list(map(str, command)), quick_compiling(cwd / "compiled")
+    result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -31,18 +33,8 @@ def test_the_wheel_runs_on_its_own(tmp_path):
 
     venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env/bin/python"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        python,
-        "install",
-        "--no-deps",
-        "--no-index",
-        wheel,
-        cwd=tmp_path,
-    )
+    pip = sys.executable, "-m", "pip", "--python", python
+    run(*pip, "install", "--no-deps", "--no-index", wheel, cwd=tmp_path)
     # The libraries are borrowed by path, which does not bring along this checkout's editable install.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
@@ -50,21 +42,11 @@ def test_the_wheel_runs_on_its_own(tmp_path):
         str(packages)
     )
 
-    hidden(patients(), "level").to_csv(tmp_path / "patients.csv", index=False)
     flags = "--model", "sgd", "--workers", 1
-    run(
-        tmp_path / "env/bin/pvdask",
-        "fit",
-        "patients.csv",
-        "--target",
-        "level",
-        "--id",
-        "id",
-        *flags,
-        cwd=tmp_path,
-    )
-    assert len(results(tmp_path / "runs/patients")[1]) == 100
-    assert "simulated" in run(python, "-I", "-m", "pipelines.netflix", *flags, cwd=tmp_path)
+    assert "simulated" in run(python, "-I", "-m", "pipelines.netflix", *flags, "--target", 1, cwd=tmp_path)
+    source = "runs/netflix/simulated-data"
+    run(tmp_path / "env/bin/pvdask", "fit", source, "--target", 1, *flags, "--out", "fitted", cwd=tmp_path)
+    assert_same_predictions(tmp_path / "fitted", tmp_path / "runs/netflix")
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

@@ -14,11 +14,13 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster, Nanny
 from distributed.core import Status
 
-from pvdask.cluster.settings import DASK_CONFIG, ClusterSettings
+from pvdask.cluster.settings import DASK_CONFIG, WORKER_ENVIRONMENT, ClusterSettings
 from pvdask.core.errors import InputError
 
 # A scheduler logs it as critical when a task ends just after its client has left.
 SILENT = logging.CRITICAL + 1
+
+LOCAL_CONFIG = DASK_CONFIG | {"distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT}
 
 _LOOPBACK = "127.0.0.1"
 
@@ -40,7 +42,7 @@ def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
         check_dashboard_free(settings.dashboard_address)
     sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
     with ExitStack() as stack:
-        stack.enter_context(dask.config.set(DASK_CONFIG))
+        stack.enter_context(dask.config.set(LOCAL_CONFIG))
         with _ctrl_c_withheld(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Port \d+ is already in use")
             cluster = LocalCluster(

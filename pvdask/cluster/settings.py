@@ -12,6 +12,18 @@ DASK_CONFIG = {
     "distributed.worker.memory.pause": False,
     # Dask blames a worker's death on every task in its queue, and gives a task up after three.
     "distributed.scheduler.allowed-failures": 7,
+    # At Dask's 10 ms, sampling stacks takes a good part of a core.
+    "distributed.worker.profile.interval": "100ms",
+}
+
+WORKER_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    # With Dask's setting, glibc hands each array back to the system, and the next faults in page by page.
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 
 # Python with NumPy, numba and zarr loaded takes about this much before it holds any data.

@@ -74,9 +74,18 @@ class Block:
     def take(self, rows: np.ndarray) -> "Block":
         return Block(*loops.take_rows(*self.arrays, np.asarray(rows, np.int64)), self.n_columns)
 
+    def rows(self, start: int, stop: int) -> "Block":
+        """A view of consecutive rows."""
+        indptr = self.indptr[start : stop + 1]
+        entries = slice(indptr[0], indptr[-1])
+        return Block(indptr - indptr[0], self.indices[entries], self.values[entries], self.n_columns)
+
     def beside(self, more: "Block") -> "Block":
         """The same rows, with the columns of `more` after these."""
-        return Block.from_scipy(scipy.sparse.hstack([self.to_scipy(), more.to_scipy()], format="csr"))
+        dtype = np.result_type(self.values, more.values)
+        left = self.indptr, self.indices, self.values.astype(dtype, copy=False)
+        right = more.indptr, more.indices + np.int32(self.n_columns), more.values.astype(dtype, copy=False)
+        return Block(*loops.join_rows(left, right), self.n_columns + more.n_columns)
 
     def keep(self, entries: np.ndarray) -> "Block":
         """Hide the stored entries at which the boolean array `entries` is false."""

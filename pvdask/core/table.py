@@ -51,6 +51,10 @@ class Part:
     n_rows: int
     steps: tuple[Step, ...] = ()
 
+    @property
+    def is_held(self) -> bool:
+        return not (self.steps or isinstance(self.source, Block) or callable(self.source))
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -120,7 +124,11 @@ class Table:
         return tasks.gather(self.submit(name, function, *shared, each=each), name.replace("-", " "))
 
     def handles(self) -> list[tasks.Handle]:
-        return self.submit("load-rows", _same)
+        # Dask would count a second handle of a block as a second block, and spill too soon.
+        return [
+            part.source if part.is_held else tasks.submit("load-rows", _Apply(part.steps, _same), part.source)
+            for part in self.parts
+        ]
 
     def persist(self) -> "Table":
         """The same table, loaded once and held by the workers while the result is referenced."""
@@ -129,6 +137,8 @@ class Table:
 
     def regroup(self, sizes: Sequence[int]) -> "Table":
         """The same rows, cut into blocks of these sizes and held by the workers."""
+        if [part.n_rows for part in self.parts] == list(sizes):
+            return self.persist()
         handles, offsets = self.handles(), self.offsets
         parts, start = [], 0
         for size in sizes:
@@ -166,4 +176,9 @@ def _same(block: Block) -> Block:
 
 
 def _cut(blocks: list[Block], start: int, size: int) -> Block:
-    return Block.stack(blocks).take(np.arange(start, start + size))
+    if len(blocks) == 1:  # A view would keep the whole block alive.
+        return blocks[0].take(np.arange(start, start + size))
+    last_rows = start + size - sum(block.n_rows for block in blocks[:-1])
+    return Block.stack(
+        [blocks[0].rows(start, blocks[0].n_rows), *blocks[1:-1], blocks[-1].rows(0, last_rows)]
+    )

@@ -11,10 +11,12 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError
 from pvdask.estimators.base import check_number
 from pvdask.estimators.inputs import as_block
-from pvdask.kernels.karma import mirror, write_literal
-from pvdask.kernels.panels import Panel, Tiers
+from pvdask.kernels.karma import mirror
+from pvdask.kernels.panels import Index, Panel, Tiers
 from pvdask.kernels.rows import column_counts
 from pvdask.solvers.karma.recipe import MOST_DEGREE
+
+_INDEXED_AT_ONCE = 32
 
 
 def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
@@ -53,16 +55,23 @@ def _matrix(x: Block, z: Block, degree: int, dtype: np.dtype) -> np.ndarray:
         rows = block.indptr, block.indices, block.values.astype(dtype, copy=False)
         return list(tiers.panel(rows, np.empty((0, block.n_rows))).tiles())
 
-    def fill(number: int) -> None:
-        columns, tile = z_tiles[number]
-        index = tiers.index(tile)
-        for rows, other in x_tiles[number if x is z else 0 :]:
-            write_literal(*index.compare(other), degree, out, rows.start, columns.start, len(tile))
-            if x is z and rows != columns:
-                mirror(out, rows.start, rows.stop, columns.start, columns.stop)
+    def fill(columns: slice, index: Index, rows: slice, tile: Panel) -> None:
+        index.write_literal(tile, degree, out, (rows.start, columns.start))
+        if x is z and rows != columns:
+            mirror(out, rows.start, rows.stop, columns.start, columns.stop)
 
     with one_blas_thread(), ThreadPoolExecutor(CPU_COUNT) as pool:
         x_tiles, *others = pool.map(tiles, [x] if x is z else [x, z])
         z_tiles = others[0] if others else x_tiles
-        list(pool.map(fill, range(len(z_tiles))))
+        for start in range(0, len(z_tiles), _INDEXED_AT_ONCE):
+            places, panels = zip(*z_tiles[start : start + _INDEXED_AT_ONCE], strict=True)
+            # Neighbouring calls fill different rows, or threads would wait for each other on fresh pages.
+            calls = [
+                pool.submit(fill, columns, index, rows, tile)
+                for columns, index in zip(places, list(pool.map(tiers.index, panels)), strict=True)
+                for rows, tile in x_tiles
+                if x is not z or rows.start >= columns.start
+            ]
+            for call in calls:
+                call.result()
     return out

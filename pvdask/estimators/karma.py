@@ -181,11 +181,13 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         return self.classes_[logits(scores).argmax(axis=1)]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        scores = self._scores(X)
-        return log_softmax(logits(scores) * self._choice_.slope, axis=1)
+        return self._log_probabilities(self._scores(X))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         return np.exp(self.predict_log_proba(X))
+
+    def _log_probabilities(self, scores: np.ndarray) -> np.ndarray:
+        return log_softmax(logits(scores) * self._choice_.slope, axis=1)
 
     def _encode(self, y: np.ndarray) -> np.ndarray:
         check_classification_targets(y)

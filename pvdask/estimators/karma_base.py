@@ -1,34 +1,36 @@
 """What the KARMA estimators share: choose a kernel and a loss, then solve."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from pvdask.core import checkpoint, progress, tasks
+from pvdask.core import checkpoint, progress, reuse, tasks
 from pvdask.core.errors import InputError, name_some
 from pvdask.core.table import Table
 from pvdask.estimators.base import Model, check_choice, check_number
 from pvdask.estimators.features import column_shares
 from pvdask.solvers.karma import sizing
 from pvdask.solvers.karma.expansion import Expansion
-from pvdask.solvers.karma.fitting import Plan, fit_expansion
+from pvdask.solvers.karma.fitting import fit_expansion
 from pvdask.solvers.karma.importance import feature_effects
-from pvdask.solvers.karma.kernel import Kernel
+from pvdask.solvers.karma.plan import Plan
+from pvdask.solvers.karma.prepared import Prepared
 from pvdask.solvers.karma.problem import Problem
 from pvdask.solvers.karma.recipe import CHOICES, MOST_DEGREE, VIEWS, Recipe
-from pvdask.solvers.karma.relevance import learn_relevance
 from pvdask.solvers.karma.sample import FLOAT32_RIDGE
-from pvdask.solvers.karma.scaling import Moments, Scaling
-from pvdask.solvers.karma.selection import Choice, Request, choose, limits_of
-from pvdask.solvers.karma.views import Views
+from pvdask.solvers.karma.scaling import Scaling
+from pvdask.solvers.karma.selection import POOL_ROWS, Choice, Request, choose, limits_of
+from pvdask.solvers.moments import ColumnMoments
 
 SOLVERS = ("auto", "exact", "nystrom", "online")
 
-# A warm start keeps the earlier choice until the rows have grown or shrunk by this factor since it was made.
+# A warm start keeps the earlier choice until the rows that a search would see differ by this factor.
 STALE_FACTOR = 1.5
 
 
@@ -47,7 +49,7 @@ class KarmaModel(Model):
         parts, literal = self._pinned_parts(), self.kernel == "paper"
         table, y = self._training_data(X, y)
         targets = self._encode(y)
-        moments = Moments.of(table)
+        moments = reuse.once("moments", None, partial(ColumnMoments.of, table))
         unweighted = Scaling.of(Recipe(), moments)
         plan = self._plan(table.n_rows, unweighted)
         plan.check_room(table.n_rows, unweighted)
@@ -61,25 +63,17 @@ class KarmaModel(Model):
             self._choice_: Choice = checkpoint.step(
                 "kernel search", lambda: choose(table, targets, moments, request)
             )
-            self._searched_ = (request.key, *targets.shape)
+            self._searched_: tuple[Any, ...] = (request.key, *targets.shape)
         choice = self._choice_
 
-        views = Views.learn(table, moments, choice.recipe.views, plan.seed)
-        table, moments = views.extended(table, moments)
-        relevance = None
-        if choice.recipe.relevance:
-            relevance = learn_relevance(table, targets, np.full(table.n_rows, -1), choice.recipe, moments)[-1]
-        scaling = Scaling.of(choice.recipe, moments, relevance)
-        plan.check_room(table.n_rows, scaling)
-        totals = scaling.totals(table)
-        kernel = Kernel.fit(choice.recipe, scaling, totals, "float64")
-        loss = replace(choice.loss, C=choice.loss.C * kernel.divisor) if literal else choice.loss
-        if not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10):
-            kernel = replace(kernel, dtype="float32")
+        prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan)
+        prepared = reuse.once("prepared rows", (choice.recipe, plan), prepare)
+        loss = replace(choice.loss, C=choice.loss.C * prepared.kernel.divisor) if literal else choice.loss
+        single = not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10)
         # An offset would only cost precision: the intercept takes it back.
         offset = 0.0 if is_classifier(self) else float(targets.mean())
         problem = Problem.of(targets - offset, loss)
-        function, solution = fit_expansion(table, kernel, kernel.diagonal(totals), problem, plan)
+        function, solution = fit_expansion(prepared, "float32" if single else "float64", problem, plan)
         if not solution.converged:
             message = (
                 f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
@@ -90,12 +84,10 @@ class KarmaModel(Model):
         intercepts = function.intercepts + offset
         baseline = None if literal else self._baseline(targets)
         limits = None if literal or is_classifier(self) else limits_of(targets)
-        self._function_: Expansion = replace(
-            function, intercepts=intercepts, baseline=baseline, link=choice.link, limits=limits, views=views
-        )
-        self.column_importances_ = column_shares(
-            self._schema_, feature_effects(table, moments, views, kernel, solution.coefficients)
-        )
+        ends = {"intercepts": intercepts, "baseline": baseline, "link": choice.link, "limits": limits}
+        self._function_: Expansion = replace(function, views=prepared.views, **ends)
+        effects = feature_effects(prepared, function.kernel, solution.coefficients)
+        self.column_importances_ = column_shares(self._schema_, effects)
         self.kernel_ = asdict(choice.recipe)
         self.solver_ = plan.solver
         self.n_iter_ = solution.rounds
@@ -163,5 +155,14 @@ class KarmaModel(Model):
 
     def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
         key, n_lines, n_rows = self._searched_
-        similar = 1 / STALE_FACTOR <= targets.shape[1] / n_rows <= STALE_FACTOR
-        return key == request.key and n_lines == len(targets) and similar
+        growth = min(targets.shape[1], POOL_ROWS) / min(n_rows, POOL_ROWS)
+        return key == request.key and n_lines == len(targets) and 1 / STALE_FACTOR <= growth <= STALE_FACTOR
+
+
+def score_together(models: Sequence[KarmaModel], X: Table) -> list[np.ndarray]:
+    """Of models with the same training rows and seed. A kernel that they share is computed once."""
+    functions = [model._function_ for model in models]
+    if len(models) < 2 or not all(map(functions[0].covers, functions[1:])):
+        return [model._scores(X) for model in models]
+    handles = functions[0].submit(models[0]._features(X), functions[1:])
+    return np.split(np.concatenate(tasks.gather(handles, "predict")), len(models), axis=1)

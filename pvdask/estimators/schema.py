@@ -11,6 +11,7 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some, warn
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
+from pvdask.kernels.rows import column_counts
 from pvdask.readers.options import match_names
 
 # Each category becomes a feature of every row. Those beyond the most frequent count as missing.
@@ -103,7 +104,7 @@ def _count(block: Block, sizes: dict[int, int]) -> tuple[np.ndarray, dict[int, n
     for position, size in sizes.items():
         codes = block.column(position)
         by_category[position] = np.bincount(codes[~np.isnan(codes)].astype(np.int64), minlength=size)
-    return np.bincount(block.indices, minlength=block.n_columns), by_category
+    return column_counts(block.indices, block.n_columns), by_category
 
 
 def _one_hot(block: Block, codes: dict[int, dict[float, int]], widths: np.ndarray) -> Block:

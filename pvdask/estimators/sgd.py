@@ -16,7 +16,8 @@ from pvdask.core.table import Table
 from pvdask.estimators.base import Model, check_choice, check_number
 from pvdask.estimators.features import column_shares, feature_columns
 from pvdask.kernels.linear_features import expected_rest
-from pvdask.solvers.linear_design import ColumnMoments, Design, make_shards
+from pvdask.solvers.linear_design import Design, has_alike_columns, make_shards
+from pvdask.solvers.moments import ColumnMoments
 from pvdask.solvers.pairwise import study_gaps
 from pvdask.solvers.sgd import FOLDS, NO_FOLD, Descent, Problem, Span, descend
 
@@ -44,7 +45,8 @@ class AveragedSGDRegressor(RegressorMixin, Model):
     max_iter : int
         The most rounds.
     warm_start : bool
-        Refit from the present weights and alpha. Columns are matched by name, or else by position.
+        Refit from the present weights, and with a searched alpha scaled to the number of rows. Columns are
+        matched by name, or else by position.
     random_state : int, RandomState or None
 
     Attributes
@@ -95,7 +97,9 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         if earlier_names is not None and self._design_.form in forms:
             design, problem = pose(self._design_.form)
             start = self._earlier_weights(earlier_names, design)
-            span, alpha = Span.empty(problem, NO_FOLD).with_move(problem, start), self.chosen_params_["alpha"]
+            span = Span.empty(problem, NO_FOLD).with_move(problem, start)
+            # The loss is a mean, so the same prior weighs less against more rows.
+            alpha = self.chosen_params_["alpha"] * self._n_rows_ / table.n_rows
         else:
             searches = (self._search(*pose(form), moments, rivals=len(forms) > 1) for form in forms)
             _, alpha, span, design, problem = min(searches, key=lambda found: found[0])
@@ -128,7 +132,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             return ["complete"]
         if table.columns.ratings and moments.rates.mean() < 0.1:
             return ["ratings"]
-        return ["masked", "ratings"] if table.columns.ratings or moments.on_one_scale else ["masked"]
+        return ["masked", "ratings"] if table.columns.ratings or has_alike_columns(moments) else ["masked"]
 
     def _search(
         self, design: Design, problem: Problem, moments: ColumnMoments, rivals: bool
@@ -168,7 +172,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         effects = np.linalg.norm(by_column * spreads[:, : by_column.shape[1]], axis=1)
         if design.form == "debiased":  # Complete rows need no correction for their gaps.
             weights = weights * moments.rates
-        self._design_, self._weights_, self._mean_ = design, weights, mean
+        self._design_, self._weights_, self._mean_, self._n_rows_ = design, weights, mean, moments.n_rows
         self.coef_, offset = design.on_complete_rows(weights, moments.counts > 0)
         self.intercept_ = mean + offset
         self.column_importances_ = column_shares(self._schema_, effects)

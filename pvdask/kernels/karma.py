@@ -119,11 +119,6 @@ def write_literal(
     factors, one = np.empty(width, out.dtype), out.dtype.type(1)
     for row in range(len(products)):
         sums, counts, target = products[row], overlaps[row], out[first_row + row, first_column:]
-        if degree <= 3:  # The usual degrees need no pass of their own.
-            linear, square = out.dtype.type(degree > 1), out.dtype.type(degree > 2)
-            for other in range(width):
-                target[other] = sums[other] * (one + counts[other] * (linear + square * counts[other]))
-            continue
         factors[:] = one
         for _ in range(degree - 1):
             for other in range(width):

@@ -85,6 +85,25 @@ def sum_by_row(
 
 
 @jit
+def project_masks(
+    indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, axes: np.ndarray
+) -> np.ndarray:
+    """Each row's mask, weighted and brought to unit length, times `axes`, which has a line a column."""
+    found = np.zeros((len(indptr) - 1, axes.shape[1]), axes.dtype)
+    for row in range(len(found)):
+        sums, squares = found[row], 1e-30
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = np.uint32(indices[entry])
+            weight = weights[column]
+            squares += weight * weight
+            for axis in range(len(sums)):
+                sums[axis] += weight * axes[column, axis]
+        for axis in range(len(sums)):
+            sums[axis] /= np.sqrt(squares)
+    return found
+
+
+@jit
 def add_fixed_point(values: np.ndarray, scale: float, sums: np.ndarray, first: int) -> None:
     """Add values·scale, cut to whole numbers, to each line of `sums` from position `first` on."""
     for line in range(len(values)):

@@ -1,5 +1,7 @@
 """Rows laid out for fast products, and the tiles of products between them."""
 
+import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,6 +9,7 @@ import numpy as np
 
 from pvdask.kernels import products as loops
 from pvdask.kernels.intrinsics import STRIP_ROWS
+from pvdask.kernels.karma import write_literal
 from pvdask.kernels.rows import Compressed, renumber
 
 # A tile of products and one of overlaps are finished while they are still in cache.
@@ -15,6 +18,8 @@ TILE_ROWS = 512
 # Nanoseconds that a column observed with frequency p adds to one kernel entry, in float32, by tier:
 # DENSE, COMMON·p and TAIL·p². Only their ratios decide the tiers.
 _DENSE_COST, _COMMON_COST, _TAIL_COST = 0.065, 0.2, 1.6
+
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +83,7 @@ class Tiers:
 
 
 class Index:
-    """One tile's rows by column, to be compared with many other tiles. For one thread at a time."""
+    """One tile's rows by column, to be compared with many other tiles."""
 
     def __init__(self, tile: Panel, common_weights: np.ndarray, tail_weights: np.ndarray) -> None:
         self.tile = tile
@@ -91,29 +96,43 @@ class Index:
         self._strips = _aligned_zeros((n_strips, len(common_weights), STRIP_ROWS), dtype)
         loops.fill_strips(*tile.common, self._strips)
         self._inverted = loops.invert(*tile.tail, len(tail_weights))
-        self._buffers = np.empty((2, TILE_ROWS, n_strips * STRIP_ROWS), dtype)
 
     def compare(self, other: Panel) -> tuple[np.ndarray, np.ndarray]:
         """Products and overlaps, with a line for each row of `other`, padded on the right to whole strips.
 
-        The next call overwrites them.
+        This thread's next comparison overwrites them.
         """
-        products, overlaps = self._buffers[0, : len(other)], self._buffers[1, : len(other)]
+        products, overlaps = both = _scratch((2, len(other), self._dense.shape[1]), self._dense.dtype)
         if len(self._dense):
             np.matmul(other.dense, self._dense, out=products)
             loops.count_dense(other.bits, self._words, overlaps)
         else:
-            self._buffers.fill(0)
+            both.fill(0)
         if len(self._common_weights):
             loops.add_common(*other.common, self._common_weights, self._strips, products, overlaps)
         if len(self._tail_weights):
             loops.add_tail(*other.tail, self._tail_weights, self._inverted, products, overlaps)
         return products, overlaps
 
+    def write_literal(self, other: Panel, degree: int, out: np.ndarray, corner: tuple[int, int]) -> None:
+        """Write the paper's kernel into `out`, from `corner` on."""
+        if degree > 3 or len(self._common_weights) or len(self._inverted[1]) or not len(self._dense):
+            write_literal(*self.compare(other), degree, out, *corner, len(self.tile))
+            return
+        products = _scratch((len(other), self._dense.shape[1]), self._dense.dtype)
+        np.matmul(other.dense, self._dense, out=products)
+        loops.count_and_write(other.bits, self._words, products, degree, out, *corner, len(self.tile))
+
+
+def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    if not hasattr(_this_thread, "scratch"):
+        _this_thread.scratch = np.empty(2 * TILE_ROWS**2)
+    return _this_thread.scratch.view(dtype)[: math.prod(shape)].reshape(shape)
+
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Starting on a cache line, so that no vector load straddles two."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     spare = np.zeros(size + 64, dtype)
     start = -spare.ctypes.data % 64 // dtype.itemsize
     return spare[start : start + size].reshape(shape)

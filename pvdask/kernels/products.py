@@ -68,19 +68,60 @@ def invert(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_column
 
 
 @jit
-def count_dense(x_bits: np.ndarray, z_words: np.ndarray, overlaps: np.ndarray) -> None:
-    """Set overlaps[i, j] to the bits shared by x_bits[i] and z_words[:, j]. Words come in pairs."""
-    counts = np.empty(overlaps.shape[1], np.int32)
-    for row in range(len(x_bits)):
-        counts[:] = 0
-        for pair in range(x_bits.shape[1] // 2):
-            x_low, x_high = x_bits[row, 2 * pair], x_bits[row, 2 * pair + 1]
-            z_low, z_high = z_words[2 * pair], z_words[2 * pair + 1]
-            for other in range(len(counts)):
-                counts[other] += popcount(x_low & z_low[other]) + popcount(x_high & z_high[other])
-        out = overlaps[row]
+def _shared(x_low: np.uint64, x_high: np.uint64, z_low: np.uint64, z_high: np.uint64) -> np.int32:
+    return np.int32(popcount(x_low & z_low) + popcount(x_high & z_high))
+
+
+@jit
+def _count_all_but_last(x_bits: np.ndarray, z_words: np.ndarray, counts: np.ndarray) -> None:
+    """Words come in pairs. The caller counts the last pair as it writes, which saves a pass."""
+    counts[:] = 0
+    for pair in range(len(x_bits) // 2 - 1):
+        x_low, x_high, z_low, z_high = (
+            x_bits[2 * pair],
+            x_bits[2 * pair + 1],
+            z_words[2 * pair],
+            z_words[2 * pair + 1],
+        )
         for other in range(len(counts)):
-            out[other] = counts[other]
+            counts[other] += _shared(x_low, x_high, z_low[other], z_high[other])
+
+
+@jit
+def count_dense(x_bits: np.ndarray, z_words: np.ndarray, overlaps: np.ndarray) -> None:
+    """Set overlaps[i, j] to the bits shared by x_bits[i] and z_words[:, j]."""
+    counts, z_low, z_high = np.zeros(overlaps.shape[1], np.int32), z_words[-2], z_words[-1]
+    for row in range(len(x_bits)):
+        if len(z_words) > 2:
+            _count_all_but_last(x_bits[row], z_words, counts)
+        x_low, x_high, out = x_bits[row, -2], x_bits[row, -1], overlaps[row]
+        for other in range(len(counts)):
+            out[other] = np.int32(counts[other] + _shared(x_low, x_high, z_low[other], z_high[other]))
+
+
+@jit
+def count_and_write(
+    x_bits: np.ndarray,
+    z_words: np.ndarray,
+    products: np.ndarray,
+    degree: int,
+    out: np.ndarray,
+    first_row: int,
+    first_column: int,
+    width: int,
+) -> None:
+    """The paper's kernel up to degree 3, on dense columns alone. Counting hides the wait for memory."""
+    counts, z_low, z_high = np.zeros(width, np.int32), z_words[-2], z_words[-1]
+    one, linear, square = out.dtype.type(1), out.dtype.type(degree > 1), out.dtype.type(degree > 2)
+    for row in range(len(x_bits)):
+        if len(z_words) > 2:
+            _count_all_but_last(x_bits[row], z_words, counts)
+        x_low, x_high = x_bits[row, -2], x_bits[row, -1]
+        sums, target = products[row], out[first_row + row, first_column:]
+        for other in range(width):
+            count = np.int32(counts[other] + _shared(x_low, x_high, z_low[other], z_high[other]))
+            overlap = out.dtype.type(count)
+            target[other] = sums[other] * (one + overlap * (linear + square * overlap))
 
 
 @jit

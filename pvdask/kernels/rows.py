@@ -46,6 +46,22 @@ def take_rows(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, rows:
 
 
 @jit
+def join_rows(left: Compressed, right: Compressed) -> Compressed:
+    """Each row's entries on the left, then those on the right."""
+    indptr = left[0] + right[0]
+    new_indices, new_values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], left[2].dtype)
+    filled = np.uint64(0)
+    for row in range(len(indptr) - 1):
+        for starts, indices, values in (left, right):
+            source, length = np.uint64(starts[row]), np.uint64(starts[row + 1] - starts[row])
+            for step in range(length):
+                new_indices[filled + step] = indices[source + step]
+                new_values[filled + step] = values[source + step]
+            filled += length
+    return indptr, new_indices, new_values
+
+
+@jit
 def renumber(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, numbers: np.ndarray) -> Compressed:
     """Move column j to numbers[j], and drop it if that is negative."""
     kept = np.zeros(len(indptr), np.int64)

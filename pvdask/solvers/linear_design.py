@@ -11,50 +11,14 @@ from pvdask.core.block import Block
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.kernels import linear_features as loops
-from pvdask.kernels.rows import column_moments
 from pvdask.solvers.averaging import Shards
+from pvdask.solvers.moments import ColumnMoments
 
 # Smaller blocks are joined, since a task should cost more than its scheduling.
 SHARD_ENTRIES = 2**18
 _MASK_WEIGHT = 0.7
 _PRIOR_ROWS = 10
 _FEW_ROWS = 5
-
-
-@dataclass(frozen=True, eq=False)
-class ColumnMoments:
-    n_rows: int
-    block_entries: np.ndarray
-    counts: np.ndarray
-    means: np.ndarray
-    variances: np.ndarray
-
-    @classmethod
-    def of(cls, table: Table) -> "ColumnMoments":
-        counts, means, squares = np.stack(table.map("measure-columns", _block_moments), axis=1)
-        total = np.maximum(counts.sum(axis=0), 1)
-        mean = (counts * means).sum(axis=0) / total
-        variance = (squares + counts * (means - mean) ** 2).sum(axis=0) / total
-        variance[variance <= (1e-14 * mean) ** 2] = 0
-        return cls(table.n_rows, counts.sum(axis=1), counts.sum(axis=0), mean, variance)
-
-    @property
-    def rates(self) -> np.ndarray:
-        return self.counts / self.n_rows
-
-    @property
-    def has_gaps(self) -> bool:
-        return bool(np.any((self.counts > 0) & (self.counts < self.n_rows)))
-
-    @property
-    def on_one_scale(self) -> bool:
-        """Whether the columns look like measurements in one unit, as ratings do."""
-        usable = (self.counts >= _FEW_ROWS) & (self.variances > 0)
-        if usable.sum() < 2:
-            return False
-        counts, variances = self.counts[usable], self.variances[usable]
-        within = np.average(variances, weights=counts)
-        return _spread(self.means[usable], counts) < 2 * within and _spread(np.log(variances), counts) < 1
 
 
 @saved_as("linear-design")
@@ -152,8 +116,14 @@ def make_shard(blocks: list[Block], targets: np.ndarray, design: Design, seed: t
     return Shard(np.arange(features.n_rows + 1) * features.n_columns, None, full, norms, targets[order])
 
 
-def _block_moments(block: Block) -> np.ndarray:
-    return column_moments(block.indices, block.values, block.n_columns)[:3]
+def has_alike_columns(moments: ColumnMoments) -> bool:
+    """Whether their means and spreads are so close that a row's own mean says something, as in ratings."""
+    usable = (moments.counts >= _FEW_ROWS) & (moments.variances > 0)
+    if usable.sum() < 2:
+        return False
+    counts, variances = moments.counts[usable], moments.variances[usable]
+    within = np.average(variances, weights=counts)
+    return _spread(moments.means[usable], counts) < 2 * within and _spread(np.log(variances), counts) < 1
 
 
 def _spread(values: np.ndarray, weights: np.ndarray) -> float:

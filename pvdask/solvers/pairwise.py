@@ -4,7 +4,8 @@ import numpy as np
 
 from pvdask.core.block import Block
 from pvdask.core.table import Columns, Table
-from pvdask.solvers.linear_design import ColumnMoments, Design
+from pvdask.solvers.linear_design import Design
+from pvdask.solvers.moments import ColumnMoments
 
 # A row's conditional mean costs the cube of its entries. Wider tables fill gaps with column means.
 MOST_COLUMNS = 500

@@ -1,9 +1,9 @@
 """How a block of rows lies in zarr arrays, in the dense and in the sparse layout."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
-import scipy.sparse
 
 from pvdask.core.block import Block
 from pvdask.core.errors import InputError
@@ -127,6 +127,6 @@ def _load_dense(files: Files, grid: Grid, number: int, field: str, value_type: s
     for place in range(len(grid.strips)):
         values, observed = (files.chunk(path, (number, place)) for path in (field, "observed"))
         blocks.append(Block.from_dense(np.where(observed, values, np.nan).astype(value_type, copy=False)))
-    if len(blocks) == 1:
-        return blocks[0]
-    return Block.from_scipy(scipy.sparse.hstack([block.to_scipy() for block in blocks], format="csr"))
+    while len(blocks) > 1:
+        blocks = [reduce(Block.beside, blocks[at : at + 2]) for at in range(0, len(blocks), 2)]
+    return blocks[0]

@@ -1,6 +1,5 @@
 """Comparing models, and a blend of them, on rows that they were not fitted on."""
 
-import time
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,10 +12,23 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError, PvdaskWarning
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
+from pvdask.solvers.karma.sample import clearly_lower
+from pvdask.solvers.karma.selection import POOL_ROWS
+from pvdask.solvers.karma.sizing import exact_rows
 from pvdask.workflow import scoring
-from pvdask.workflow.members import BUDGETED, CONSTANT, Examples, Member, candidate_names, fit_member
+from pvdask.workflow.members import (
+    BUDGETED,
+    CONSTANT,
+    Examples,
+    Member,
+    candidate_names,
+    constant_member,
+    fit_members,
+    is_kernel,
+    outputs_of,
+)
 from pvdask.workflow.settings import ModelSettings
-from pvdask.workflow.splits import N_FOLDS, held_out_folds
+from pvdask.workflow.splits import N_FOLDS, held_out_folds, in_sample
 
 BLEND = "blend"
 
@@ -46,6 +58,8 @@ class Comparison:
     members: dict[str, Member]
     blend: dict[str, float]
     chosen: str
+    # The examples that took part.
+    n_rows: int
 
     @property
     def weights(self) -> dict[str, float]:
@@ -54,6 +68,21 @@ class Comparison:
 
 def compare(target: str, examples: Examples, settings: ModelSettings) -> Comparison:
     names = candidate_names(settings, examples.n_classes)
+    most_rows = max(exact_rows(settings.effort), POOL_ROWS)
+    if len(examples.y) <= most_rows or not any(map(is_kernel, names)):
+        return _compare(target, examples, names, settings, frugal=False)
+    progress.note(f"Comparing models on {most_rows:,} of the {len(examples.y):,} labelled rows")
+    sampled = in_sample(examples.ids, most_rows, settings.seed)
+    # The sample must be solved as all the rows will be.
+    settings = replace(settings, solver="nystrom") if settings.solver == "auto" else settings
+    comparison = _compare(target, examples.take(sampled), names, settings, frugal=True)
+    return replace(comparison, held_out=np.flatnonzero(sampled)[comparison.held_out])
+
+
+def _compare(
+    target: str, examples: Examples, names: list[str], settings: ModelSettings, frugal: bool
+) -> Comparison:
+    """`frugal` is for when a refit is dear: then a second kernel model must clearly add something."""
     # A second fold would read the training rows a second time.
     folds = held_out_folds(examples.ids, settings.seed)[: 1 if BUDGETED in names else None]
     if not folds:
@@ -73,37 +102,31 @@ def compare(target: str, examples: Examples, settings: ModelSettings) -> Compari
     held_out = np.concatenate([np.flatnonzero(held) for held in folds])
     truth = examples.truth[held_out]
     outputs = {name: np.vstack([attempt.outputs for attempt in own]) for name, own in attempts.items()}
+    if frugal:
+        names = _worth_refitting(names, outputs, truth)
     blend: dict[str, float] = {}
     if len(names) > 1 and len(truth) >= 4 * N_FOLDS:
         blend, outputs[BLEND] = _blend({name: outputs[name] for name in names}, truth)
     eligible = [*names, *[BLEND] * (len(blend) > 1)]
-    if not (set(settings.models) - {"auto"}) and len(names) > 1:
+    if not (set(settings.models) - {"auto"}) and len(attempts) > 2:
         eligible.append(CONSTANT)
     # Error rates often tie, and then the better probabilities win.
     chosen = min(
         eligible, key=lambda n: (scoring.score(outputs[n], truth), ((outputs[n] - truth) ** 2).sum())
     )
     seconds = {name: sum(attempt.seconds for attempt in own) for name, own in attempts.items()}
-    return Comparison(
-        held_out, outputs, seconds, {n: own[0].member for n, own in attempts.items()}, blend, chosen
-    )
+    members = {name: own[0].member for name, own in attempts.items()}
+    return Comparison(held_out, outputs, seconds, members, blend, chosen, len(examples.y))
 
 
 def _fold(
     examples: Examples, held: np.ndarray, names: list[str], settings: ModelSettings, label: str
 ) -> list[Attempt]:
-    training, tested = examples.take(~held), examples.table.take(held)
-    attempts: list[Attempt] = []
-
-    def attempt(name: str) -> Attempt:
-        started = time.perf_counter()
-        member = fit_member(name, training, settings, [done.member for done in attempts])
-        return Attempt(member, member.outputs(tested), time.perf_counter() - started)
-
-    for name in names:
-        with progress.stage(f"{name}, {label}"):
-            attempts.append(checkpoint.step(f"{name}, {label}", partial(attempt, name)))
-    return [*attempts, attempt(CONSTANT)]
+    training = examples.take(~held)
+    fitted = fit_members(names, replace(training, table=training.table.persist()), settings, label)
+    fitted[constant_member(training)] = 0.0
+    outputs = outputs_of(list(fitted), examples.table.take(held))
+    return list(map(Attempt, fitted, outputs, fitted.values()))
 
 
 def _fold_in_task(
@@ -114,6 +137,15 @@ def _fold_in_task(
         # What they say of the data, the refit says once, and in the user's terminal.
         warnings.simplefilter("ignore", PvdaskWarning)
         return _fold(replace(examples, table=table), held, names, settings, "")
+
+
+def _worth_refitting(names: list[str], outputs: dict[str, np.ndarray], truth: np.ndarray) -> list[str]:
+    def losses(kept: list[str]) -> np.ndarray:
+        return ((_blend({name: outputs[name] for name in kept}, truth)[1] - truth) ** 2).sum(axis=1)
+
+    # Ridge is first, and takes the fewest passes.
+    fewer = [name for name in names if name not in list(filter(is_kernel, names))[1:]]
+    return names if clearly_lower(losses(names), losses(fewer), 1.0) else fewer
 
 
 def _blend(outputs: dict[str, np.ndarray], truth: np.ndarray) -> tuple[dict[str, float], np.ndarray]:

@@ -3,18 +3,23 @@
 Outputs are rows × 1 predictions or, for classes, rows × classes probabilities.
 """
 
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from pvdask.core import checkpoint, progress, reuse
 from pvdask.core.errors import InputError
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.estimators.budgeted import BudgetedRegressor
 from pvdask.estimators.karma import KarmaRidge, KarmaSVC, KarmaSVR
+from pvdask.estimators.karma_base import KarmaModel, score_together
 from pvdask.estimators.noisy import NoisyKernelRegressor
 from pvdask.estimators.sgd import AveragedSGDRegressor
 from pvdask.workflow.settings import ModelSettings
@@ -51,21 +56,34 @@ class Member:
     def parameters(self) -> dict[str, Any]:
         return {} if self.estimator is None else self.estimator.chosen_params_
 
-    def outputs(self, table: Table) -> np.ndarray:
-        if self.estimator is None or not table.n_rows:
-            return np.tile(self.constant, (table.n_rows, 1))
+    def from_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Outputs, from what the estimator computes on the workers."""
         if isinstance(self.estimator, KarmaSVC):
             # A fold may lack some classes. Those that it has are then named by their positions.
-            outputs, found = np.zeros((table.n_rows, len(self.constant))), self.estimator.classes_
-            outputs[:, found if len(found) < len(self.constant) else slice(None)] = (
-                self.estimator.predict_proba(table)
-            )
+            outputs, found = np.zeros((len(scores), len(self.constant))), self.estimator.classes_
+            places = found if len(found) < len(self.constant) else slice(None)
+            outputs[:, places] = np.exp(self.estimator._log_probabilities(scores))
             return outputs
-        predictions = self.estimator.predict(table)[:, None]
+        predictions = scores.reshape(-1, 1)
         if len(self.constant) == 1:
             return predictions
         second = np.clip((predictions + 1) / 2, 0.001, 0.999)
         return np.hstack([1 - second, second])
+
+
+def outputs_of(members: Sequence[Member], table: Table) -> list[np.ndarray]:
+    """The members must have been fitted on the same rows."""
+    learnt = [member for member in members if member.estimator is not None and table.n_rows]
+    table = table.persist() if len(learnt) > 1 else table
+    kernels = [member for member in learnt if isinstance(member.estimator, KarmaModel)]
+    scores = dict(zip(kernels, score_together([member.estimator for member in kernels], table), strict=True))
+    scores |= {member: member.estimator.predict(table) for member in learnt if member not in scores}
+    return [
+        member.from_scores(scores[member])
+        if member in scores
+        else np.tile(member.constant, (table.n_rows, 1))
+        for member in members
+    ]
 
 
 def candidate_names(settings: ModelSettings, n_classes: int) -> list[str]:
@@ -84,29 +102,53 @@ def candidate_names(settings: ModelSettings, n_classes: int) -> list[str]:
     return special or [name for name in usual if name in asked or not asked]
 
 
-def fit_member(
-    name: str,
+def is_kernel(name: str) -> bool:
+    return name.startswith("karma")
+
+
+def constant_member(examples: Examples) -> Member:
+    return Member(CONSTANT, None, examples.truth.mean(axis=0))
+
+
+def fit_members(
+    names: Sequence[str],
     examples: Examples,
     settings: ModelSettings,
-    fitted: Sequence[Member] = (),
-    earlier: Member | None = None,
+    label: str,
+    earlier: Mapping[str, Member] | None = None,
+) -> dict[Member, float]:
+    """Each member, and the seconds that it took. `earlier` holds them on other rows, for a warm start."""
+    fitted: dict[Member, float] = {}
+
+    def timed_fit(name: str) -> tuple[Member, float]:
+        started = time.perf_counter()
+        member = _fit(name, examples, settings, list(fitted), (earlier or {}).get(name))
+        return member, time.perf_counter() - started
+
+    # The kernel's blocks go before the next kind of model needs the room.
+    for _, alike in groupby(names, is_kernel):
+        with reuse.same_rows():
+            for name in alike:
+                with progress.stage(f"{name}, {label}"):
+                    fitted.update([checkpoint.step(f"{name}, {label}", partial(timed_fit, name))])
+    return fitted
+
+
+def _fit(
+    name: str, examples: Examples, settings: ModelSettings, fitted: Sequence[Member], earlier: Member | None
 ) -> Member:
-    """`fitted` are other members on the same rows. `earlier` is this one on other rows, for a warm start."""
     constant = examples.truth.mean(axis=0)
     if name == CONSTANT or (examples.n_classes and constant.max() == 1):
         return Member(name, None, constant)
     if earlier is not None and hasattr(earlier.estimator, "warm_start"):
-        estimator = copy(earlier.estimator).set_params(warm_start=True)
+        solver = {"solver": settings.solver} if is_kernel(name) else {}
+        estimator = copy(earlier.estimator).set_params(warm_start=True, **solver)
     else:
         estimator = _estimator(name, settings, bool(examples.n_classes))
         for other in fitted:
-            if other.name == "karma-ridge" and other.estimator is not None and name.startswith("karma"):
-                paper = settings.kernel == "paper"
-                estimator.set_params(
-                    **{"degree": other.parameters["degree"]}
-                    if paper
-                    else {"kernel": other.parameters["kernel"]}
-                )
+            if other.name == "karma-ridge" and other.estimator is not None and is_kernel(name):
+                taken = "degree" if settings.kernel == "paper" else "kernel"
+                estimator.set_params(**{taken: other.parameters[taken]})
     y = examples.y
     if examples.n_classes:
         y = y.astype(int) if isinstance(estimator, KarmaSVC) else 2 * y - 1

@@ -13,7 +13,7 @@ from pvdask.core.table import Columns, Table
 from pvdask.estimators.base import save_model
 from pvdask.estimators.inputs import as_table
 from pvdask.readers.options import match_names
-from pvdask.workflow.members import Member
+from pvdask.workflow.members import Member, outputs_of
 
 
 @saved_as("run-target")
@@ -32,9 +32,8 @@ class TargetModel:
     withheld: tuple[str, ...]
 
     def outputs(self, table: Table) -> np.ndarray:
-        table = table.persist() if len(self.members) > 1 else table
-        blended = sum(weight * m.outputs(table) for weight, m in zip(self.weights, self.members, strict=True))
-        return np.asarray(blended) if self.classes is not None else np.clip(blended, *self.limits)
+        blended = np.tensordot(self.weights, outputs_of(self.members, table), 1)
+        return blended if self.classes is not None else np.clip(blended, *self.limits)
 
     def describe(self, table: Table) -> dict[str, np.ndarray]:
         """The columns of a predictions file."""

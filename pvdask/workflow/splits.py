@@ -21,6 +21,12 @@ def in_gate(ids: np.ndarray) -> np.ndarray:
     return hash_ids(ids, "gate") % _GATE_SHARES == 0
 
 
+def in_sample(ids: np.ndarray, count: int, seed: int) -> np.ndarray:
+    sampled = np.zeros(len(ids), bool)
+    sampled[np.argsort(hash_ids(ids, f"sample {seed}"), kind="stable")[:count]] = True
+    return sampled
+
+
 def held_out_folds(ids: np.ndarray, seed: int) -> list[np.ndarray]:
     """For each fold, which rows it holds out. Every fold leaves some to train on."""
     numbers = hash_ids(ids, f"folds {seed}") % N_FOLDS

@@ -1,23 +1,31 @@
 """One target, from its labelled rows to its model and the account of how that was chosen."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pvdask.core import checkpoint, progress
+from pvdask.core import progress
 from pvdask.estimators.karma_base import STALE_FACTOR
 from pvdask.solvers.karma.selection import limits_of
 from pvdask.solvers.karma.sizing import sample_rows
 from pvdask.workflow import scoring
 from pvdask.workflow.comparison import BLEND, compare
 from pvdask.workflow.dataset import Dataset
-from pvdask.workflow.members import BUDGETED, CONSTANT, Examples, Member, fit_member
+from pvdask.workflow.members import (
+    BUDGETED,
+    CONSTANT,
+    Examples,
+    Member,
+    constant_member,
+    fit_members,
+    outputs_of,
+)
 from pvdask.workflow.run_model import TargetModel, row_counts
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, ModelSettings
 from pvdask.workflow.targets import Target
 
+_ALL_ROWS = "all rows"
 _COLUMNS_NAMED = 20
 # With fewer rows in the gate, the earlier model's interval is the better estimate.
 _LEAST_INTERVAL_ROWS = 200
@@ -42,8 +50,11 @@ def train(dataset: Dataset, target: Target, examples: Examples, settings: ModelS
     # A search that saw a full sample would only repeat itself. On fewer rows, the held-out ones add much.
     warm = len(examples.y) * 0.8 >= sample_rows(settings.effort)
     with progress.stage(f"refit {target.name}"):
-        earlier = {name: member for name, member in comparison.members.items() if warm or name == BUDGETED}
-        members = _refit(list(comparison.weights), examples, settings, earlier, reread=False)
+        if comparison.chosen == BUDGETED:  # Its training rows have had their budget spent.
+            members: tuple[Member, ...] = (comparison.members[BUDGETED],)
+        else:
+            earlier = comparison.members if warm else None
+            members = tuple(fit_members(list(comparison.weights), examples, settings, _ALL_ROWS, earlier))
     truth, outputs = examples.truth[comparison.held_out], comparison.outputs
     kept = set(target.features.columns.names or ())
     model = TargetModel(
@@ -62,7 +73,7 @@ def train(dataset: Dataset, target: Target, examples: Examples, settings: ModelS
         metrics["models"][name] |= {"parameters": member.parameters, "seconds": comparison.seconds[name]}
     if BLEND in outputs:
         metrics["models"][BLEND]["parameters"] = comparison.blend
-    return Trained(model, metrics)
+    return Trained(model, metrics | {"compared_on": comparison.n_rows})
 
 
 def can_continue(earlier: TargetModel, target: Target, n_rows: int) -> bool:
@@ -84,13 +95,13 @@ def continue_from(
     with progress.stage(f"refit {target.name}"):
         progress.note(f"Warm start for {target.name!r} from the current model")
         by_name = {member.name: member for member in earlier.members}
-        members = _refit(list(by_name), examples, settings, by_name, reread=True)
+        members = tuple(fit_members(list(by_name), examples, settings, _ALL_ROWS, by_name))
     limits = limits_of(examples.y) if settings.kernel != "paper" else earlier.limits
     model = replace(earlier, members=members, limits=limits)
     chosen = BLEND if len(members) > 1 else members[0].name
     outputs = {
         chosen: model.outputs(gate.table),
-        CONSTANT: fit_member(CONSTANT, examples, settings).outputs(gate.table),
+        CONSTANT: outputs_of([constant_member(examples)], gate.table)[0],
     }
     if model.interval and len(gate.y) >= _LEAST_INTERVAL_ROWS:
         model = replace(model, interval=scoring.residual_interval(outputs[chosen], gate.truth))
@@ -98,19 +109,6 @@ def continue_from(
     blend = dict(zip(by_name, model.weights, strict=True))
     metrics["models"][chosen]["parameters"] = blend if chosen == BLEND else members[0].parameters
     return Trained(model, metrics | {"warm_start": True})
-
-
-def _refit(
-    names: list[str], examples: Examples, settings: ModelSettings, earlier: dict[str, Member], reread: bool
-) -> tuple[Member, ...]:
-    members: list[Member] = []
-    for name in names:
-        if name == BUDGETED and not reread:  # Its training rows have had their budget spent.
-            members.append(earlier[name])
-        else:
-            fit = partial(fit_member, name, examples, settings, members, earlier.get(name))
-            members.append(checkpoint.step(f"refit {name}", fit))
-    return tuple(members)
 
 
 def _metrics(

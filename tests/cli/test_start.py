@@ -1,10 +1,10 @@
-import os
 import subprocess
 import sys
 
 import pytest
 
 from pvdask.cli.main import commands
+from tests.support import quick_compiling
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_every_command_shows_an_example():
 
 def test_a_second_run_compiles_nothing(tmp_path):
     program = "import numpy, pvdask; pvdask.karma_kernel(numpy.eye(2), degree=2)"
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    environment = quick_compiling(tmp_path) | {"NUMBA_DEBUG_CACHE": "1"}
     first, second = (
         subprocess.run(
             [sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True

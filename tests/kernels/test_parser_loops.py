@@ -19,6 +19,7 @@ from pvdask.kernels import numerals, regroup
 from pvdask.kernels.fields import split_fields
 from pvdask.kernels.prize import SHORTEST_LINE, parse_ratings
 from pvdask.store.ids import text_buffers
+from tests.support import quick_compiling
 
 fuzzed = settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 200)))
 
@@ -131,7 +132,7 @@ def test_fuzz_prize_lines(lines, end, edits):
 
 
 def test_no_loop_leaves_its_arrays(tmp_path):
-    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    environment = quick_compiling(tmp_path) | {"NUMBA_BOUNDSCHECK": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "test_fuzz"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout

@@ -8,6 +8,9 @@ import pandas as pd
 from pvdask.cli.main import commands
 from tests.tables import low_rank
 
+# For tests that are not about the search.
+QUICK_KERNEL = "--model=karma-ridge", "--kernel=paper", "--degree=2"
+
 
 def invoke(cluster, *arguments, command=commands):
     words = [*map(str, arguments), "--cluster", cluster.scheduler_address]

@@ -7,9 +7,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC, SVR
 
 from pvdask import InputError, KarmaRidge, KarmaSVC, KarmaSVR
-from pvdask.core import progress
+from pvdask.core import progress, reuse
 from pvdask.estimators import karma_base
-from pvdask.solvers.karma import exact, nystrom, sizing
+from pvdask.solvers.karma import exact, fitting, nystrom, sizing
 from tests.support import worker_cluster
 from tests.tables import low_rank, naive_kernel, rmse
 
@@ -90,6 +90,26 @@ def test_workers_give_the_same_model_as_threads(distributed, shared_cluster, sol
     with shared_cluster.get_client():
         on_workers = clone(model).fit(X, y)
     np.testing.assert_allclose(on_workers.predict(X_TEST), model.fit(X, y).predict(X_TEST), atol=1e-9)
+
+
+@pytest.mark.parametrize("solver", ["exact", "nystrom"])
+def test_models_on_the_same_rows_share_a_kernel_and_stay_the_same(distributed, monkeypatch, solver):
+    settings = {"solver": solver, "centres": 100, **PAPER}
+    models = [KarmaRidge(alpha=20, **settings), KarmaSVR(C=0.02, epsilon=0.3, **settings)]
+    apart = [clone(model).fit(X, y).predict(X_TEST) for model in models]
+    with reuse.same_rows():
+        models[0].fit(X, y)
+        monkeypatch.setattr(fitting, "sketch", lambda *_: 1 / 0)
+        models[1].fit(X, y)
+    np.testing.assert_array_equal(models[1].predict(X_TEST), apart[1])
+    monkeypatch.setattr(karma_base.KarmaModel, "_scores", lambda *_: 1 / 0)
+    np.testing.assert_allclose(np.hstack(karma_base.score_together(models, X_TEST)).T, apart, atol=1e-4)
+
+
+def test_models_with_different_kernels_are_scored_apart():
+    models = [KarmaRidge(alpha=20, kernel="paper", degree=degree).fit(X[:99], y[:99]) for degree in (1, 2)]
+    together = karma_base.score_together(models, X_TEST)
+    np.testing.assert_array_equal(np.hstack(together).T, [model.predict(X_TEST) for model in models])
 
 
 def test_a_warm_start_skips_the_search_until_the_rows_have_grown(monkeypatch):

@@ -14,7 +14,8 @@ from pvdask.solvers.karma.loss_search import cross_validate
 from pvdask.solvers.karma.problem import Loss
 from pvdask.solvers.karma.recipe import CHOICES, Recipe
 from pvdask.solvers.karma.relevance import learn_relevance
-from pvdask.solvers.karma.scaling import Moments, Scaling
+from pvdask.solvers.karma.scaling import Scaling
+from pvdask.solvers.moments import ColumnMoments
 from tests.tables import long_tailed, low_rank
 
 X = long_tailed(90, 50)
@@ -34,7 +35,7 @@ recipes = st.builds(
 
 
 def fitted(recipe):
-    scaling = Scaling.of(recipe, Moments.of(Table.of_block(BLOCK)))
+    scaling = Scaling.of(recipe, ColumnMoments.of(Table.of_block(BLOCK)))
     scaled, totals = scaling.apply(BLOCK, "float64")
     kernel = Kernel.fit(recipe, scaling, totals, "float64")
     panel = kernel.panel(BLOCK)
@@ -88,9 +89,9 @@ def test_explicit_features_give_the_linear_part(recipe, n_vectors):
 
 def test_moments_ignore_chunking_and_survive_a_large_offset():
     values = low_rank(3000)[0] + 1e9
-    moments = Moments.of(Table.of_block(Block.from_dense(values)))
-    np.testing.assert_allclose(moments.mean, np.nanmean(values, axis=0))
-    np.testing.assert_allclose(moments.squares / moments.count, np.nanvar(values, axis=0), rtol=1e-5)
+    moments = ColumnMoments.of(Table.of_block(Block.from_dense(values)))
+    np.testing.assert_allclose(moments.means, np.nanmean(values, axis=0))
+    np.testing.assert_allclose(moments.squares / moments.counts, np.nanvar(values, axis=0), rtol=1e-5)
 
 
 def test_leave_one_out_equals_refitting():
@@ -108,7 +109,7 @@ def test_relevance_finds_the_column_and_leaves_its_fold_out():
     rng = np.random.default_rng(0)
     values, folds = rng.normal(size=(600, 5)), np.arange(600) % 2
     table, y = Table.of_block(Block.from_dense(values)), np.where(folds, values[:, 1], values[:, 4])
-    found = learn_relevance(table, y[None], folds, Recipe(scaling="standard"), Moments.of(table))
+    found = learn_relevance(table, y[None], folds, Recipe(scaling="standard"), ColumnMoments.of(table))
     assert [relevance.argmax() for relevance in found[:2]] == [1, 4]
     assert set(np.argsort(found[2])[-2:]) == {1, 4}
 

@@ -8,8 +8,9 @@ from pvdask.solvers.karma.factors import Factors
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.patterns import Patterns
 from pvdask.solvers.karma.recipe import Recipe
-from pvdask.solvers.karma.scaling import Moments, Scaling
+from pvdask.solvers.karma.scaling import Scaling
 from pvdask.solvers.karma.views import Views
+from pvdask.solvers.moments import ColumnMoments
 from tests.tables import low_rank, rmse
 
 X, y = low_rank(900, 20, seen=0.4, noise=0)
@@ -30,10 +31,10 @@ def test_coordinates_are_the_conditional_mean_of_the_signal():
 
 def test_views_add_nothing_to_the_overlap_and_a_share_of_zero_changes_nothing():
     table = Table.of_block(Block.from_dense(X[:100]))
-    moments, recipe = Moments.of(table), Recipe(3, "centred", True, mask_weight=1, mean_weight=1)
+    moments, recipe = ColumnMoments.of(table), Recipe(3, "centred", True, mask_weight=1, mean_weight=1)
     grams = []
     for names in ([], ["factors", "steps", "patterns"]):
-        extended, own = Views.learn(table, moments, names, seed=0).extended(table, moments)
+        extended, own = Views.learn(table, moments, names, seed=0).extended(table, moments, [table.n_rows])
         scaling = Scaling.of(recipe, own)
         kernel = Kernel.fit(recipe, scaling, scaling.totals(extended), "float64")
         panel = kernel.panel(extended.collect())

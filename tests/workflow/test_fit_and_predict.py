@@ -5,8 +5,9 @@ from sklearn.linear_model import RidgeClassifier
 
 import pvdask
 from pvdask import InputError
+from pvdask.workflow import comparison
 from pvdask.workflow.splits import held_out_folds
-from tests.rigs.commands import hidden, invoke, patients, results
+from tests.rigs.commands import QUICK_KERNEL, hidden, invoke, patients, results
 from tests.tables import low_rank, rmse
 
 TRUTH = patients()
@@ -111,27 +112,16 @@ def test_predict_takes_a_saved_estimator(shared_cluster, tmp_path):
 
 def test_intervals_cover_nine_in_ten(fit):
     frame = patients(5000).drop(columns="outcome")
-    _, found = fit(
-        hidden(frame, "level", rows=slice(900, None)),
-        "--target",
-        "level",
-        "--id",
-        "id",
-        "--model",
-        "karma-ridge",
-        "--effort",
-        "0.05",
-    )
+    flags = "--target=level", "--id=id", "--effort=0.05", *QUICK_KERNEL
+    _, found = fit(hidden(frame, "level", rows=slice(900, None)), *flags)
     assert frame.level[900:].between(found.lower.to_numpy(), found.upper.to_numpy()).mean() == pytest.approx(
         0.9, abs=0.03
     )
 
 
 def test_a_held_out_target_changes_no_prediction_for_it(fit):
-    frame, flags = (
-        patients(5000).drop(columns="outcome"),
-        ("--target", "level", "--id", "id", "--model", "karma-ridge", "--effort", "0.02"),
-    )
+    frame = patients(5000).drop(columns="outcome")
+    flags = "--target=level", "--id=id", "--model=karma-ridge", "--effort=0.002"
     [held] = held_out_folds(frame.id.to_numpy(), seed=0)
     changed = frame.assign(level=np.where(held, 50.0, frame.level))
     before, after = (
@@ -139,6 +129,19 @@ def test_a_held_out_target_changes_no_prediction_for_it(fit):
     )
     assert set(after["actual"]) == {50}
     assert after["predicted"] == before["predicted"]
+
+
+def test_many_rows_are_compared_on_a_sample_and_refitted_on_all(fit, monkeypatch, tmp_path):
+    monkeypatch.setattr(comparison, "POOL_ROWS", 2500)
+    frame = patients(6000).drop(columns="outcome")
+    flags = "--target=level", "--id=id", "--kernel=paper", "--degree=2", "--effort=0.002", "--centres=100"
+    metrics, found = fit(hidden(frame, "level"), *flags)
+    target = metrics["targets"]["level"]
+    assert (target["labelled"], target["compared_on"]) == (4500, 2500)
+    assert rmse(found.prediction.to_numpy(), frame.level[::4].to_numpy()) < 0.6 * frame.level.std()
+    members = {member.name: member for member in pvdask.load_model(tmp_path / "out")._models[0].members}
+    assert members["karma-ridge"].estimator._function_.support.max() > 4000
+    assert "sample of 2,500 rows" in (tmp_path / "out/report.html").read_text()
 
 
 def test_two_numbers_are_classes_and_come_back_as_numbers(fit, capsys):
@@ -153,27 +156,11 @@ def test_two_numbers_are_classes_and_come_back_as_numbers(fit, capsys):
 
 
 def test_with_nothing_missing_there_are_no_predictions(fit):
-    metrics, found = fit(
-        TRUTH,
-        "--target",
-        "level",
-        "--drop",
-        "id",
-        "--model",
-        "karma-svr",
-        "--C",
-        "0.3",
-        "--epsilon",
-        "0.2",
-        "--kernel",
-        "paper",
-        "--degree",
-        "2",
-    )
+    pins = "--model=karma-svr", "--C=0.3", "--epsilon=0.2", "--kernel=paper", "--degree=2"
+    metrics, found = fit(TRUTH, "--target=level", "--drop=id", *pins)
     assert found.empty
-    assert {"C": 0.3, "epsilon": 0.2, "degree": 2}.items() <= metrics["targets"]["level"]["models"][
-        "karma-svr"
-    ]["parameters"].items()
+    parameters = metrics["targets"]["level"]["models"]["karma-svr"]["parameters"]
+    assert {"C": 0.3, "epsilon": 0.2, "degree": 2}.items() <= parameters.items()
 
 
 def test_a_budget_holds_for_the_whole_run(fit, tmp_path):

@@ -45,19 +45,8 @@ def test_the_main_job_on_real_ratings(real_data, tmp_path):
 
 def test_either_layout_gives_the_same_predictions(shared_cluster, tmp_path, capsys):
     for layout in ("dense", "sparse"):
-        flags = (
-            "--layout",
-            layout,
-            "--model",
-            "karma-ridge",
-            "--model",
-            "sgd",
-            "--effort",
-            0.002,
-            "--out",
-            tmp_path / layout,
-        )
-        invoke(shared_cluster, *flags, command=netflix)
+        flags = f"--layout={layout} --target=1 --model=karma-ridge --model=sgd --effort=0.002".split()
+        invoke(shared_cluster, *flags, "--out", tmp_path / layout, command=netflix)
         assert results(tmp_path / layout)[0]["data"]["layout"] == layout
     assert "the data is simulated" in capsys.readouterr().out
     assert_same_predictions(tmp_path / "dense", tmp_path / "sparse")
@@ -72,19 +61,11 @@ def test_either_layout_gives_the_same_predictions(shared_cluster, tmp_path, caps
         ("2:\n5,3,2005-01-01\n5,4,2005-01-02\n", ["--duplicates"]),
     ],
 )
-def test_bad_input_gives_one_message_and_leaves_no_store(tmp_path, text, phrases):
+def test_bad_input_gives_one_message_and_leaves_no_store(shared_cluster, tmp_path, text, phrases):
     if text:
         (tmp_path / "combined_data_1.txt").write_text(text)
-    flags = (
-        "--source",
-        tmp_path / "combined_data_1.txt",
-        "--target",
-        2,
-        "--workers",
-        1,
-        "--out",
-        tmp_path / "out",
-    )
+    flags = [f"--source={tmp_path}/combined_data_1.txt", "--target=2", f"--out={tmp_path}/out"]
+    flags.append(f"--cluster={shared_cluster.scheduler_address}")
     assert_one_error(run_module("pipelines.netflix", *flags), 2, *phrases)
     assert not is_store(Location.of(tmp_path / "out/store"))
 
@@ -96,7 +77,7 @@ def test_movielens_predicts_users_whose_attributes_are_empty(real_data, shared_c
     blanked = users.copy()
     blanked.loc[::5, [1, 2]] = None
     blanked.to_csv(tmp_path / "data/u.user", sep="|", header=False, index=False)
-    flags = "--target", "age", "--target", "gender", "--model", "karma-ridge", "--effort", 0.05
+    flags = "--target", "age", "--target", "gender", "--model", "karma-ridge", "--effort", 0.02
     invoke(
         shared_cluster, "--source", tmp_path / "data", *flags, "--out", tmp_path / "out", command=movielens
     )

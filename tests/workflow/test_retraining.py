@@ -7,7 +7,7 @@ import pvdask
 from pvdask.core.location import Location
 from pvdask.workflow.registry import Registry
 from pvdask.workflow.splits import in_gate
-from tests.rigs.commands import invoke, patients
+from tests.rigs.commands import QUICK_KERNEL, invoke, patients
 
 FRAME = patients(900).drop(columns="outcome")
 GATED = in_gate(FRAME.id.to_numpy())
@@ -17,7 +17,7 @@ GATED = in_gate(FRAME.id.to_numpy())
 def retrain(shared_cluster, tmp_path):
     def run(frame, *flags, registry="registry"):
         frame.to_csv(tmp_path / "data.csv", index=False)
-        settings = "--target", "level", "--id", "id", "--model", "karma-ridge", "--effort", "0.01"
+        settings = "--target", "level", "--id", "id", *QUICK_KERNEL, "--effort", "0.01"
         places = "--registry", tmp_path / registry, "--out", tmp_path / "out"
         invoke(shared_cluster, "fit", tmp_path / "data.csv", *settings, *places, *flags)
         return json.loads((tmp_path / "out/metrics.json").read_text())

@@ -7,7 +7,7 @@ import dask
 import yaml
 
 from pvdask.cluster.kubernetes.api import DASK_API, Resource
-from pvdask.cluster.settings import DASK_CONFIG, ClusterSettings
+from pvdask.cluster.settings import DASK_CONFIG, WORKER_ENVIRONMENT, ClusterSettings
 from pvdask.core.errors import InputError
 
 COMM_PORT = 8786
@@ -22,8 +22,6 @@ IDLE_SECONDS = 900
 
 # deploy/base/network-policy.yaml selects this. The operator copies it to the Pods.
 _LABELS = {"app.kubernetes.io/name": "pvdask"}
-
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 # Without it the operator scales and checks for idleness by sending code, which needs its Dask to match.
 _ROUTES = ("scheduler.api", "scheduler.prometheus", "scheduler.info", "scheduler.json", "health", "statics")
@@ -89,7 +87,7 @@ def _environment(more: dict[str, Any]) -> list[Resource]:
         f"DASK_{key.upper().replace('.', '__').replace('-', '_')}": str(value)
         for key, value in (DASK_CONFIG | more).items()
     }
-    return [{"name": name, "value": value} for name, value in (_ONE_THREAD | config).items()]
+    return [{"name": name, "value": value} for name, value in (WORKER_ENVIRONMENT | config).items()]
 
 
 def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:

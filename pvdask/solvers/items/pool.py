@@ -17,7 +17,8 @@ from pvdask.solvers.items.biases import less_item_biases
 from pvdask.solvers.items.ratings import Ratings
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.recipe import Recipe
-from pvdask.solvers.karma.scaling import Moments, Scaling
+from pvdask.solvers.karma.scaling import Scaling
+from pvdask.solvers.moments import ColumnMoments
 
 # Rows come less their items' biases, so centring them leaves the residuals from both biases.
 _RECIPE = Recipe(centre_rows=True, cosine=1.0, overlap="cosine", mask_weight=0.75, mean_weight=0.05)
@@ -55,7 +56,7 @@ class Pool:
         chosen[np.argsort(-ratings.user_counts, kind="stable")[:size]] = True
         users = table.take(chosen).collect()
         users = users.take(np.argsort(-users.row_counts, kind="stable"))
-        scaling = Scaling.of(_RECIPE, Moments.of(table))
+        scaling = Scaling.of(_RECIPE, ColumnMoments.of(table))
         return cls(users, scaling.apply(users, _DTYPE)[1], scaling)
 
     def kernel(self, degree: int) -> Kernel:

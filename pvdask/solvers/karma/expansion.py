@@ -1,6 +1,7 @@
 """A fitted kernel function, and its values on new rows."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -28,6 +29,8 @@ class Expansion:
 
     kernel: Kernel
     rows: Table
+    # The rows' positions among the training rows.
+    support: np.ndarray
     coefficients: np.ndarray
     intercepts: np.ndarray
     linear: np.ndarray | None = None
@@ -37,49 +40,62 @@ class Expansion:
     limits: tuple[float, float] | None = None
     views: Views = field(default_factory=Views)
 
-    def submit(self, table: Table) -> list[tasks.Handle]:
-        """For each block, a task that gives its scores, rows × lines."""
-        kernel = tasks.share(self.kernel)
-        weights = tasks.share(
-            (
-                self.coefficients,
-                self.intercepts,
-                self.linear,
-                self.baseline,
-                self.link,
-                self.limits,
-                self.views,
-            )
+    def covers(self, other: "Expansion") -> bool:
+        """Whether its kernel entries serve another function, which has the same training rows and seed."""
+        return bool(
+            (self.kernel.recipe, self.kernel.dtype) == (other.kernel.recipe, other.kernel.dtype)
+            and (self.linear is None) == (other.linear is None)
+            and np.array_equal(self.kernel.scaling.columns, other.kernel.scaling.columns)
+            and np.isin(other.support, self.support).all()
         )
-        return table.submit("predict-kernel", _scores, kernel, submit_panels(self.rows, kernel), weights)
+
+    def submit(self, table: Table, covered: Sequence["Expansion"] = ()) -> list[tasks.Handle]:
+        """For each block, a task that gives its scores, rows × lines: its own, then those of `covered`."""
+        functions = []
+        for function in (self, *covered):
+            coefficients = np.zeros((len(function.coefficients), len(self.support)))
+            coefficients[:, np.searchsorted(self.support, function.support)] = function.coefficients
+            # The rows travel apart, as panels.
+            functions.append(replace(function, rows=Table((), self.rows.columns), coefficients=coefficients))
+        panels = submit_panels(self.rows, tasks.share(self.kernel))
+        return table.submit("predict-kernel", _scores, panels, tasks.share(tuple(functions)))
+
+    def _finished(self, sums: np.ndarray, empty: np.ndarray) -> np.ndarray:
+        scores = sums + self.intercepts
+        scores = scores if self.link is None else self.link(scores)
+        if self.baseline is not None:
+            scores[empty] = self.baseline
+        return scores if self.limits is None else np.clip(scores, *self.limits)
 
 
 def weighted_sums(
     panel: Panel, kernel: Kernel, others: list[Panel], coefficients: np.ndarray, beyond_linear: bool = False
 ) -> np.ndarray:
     """coefficients @ K(others, panel), one tile at a time."""
-    sums = np.zeros((len(coefficients), len(panel)))
+    sums, own_tiles = np.zeros((len(panel), len(coefficients))), list(panel.tiles())
     tiles = [tile for other in others for _, tile in other.tiles()]
-    pieces = np.split(coefficients.astype(kernel.dtype), np.cumsum([len(tile) for tile in tiles]), axis=1)
-    for rows, own in panel.tiles():
-        index = kernel.index(own)
-        for tile, piece in zip(tiles, pieces[:-1], strict=True):
-            sums[:, rows] += piece @ kernel.tile(tile, index, beyond_linear=beyond_linear)
-    return sums
+    pieces = np.split(coefficients.T.astype(kernel.dtype), np.cumsum([len(tile) for tile in tiles]))
+    for tile, piece in zip(tiles, pieces[:-1], strict=True):
+        # The side without the index sets the cost, and rows to predict tend to have the fewer entries.
+        index = kernel.index(tile)
+        for rows, own in own_tiles:
+            sums[rows] += kernel.tile(own, index, beyond_linear=beyond_linear) @ piece
+    return np.ascontiguousarray(sums.T)
 
 
-def _scores(block: Block, kernel: Kernel, others: list[Panel], weights: tuple) -> np.ndarray:
+def _scores(block: Block, others: list[Panel], functions: tuple[Expansion, ...]) -> np.ndarray:
     if block.n_rows > _SLAB_ROWS:
-        slabs = np.split(np.arange(block.n_rows), range(_SLAB_ROWS, block.n_rows, _SLAB_ROWS))
-        return np.vstack([_scores(block.take(rows), kernel, others, weights) for rows in slabs])
-    coefficients, intercepts, linear, baseline, link, limits, views = weights
-    empty, block = block.row_counts == 0, views.extend(block)
-    scores = np.tile(intercepts, (block.n_rows, 1))
+        starts = range(0, block.n_rows, _SLAB_ROWS)
+        return np.vstack([_scores(block.rows(at, at + _SLAB_ROWS), others, functions) for at in starts])
+    kernel, coefficients = functions[0].kernel, np.vstack([function.coefficients for function in functions])
+    linear = [function.linear for function in functions if function.linear is not None]
+    empty, block = block.row_counts == 0, functions[0].views.extend(block)
+    sums = np.zeros((len(coefficients), block.n_rows))
     if others:
-        scores += weighted_sums(kernel.panel(block), kernel, others, coefficients, linear is not None).T
-    if linear is not None:
-        scores += LinearRows.of(block, kernel).multiply(linear).T
-    scores = scores if link is None else link(scores)
-    if baseline is not None:
-        scores[empty] = baseline
-    return scores if limits is None else np.clip(scores, *limits)
+        sums += weighted_sums(kernel.panel(block), kernel, others, coefficients, bool(linear))
+    if linear:
+        sums += LinearRows.of(block, kernel).multiply(np.concatenate(linear, axis=2))
+    lines = np.split(sums, np.cumsum([len(function.coefficients) for function in functions])[:-1])
+    return np.hstack(
+        [function._finished(own.T, empty) for function, own in zip(functions, lines, strict=True)]
+    )

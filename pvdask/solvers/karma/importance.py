@@ -6,25 +6,22 @@ import numpy as np
 
 from pvdask.core import tasks
 from pvdask.core.block import Block
-from pvdask.core.table import Table
 from pvdask.kernels.multiply import sum_by_column
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.linear_part import LinearRows
-from pvdask.solvers.karma.scaling import FACTORS, PATTERNS, STEPS, VALUES, Moments
-from pvdask.solvers.karma.views import Views
+from pvdask.solvers.karma.prepared import Prepared
+from pvdask.solvers.moments import FACTORS, PATTERNS, STEPS, VALUES
 
 
-def feature_effects(
-    table: Table, moments: Moments, views: Views, kernel: Kernel, coefficients: np.ndarray
-) -> np.ndarray:
+def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray) -> np.ndarray:
     """How far each feature's value and presence move the function's first-order term, over training rows."""
-    formula = kernel.formula
+    table, moments, views, formula = prepared.table, prepared.moments, prepared.views, kernel.formula
     slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
     first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
     shared, each = tasks.share(replace(kernel, formula=first_order)), table.split(coefficients.T)
     sums = zip(*table.map("weigh-columns", _sums, shared, each=each), strict=True)
     weights, squares = (np.sum(parts, axis=0)[: table.n_columns] for parts in sums)
-    squares[:, 1] *= 1 - moments.count / moments.n_rows
+    squares[:, 1] *= 1 - moments.rates
     effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
     found = effects[own]
     if views.factors is not None:
@@ -36,9 +33,7 @@ def feature_effects(
         np.add.at(found[:, 0], views.steps[0].astype(int), effects[moments.kinds == STEPS, 0])
     if views.patterns is not None:
         # Were a row's coordinates linear in its mask, these would be the mask's effects.
-        spread = views.patterns.weights * np.sqrt(
-            moments.count[own] * (1 - moments.count[own] / moments.n_rows)
-        )
+        spread = views.patterns.weights * np.sqrt(moments.counts[own] * (1 - moments.rates[own]))
         along, total = spread[:, None] * views.patterns.axes, effects[moments.kinds == PATTERNS, 0]
         found[:, 1] += along / np.maximum(np.linalg.norm(along, axis=0), 1e-300) @ total
     return np.sqrt((found**2).sum(axis=(1, 2)))

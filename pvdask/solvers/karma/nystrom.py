@@ -46,7 +46,8 @@ class NystromKernel:
     def __init__(self, table: Table, kernel: Kernel, n_centres: int, seed: int, data_bytes: int) -> None:
         n_centres = 0 if kernel.formula.is_linear else min(n_centres, table.n_rows)
         self._kernel, self._offsets = kernel, table.offsets
-        self._rows = table.take(draw_rows(table.n_rows, n_centres, seed)).collect()
+        drawn = draw_rows(table.n_rows, n_centres, seed)
+        self._rows, self._support = table.take(drawn).collect(), np.flatnonzero(drawn)
         centres, self._triangle = None, np.empty((0, 0))
         if n_centres:
             centres = tasks.submit("whiten-centres", whiten, self._rows, kernel, True)
@@ -65,7 +66,8 @@ class NystromKernel:
 
     def expansion(self, solution: Solution) -> Expansion:
         linear, coefficients = self._weights(solution.coefficients)
-        return Expansion(self._kernel, Table.of_block(self._rows), coefficients, solution.intercepts, linear)
+        rows = Table.of_block(self._rows)
+        return Expansion(self._kernel, rows, self._support, coefficients, solution.intercepts, linear)
 
     def _weights(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         linear, by_centre = zip(*self._each("sum-kernel-weights", _accumulate, vectors), strict=True)

@@ -8,6 +8,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from pvdask.core.block import Block
 from pvdask.core.saving import saved_as
+from pvdask.kernels.multiply import project_masks
 
 _RANK = 64
 
@@ -29,7 +30,7 @@ class Patterns:
 
     def coordinates(self, rows: Block) -> np.ndarray:
         """Nearly of unit length, so that a keen rater is like an occasional one of the same taste."""
-        found = _unit_masks(rows, self.weights) @ self.axes
+        found = project_masks(rows.indptr, rows.indices, self.weights.astype(np.float32), self.axes)
         return found / np.sqrt(np.vecdot(found, found) + 0.005)[:, None]
 
 

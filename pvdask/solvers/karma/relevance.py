@@ -9,14 +9,15 @@ from pvdask.core.block import Block
 from pvdask.core.table import Table
 from pvdask.kernels.multiply import covary_by_group
 from pvdask.solvers.karma.recipe import Recipe
-from pvdask.solvers.karma.scaling import Moments, Scaling
+from pvdask.solvers.karma.scaling import Scaling
+from pvdask.solvers.moments import ColumnMoments
 
 # A column's relevance is shrunk as if this many more rows had shown none.
 _PRIOR_ROWS = 50.0
 
 
 def learn_relevance(
-    table: Table, targets: np.ndarray, folds: np.ndarray, recipe: Recipe, moments: Moments
+    table: Table, targets: np.ndarray, folds: np.ndarray, recipe: Recipe, moments: ColumnMoments
 ) -> list[np.ndarray]:
     """Relevance learnt without each fold in turn, and last from all rows. A row in no fold has −1."""
     scaling = Scaling.of(

@@ -8,7 +8,8 @@ from dask.sizeof import sizeof
 from pvdask.core.block import Block
 from pvdask.solvers.karma.kernel import Kernel
 from pvdask.solvers.karma.recipe import Recipe
-from pvdask.solvers.karma.scaling import Moments, Scaling
+from pvdask.solvers.karma.scaling import Scaling
+from pvdask.solvers.moments import ColumnMoments
 
 N_FOLDS = 5
 # Below this ridge, on a kernel of unit diagonal, float32's rounding would show.
@@ -44,7 +45,7 @@ class Sample:
     targets: np.ndarray
     folds: np.ndarray
     # Of all training rows.
-    moments: Moments
+    moments: ColumnMoments
     # Predictions beyond these count as being at them.
     limits: tuple[float, float]
 

@@ -11,63 +11,13 @@ from pvdask.core.saving import saved_as
 from pvdask.core.table import Table
 from pvdask.kernels.karma import scale_rows
 from pvdask.kernels.panels import Tiers
-from pvdask.kernels.rows import column_moments
 from pvdask.solvers.karma.recipe import VIEWS, Recipe
-
-# The kinds of column: a row's own, and those of views.py.
-VALUES, FACTORS, STEPS, PATTERNS = range(4)
+from pvdask.solvers.moments import VALUES, ColumnMoments
 
 # A row's mean is shrunk as if it had this many more entries, all average.
 _ROW_PRIOR = 5.0
 # Overlap weights are whole numbers; this is the one of the most frequent column when they differ.
 _OVERLAP_STEPS = 4
-
-
-@dataclass(frozen=True, eq=False)
-class Moments:
-    n_rows: int
-    kinds: np.ndarray
-    count: np.ndarray
-    mean: np.ndarray
-    squares: np.ndarray  # about the mean
-    low: np.ndarray
-    high: np.ndarray
-
-    @classmethod
-    def of(cls, table: Table, kinds: np.ndarray | None = None) -> "Moments":
-        count, mean, squares, low, high = np.stack(table.map("measure-columns", _measure), axis=1)
-        total = count.sum(axis=0)
-        overall = (count * mean).sum(axis=0) / np.maximum(total, 1)
-        spread = (squares + count * (mean - overall) ** 2).sum(axis=0)
-        lowest, highest = np.where(total > 0, [low.min(axis=0), high.max(axis=0)], 0)
-        kinds = np.full(table.n_columns, VALUES) if kinds is None else kinds
-        return cls(table.n_rows, kinds, total, overall, spread, lowest, highest)
-
-    @property
-    def deviations(self) -> np.ndarray:
-        return np.sqrt(self.squares / np.maximum(self.count, 1))
-
-    @property
-    def is_sparse(self) -> bool:
-        return bool(self.count.sum() < 0.2 * self.n_rows * (self.count > 0).sum())
-
-    @property
-    def on_one_scale(self) -> bool:
-        """Like ratings or pixels: most entries lie in columns that span nearly the widest range."""
-        ranges = self.high - self.low
-        return bool(self.count[ranges >= 0.7 * ranges.max()].sum() >= 0.7 * self.count[ranges > 0].sum())
-
-    def shrunk_means(self) -> np.ndarray:
-        """Empirical Bayes: toward the common mean, as far as the columns are alike."""
-        count = self.count * (self.kinds == VALUES)
-        freedom = count.sum() - (count > 0).sum()
-        if freedom <= 0:
-            return self.mean
-        common = np.average(self.mean, weights=count)
-        within = self.squares[count > 0].sum() / freedom
-        between = np.average((self.mean - common) ** 2 - within / np.maximum(count, 1), weights=count)
-        prior = within / max(between, within / 25, 1e-300)
-        return common + (self.mean - common) * count / np.maximum(count + prior, 1e-300)
 
 
 @saved_as("karma-scaling")
@@ -81,27 +31,27 @@ class Scaling:
     constant: bool
 
     @classmethod
-    def of(cls, recipe: Recipe, moments: Moments, relevance: np.ndarray | None = None) -> "Scaling":
-        ones, own = np.ones(len(moments.count)), moments.kinds == VALUES
-        varies = moments.high > moments.low
+    def of(cls, recipe: Recipe, moments: ColumnMoments, relevance: np.ndarray | None = None) -> "Scaling":
+        ones, own = np.ones(len(moments.counts)), moments.kinds == VALUES
+        varies = moments.varies
         shift, width = {
             "none": (0 * ones, ones),
             "centred": (moments.shrunk_means(), ones),
-            "standard": (moments.mean, np.where(varies, moments.deviations, np.inf)),
+            "standard": (moments.means, np.where(varies, moments.deviations, np.inf)),
             "unit": (moments.low, np.where(varies, moments.high - moments.low, np.inf)),
         }[recipe.scaling]
-        shift, width = np.where(own, shift, moments.mean), np.where(own, width, 1)
+        shift, width = np.where(own, shift, moments.means), np.where(own, width, 1)
         weight, overlap_weight = ones, ones
         if not own.all():
-            energies = (moments.squares + moments.count * (moments.mean - shift) ** 2) / width**2
+            energies = (moments.squares + moments.counts * (moments.means - shift) ** 2) / width**2
             weight = _view_weights(recipe, moments.kinds, energies)
         if relevance is not None and recipe.relevance:
             weight = weight * np.sqrt(1 + recipe.relevance * relevance)
         if recipe.rarity:
-            rarity = (moments.count[own].max() + 3) / (moments.count + 3)
+            rarity = (moments.counts[own].max() + 3) / (moments.counts + 3)
             overlap_weight = np.round(_OVERLAP_STEPS * np.minimum(rarity**recipe.rarity, 250))
         columns = np.column_stack([shift, 1 / width, weight, overlap_weight * own])
-        frequencies = moments.count / moments.n_rows
+        frequencies = moments.rates
         if recipe.scaling == "unit":
             columns = np.vstack([columns, [0, 1, 1, overlap_weight[own].min()]])
             frequencies = np.append(frequencies, 1)
@@ -142,10 +92,6 @@ def _view_weights(recipe: Recipe, kinds: np.ndarray, energies: np.ndarray) -> np
         shares = np.append(shares * (1 - getattr(recipe, name)), getattr(recipe, name))
     totals = np.bincount(kinds, energies, minlength=len(shares))
     return np.sqrt(shares * (totals[VALUES] or 1) / np.where(totals > 0, totals, np.inf))[kinds]
-
-
-def _measure(block: Block) -> np.ndarray:
-    return column_moments(block.indices, block.values, block.n_columns)
 
 
 def _totals(block: Block, scaling: Scaling) -> np.ndarray:

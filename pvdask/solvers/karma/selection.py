@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pvdask.core import tasks
+from pvdask.core import reuse, tasks
 from pvdask.core.block import Block
 from pvdask.core.saving import saved_as
-from pvdask.core.table import Columns, Table
+from pvdask.core.table import Columns, Table, block_sizes
 from pvdask.solvers.karma import loss_search
 from pvdask.solvers.karma.calibration import Link, calibrate, fit_mean_link
 from pvdask.solvers.karma.drawing import draw_rows
@@ -18,15 +19,16 @@ from pvdask.solvers.karma.problem import Loss
 from pvdask.solvers.karma.recipe import VIEWS, Recipe
 from pvdask.solvers.karma.relevance import learn_relevance
 from pvdask.solvers.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, clearly_lower, dtype_for
-from pvdask.solvers.karma.scaling import Moments
 from pvdask.solvers.karma.sizing import sample_rows
 from pvdask.solvers.karma.starts import starts
 from pvdask.solvers.karma.views import Views, useful_views
+from pvdask.solvers.moments import ColumnMoments
 
 # On so few rows a try costs less than scheduling it, and the whole search is one task.
 _ONE_TASK_ROWS = 700
 # The search learns columns' scales and relevance from at most this many rows.
-_POOL_ROWS = 32_768
+POOL_ROWS = 32_768
+_POOL_BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,11 @@ def limits_of(targets: np.ndarray) -> tuple[float, float]:
     """An end of the targets' range is taken as the end of their scale if several rows sit on it."""
     enough = max(3, 0.005 * targets.size)
     low, high = (float(end) for end in (targets.min(), targets.max()))
-    return low if (targets == low).sum() >= enough else -np.inf, high if (
-        targets == high
-    ).sum() >= enough else np.inf
+    has_floor, has_ceiling = ((targets == end).sum() >= enough for end in (low, high))
+    return low if has_floor else -np.inf, high if has_ceiling else np.inf
 
 
-def choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
+def choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request) -> Choice:
     pinned = len(request.parts) == len(fields(Recipe)) and request.C and request.epsilon is not None
     if (pinned and not request.classes and not request.parts["link"]) or table.n_rows < N_FOLDS:
         loss = Loss(request.losses[0], request.C or 1.0, request.epsilon or 0.0)
@@ -88,17 +89,14 @@ def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choi
     return _choose(Table.of_block(Block.stack(blocks), columns), *arguments)
 
 
-def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Request) -> Choice:
+def _choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request) -> Choice:
     useful, recipes = useful_views(moments), starts(moments, table.columns.ratings)
     sparse = moments.is_sparse
     wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
     unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not sparse)]
     request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
-    if table.n_rows > _POOL_ROWS:
-        pooled = draw_rows(table.n_rows, _POOL_ROWS, request.seed)
-        table, targets = table.take(pooled).persist(), targets[:, pooled]
-        moments = Moments.of(table)
-    table, moments = Views.learn(table, moments, wanted, request.seed).extended(table, moments)
+    pool = partial(_pool, table, targets, moments, wanted, request.seed)
+    table, targets, moments = reuse.once("search pool", (wanted, request.seed), pool)
     drawn = draw_rows(table.n_rows, sample_rows(request.effort), request.seed)
     folds = np.full(table.n_rows, -1)
     folds[drawn] = np.random.default_rng(request.seed).permutation(drawn.sum()) % N_FOLDS
@@ -112,6 +110,18 @@ def _choose(table: Table, targets: np.ndarray, moments: Moments, request: Reques
         relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]
         best = search.weigh_columns(best, relevances)
     return _choose_loss(sample, best, relevances, request)
+
+
+def _pool(
+    table: Table, targets: np.ndarray, moments: ColumnMoments, views: list[str], seed: int
+) -> tuple[Table, np.ndarray, ColumnMoments]:
+    if table.n_rows > POOL_ROWS:
+        pooled = draw_rows(table.n_rows, POOL_ROWS, seed)
+        table, targets = table.take(pooled).persist(), targets[:, pooled]
+        moments = ColumnMoments.of(table)
+    sizes = block_sizes(table.n_rows, _POOL_BLOCK_ROWS)
+    table, moments = Views.learn(table, moments, views, seed).extended(table, moments, sizes)
+    return table, targets, moments
 
 
 def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], request: Request) -> Choice:

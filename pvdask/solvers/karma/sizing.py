@@ -23,8 +23,13 @@ def kernel_seconds(n_entries: float, scaling: Scaling) -> float:
     return n_entries * (scaling.tiers.entry_nanoseconds + _FINISH_NANOSECONDS) / 1e9
 
 
+def exact_rows(effort: float) -> int:
+    """The most rows that the exact solver takes on of its own accord."""
+    return int(_EXACT_ROWS * effort**0.5)
+
+
 def choose_solver(n_rows: int, scaling: Scaling, effort: float) -> str:
-    affordable = n_rows**2 <= effort * _EXACT_ROWS**2
+    affordable = n_rows <= exact_rows(effort)
     quick = kernel_seconds(n_rows**2 / 2, scaling) <= effort * _EXACT_SECONDS
     return "exact" if n_rows <= ONE_TASK_ROWS or (affordable and quick) else "nystrom"
 

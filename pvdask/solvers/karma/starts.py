@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from pvdask.solvers.karma.recipe import Recipe
-from pvdask.solvers.karma.scaling import Moments
+from pvdask.solvers.moments import ColumnMoments
 
 _RATINGS = Recipe(2, "centred", True, cosine=0.5, overlap="cosine", mask_weight=0.7, mean_weight=0.2)
 _WHAT_WAS_RATED = replace(_RATINGS, cosine=1, mask_weight=4, mean_weight=0.05)
@@ -33,11 +33,11 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
 _UNORDERED = {"base": ("linear", "poly", "rbf", "laplace"), "scaling": ("centred", "standard", "unit")}
 
 
-def starts(moments: Moments, is_ratings: bool) -> list[Recipe]:
+def starts(moments: ColumnMoments, is_ratings: bool) -> list[Recipe]:
     """The likeliest first."""
     if moments.is_sparse:
         return [_RATINGS, _WHAT_WAS_RATED, _TASTES, *([] if is_ratings else [_LOW_RANK, _MEASUREMENTS])]
-    if moments.on_one_scale and (is_ratings or len(moments.count) > 30):
+    if moments.on_one_scale and (is_ratings or len(moments.counts) > 30):
         return [_DENSE_RATINGS, _MANIFOLD, _MEASUREMENTS, _LOW_RANK]
     return [_MEASUREMENTS, _ADDITIVE, _MANIFOLD, _DENSE_RATINGS, _LOW_RANK]
 

@@ -5,6 +5,7 @@ which lets the kernel bend with each column as trees do, whatever its skew. Patt
 among the others' masks.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +14,11 @@ from pvdask.core import tasks
 from pvdask.core.block import Block
 from pvdask.core.errors import InputError
 from pvdask.core.saving import saved_as
-from pvdask.core.table import Columns, Table
+from pvdask.core.table import Columns, Part, Table
 from pvdask.solvers.karma.drawing import draw_rows
 from pvdask.solvers.karma.factors import Factors
 from pvdask.solvers.karma.patterns import Patterns
-from pvdask.solvers.karma.scaling import FACTORS, PATTERNS, STEPS, VALUES, Moments
+from pvdask.solvers.moments import FACTORS, PATTERNS, STEPS, VALUES, ColumnMoments
 
 _MOST_COLUMNS = {"factors": 1024, "steps": 128, "patterns": 200_000}
 _MOST_THRESHOLDS, _MOST_STEPS = 15, 512
@@ -34,7 +35,7 @@ class Views:
     patterns: Patterns | None = None
 
     @classmethod
-    def learn(cls, table: Table, moments: Moments, names: list[str], seed: int) -> "Views":
+    def learn(cls, table: Table, moments: ColumnMoments, names: list[str], seed: int) -> "Views":
         if not names:
             return cls()
         for name in names:
@@ -43,7 +44,7 @@ class Views:
                     f"The kernel's {name!r} cannot serve {table.n_columns:,} features "
                     f"(at most {_MOST_COLUMNS[name]:,}). Pin it to 0."
                 )
-        width = moments.count.sum() / table.n_rows if names == ["patterns"] else table.n_columns
+        width = moments.counts.sum() / table.n_rows if names == ["patterns"] else table.n_columns
         rows = table.take(draw_rows(table.n_rows, int(_LEARNING_ENTRIES // max(width, 1)), seed))
         return tasks.run("learn-views", _learn, rows.handles(), moments, names)
 
@@ -69,31 +70,39 @@ class Views:
             block.beside(Block.from_dense(np.hstack(pieces, dtype=block.values.dtype))) if pieces else block
         )
 
-    def extended(self, table: Table, moments: Moments) -> tuple[Table, Moments]:
-        kinds = self.kinds(table.n_columns)
+    def extended(
+        self, table: Table, moments: ColumnMoments, sizes: Sequence[int]
+    ) -> tuple[Table, ColumnMoments]:
+        """The extended rows, held by the workers in blocks of these sizes."""
+        kinds, table = self.kinds(table.n_columns), table.regroup(sizes)
         if len(kinds) == table.n_columns:
             return table, moments
-        table = table.then(self.extend, Columns(len(kinds), ratings=table.columns.ratings)).persist()
-        return table, Moments.of(table, kinds)
+        held = zip(table.submit("extend-rows", _extend, tasks.share(self)), sizes, strict=True)
+        table = Table(tuple(Part(*part) for part in held), Columns(len(kinds), ratings=table.columns.ratings))
+        return table, ColumnMoments.of(table, kinds)
 
 
-def useful_views(moments: Moments) -> list[str]:
+def useful_views(moments: ColumnMoments) -> list[str]:
     """Those that the search should try."""
     if moments.n_rows < 30:
         return []
-    n_columns, varies = len(moments.count), moments.high > moments.low
-    has_gaps = varies.sum() > 2 and moments.count[varies].mean() < 0.95 * moments.n_rows
+    n_columns, varies = len(moments.counts), moments.varies
+    has_gaps = varies.sum() > 2 and moments.counts[varies].mean() < 0.95 * moments.n_rows
     step_entries = moments.n_rows * min(_MOST_THRESHOLDS * n_columns, _MOST_STEPS)
     wanted = {"factors": has_gaps, "steps": varies.any() and step_entries <= _MOST_STEP_ENTRIES}
     wanted = {"patterns": n_columns > 100} if moments.is_sparse else wanted
     return [name for name, most in _MOST_COLUMNS.items() if wanted.get(name) and n_columns <= most]
 
 
-def _learn(blocks: list[Block], moments: Moments, names: list[str]) -> Views:
+def _extend(block: Block, views: Views) -> Block:
+    return views.extend(block)
+
+
+def _learn(blocks: list[Block], moments: ColumnMoments, names: list[str]) -> Views:
     rows, factors, steps = Block.stack(blocks), None, None
     if "factors" in names:
         spread = np.ones(rows.n_columns) if moments.on_one_scale else moments.deviations
-        factors = Factors.learn(rows, moments.mean, 1 / np.where(moments.high > moments.low, spread, np.inf))
+        factors = Factors.learn(rows, moments.means, 1 / np.where(moments.varies, spread, np.inf))
     if "steps" in names:
         most = int(np.clip(_MOST_STEPS // rows.n_columns, 1, _MOST_THRESHOLDS))
         found = [
@@ -102,7 +111,7 @@ def _learn(blocks: list[Block], moments: Moments, names: list[str]) -> Views:
             for cut in _thresholds(values, most)
         ]
         steps = np.array(found, float).reshape(-1, 2).T.copy()
-    return Views(factors, steps, Patterns.learn(rows, moments.count) if "patterns" in names else None)
+    return Views(factors, steps, Patterns.learn(rows, moments.counts) if "patterns" in names else None)
 
 
 def _thresholds(values: np.ndarray, most: int) -> np.ndarray:
