@@ -18,9 +18,12 @@ import scipy.sparse
 
 from benchmarks.common import print_table, timed
 from benchmarks.ingest import CUSTOMERS, FILMS, RATINGS, with_pandas
+from benchmarks.sizing import Job
 from pvdask.core.location import Location
 from pvdask.readers.audience import Audience
 from pvdask.readers.simulate import simulate
+from pvdask.store.store import Store
+from pvdask.workflow.run_model import row_counts
 
 
 def hide_film(folder: Path, film: int) -> pd.Series:
@@ -62,6 +65,13 @@ def with_lightgbm(folder: Path, film: int) -> pd.Series:
     return pd.Series(model.predict(X[y == 0]), customers[y == 0])
 
 
+def job_of(out: Path, film: int) -> Job:
+    store = Store.open(Location.of(out / "store"))
+    table = store.table()
+    labelled = ~np.isnan(table.column(table.columns.names.index(str(film))))
+    return Job(store.n_rows, store.n_entries, int(labelled.sum()), int(row_counts(table)[labelled].sum()))
+
+
 @click.command(help=__doc__)
 @click.option("--share", default=1.0, help="Of the Prize's customers and ratings.")
 @click.option("--folder", type=Path, help="Where the simulated ratings are, or are to be kept.")
@@ -87,10 +97,14 @@ def main(share: float, folder: Path | None, peer: bool) -> None:
 
         print_table(["", "seconds", "RMSE"], map(row, list(sides)[: 1 + peer]))
         timings = json.loads((out / "metrics.json").read_text())["timings"]
-    print()
-    peaks = ("driver_peak_bytes", "worker_peak_bytes")
-    rows = [[t["stage"], f"{t['seconds']:.0f}", *(f"{t[peak] / 1e9:.2f}" for peak in peaks)] for t in timings]
-    print_table(["stage", "seconds", "driver, GB", "fullest worker, GB"], rows)
+        job = job_of(out, film)
+    modelled, peaks = job.seconds(workers=2), ("driver_peak_bytes", "worker_peak_bytes")
+    rows = [
+        [name, f"{own['seconds']:.0f}", f"{seconds:.0f}", *(f"{own[peak] / 1e9:.2f}" for peak in peaks)]
+        for own, (name, seconds) in zip(timings, modelled.items(), strict=False)
+    ]
+    print(f"\n{job}. The cost model gives a worker {job.worker_bytes(workers=2) / 1e9:.2f} GB.\n")
+    print_table(["stage", "seconds", "cost model", "driver, GB", "fullest worker, GB"], rows)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ import scipy.sparse
 from benchmarks.common import local_workers, print_table, timed
 from pvdask.core.location import Location
 from pvdask.readers.ingest import ingest
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.simulate import simulate
+from pvdask.store.options import ReadOptions
 
 CUSTOMERS, FILMS, RATINGS = 480_189, 17_770, 100_480_507
 

@@ -9,7 +9,7 @@ from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.reading import reading_options
 from pvdask.cluster.settings import ClusterSettings
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 
 if TYPE_CHECKING:
     from pvdask.store.store import Store

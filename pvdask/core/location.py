@@ -76,15 +76,18 @@ class Location:
     def info(self) -> FileInfo | None:
         """None unless this is a file."""
         if self.is_local:
-            return _local_info(self.path, self.name)
+            return _local_info(self.url, self.name)
         meta = _s3().head(self.url)
         return _remote_info(meta, self.name) if meta else None
 
     def files(self) -> list[FileInfo]:
         """Every file below this folder, by name."""
         if self.is_local:
-            paths = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
-            found = [_local_info(path, path.relative_to(self.path).as_posix()) for path in paths]
+            found = []
+            for folder, _, names in os.walk(self.url):
+                # A Path for each of many thousands of files would cost more than asking the disk.
+                inside = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
+                found += [_local_info(f"{folder}/{name}", inside + name) for name in names]
         else:
             found = [_remote_info(meta, name) for name, meta in _s3().walk(self.url)]
         return sorted(filter(None, found), key=lambda info: info.name)
@@ -94,7 +97,7 @@ class Location:
 
     def open(self) -> IO[bytes]:
         """A seekable stream to read from."""
-        return self.path.open("rb") if self.is_local else _s3().open_reader(self.url)
+        return open(self.url, "rb") if self.is_local else _s3().open_reader(self.url)  # noqa: PTH123
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if not self.is_local:
@@ -163,15 +166,6 @@ class Location:
             else:
                 self.path.unlink(missing_ok=True)
 
-    def zarr_store(self, *, read_only: bool) -> Any:
-        if self.is_local:
-            from zarr.storage import LocalStore
-
-            return LocalStore(self.path, read_only=read_only)
-        from pvdask.core.s3_zarr import S3Store
-
-        return S3Store(self.url, read_only)
-
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Turn a failure to write here into one clear error."""
@@ -219,9 +213,9 @@ def _raise_unless_gone(function: Any, path: str, failure: Any) -> None:
         raise failure[1]
 
 
-def _local_info(path: Path, name: str) -> FileInfo | None:
+def _local_info(path: str, name: str) -> FileInfo | None:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
         return None
     stamp = f"{status.st_mtime_ns}-{status.st_ctime_ns}"

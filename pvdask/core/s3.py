@@ -116,14 +116,8 @@ def remove(url: str) -> None:
         bucket.delete([*keys, key] if head(url) else keys)
 
 
-def folder_store(url: str) -> Any:
-    """An obstore store whose keys start below `url`."""
-    with _request(url) as (_, key):
-        return _store(_split(url)[0], key, _patience(), _environment())
-
-
 @contextmanager
-def explained(url: str) -> Iterator[None]:
+def _explained(url: str) -> Iterator[None]:
     """Replace obstore's errors. They are not chained, because a server's answer can quote the keys."""
     try:
         yield
@@ -166,13 +160,13 @@ class _Reader(io.RawIOBase):
 def _request(url: str) -> Iterator[tuple[Any, str]]:
     name, key = _split(url)
     environment = _environment()
-    with explained(url):
+    with _explained(url):
         # A wrong setting shows at the command's first request, and should not be retried for a minute.
         # Tasks run on other threads: there, a first request that fails has met an outage.
         if (name, environment) not in _answered and threading.current_thread() is threading.main_thread():
-            _probe(_store(name, "", _FIRST_ANSWER_SECONDS, environment), key)
+            _probe(_store(name, _FIRST_ANSWER_SECONDS, environment), key)
             _answered.add((name, environment))
-        yield _store(name, "", _patience(), environment), key
+        yield _store(name, _patience(), environment), key
 
 
 def _probe(bucket: Any, key: str) -> None:
@@ -203,13 +197,12 @@ def _patience() -> float:
 
 
 @cache
-def _store(bucket: str, prefix: str, patience: float, environment: tuple[tuple[str, str], ...]) -> Any:
+def _store(bucket: str, patience: float, environment: tuple[tuple[str, str], ...]) -> Any:
     """obstore reads the environment itself, so no key is ever part of a pickle."""
     _check_credentials(dict(environment))
     seconds = timedelta(seconds=patience)
     return import_extra("obstore.store", "s3").S3Store(
         bucket,
-        prefix=prefix or None,
         client_options={
             "allow_http": _endpoint().startswith("http://"),
             "connect_timeout": min(seconds, timedelta(seconds=5)),

@@ -50,9 +50,12 @@ class KarmaModel(Model):
         table, y = self._training_data(X, y)
         targets = self._encode(y)
         moments = reuse.once("moments", None, partial(ColumnMoments.of, table))
-        unweighted = Scaling.of(Recipe(), moments)
-        plan = self._plan(table.n_rows, unweighted)
-        plan.check_room(table.n_rows, unweighted)
+        plan = self._plan(moments)
+        if self.solver == "auto" and table.n_rows > sizing.ONE_TASK_ROWS:
+            detail = f", with {plan.centres:,} centres" if plan.solver == "nystrom" else ""
+            progress.note(
+                f"Solver for {table.n_rows:,} rows at effort {self.effort:g}: {plan.solver}{detail}"
+            )
         whole = plan.in_one_task(table.n_rows)
         online = plan.solver == "online"
         request = Request(
@@ -144,14 +147,15 @@ class KarmaModel(Model):
                 )
         return {name: type(getattr(Recipe, name))(value) for name, value in parts.items()}
 
-    def _plan(self, n_rows: int, scaling: Scaling) -> Plan:
-        solver, centres = self.solver, self.centres or sizing.default_centres(self.effort)
+    def _plan(self, moments: ColumnMoments) -> Plan:
+        """It refuses what the workers cannot hold."""
+        solver, unweighted = self.solver, Scaling.of(Recipe(), moments)
         if solver == "auto":
-            solver = sizing.choose_solver(n_rows, scaling, self.effort)
-            if n_rows > sizing.ONE_TASK_ROWS:
-                detail = f", with {centres:,} centres" if solver == "nystrom" else ""
-                progress.note(f"Solver for {n_rows:,} rows at effort {self.effort:g}: {solver}{detail}")
-        return Plan(solver, centres, self.tol, self.max_iter, self._seed())
+            solver = sizing.choose_solver(moments.n_rows, unweighted, self.effort)
+        centres = self.centres or sizing.default_centres(self.effort)
+        plan = Plan(solver, centres, self.tol, self.max_iter, self._seed())
+        plan.check_room(moments.n_rows, unweighted)
+        return plan
 
     def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
         key, n_lines, n_rows = self._searched_

@@ -12,7 +12,7 @@ from pvdask.core.errors import InputError, name_some, warn
 from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
 from pvdask.kernels.rows import column_counts
-from pvdask.readers.options import match_names
+from pvdask.readers.names import match_names
 
 # Each category becomes a feature of every row. Those beyond the most frequent count as missing.
 MOST_CATEGORIES = 200

@@ -10,10 +10,10 @@ from pvdask.core import tasks
 from pvdask.core.errors import InputError
 from pvdask.core.table import Columns
 from pvdask.readers.found import FoundRatings, FoundTable
-from pvdask.readers.options import ReadOptions
 from pvdask.store import ids
 from pvdask.store.build import Contents, build, merge_ids
 from pvdask.store.manifest import Manifest
+from pvdask.store.options import ReadOptions
 from pvdask.store.respill import respill_ratings, respill_table
 from pvdask.store.spill import Entries, RepeatedEntryError, spill
 from pvdask.store.store import Store

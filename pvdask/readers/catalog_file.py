@@ -16,7 +16,7 @@ from pydantic import (
 
 from pvdask.core.errors import InputError, name_some
 from pvdask.core.location import Location
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 
 _FORMAT_VERSION = 1
 

@@ -12,8 +12,9 @@ from pvdask.readers import limits
 from pvdask.readers.cells import NOT_AVAILABLE, spelling_of
 from pvdask.readers.delimited import Records, split
 from pvdask.readers.files import File
-from pvdask.readers.options import ReadOptions, loosely
+from pvdask.readers.names import loosely
 from pvdask.readers.pieces import LineError, Span, end_of_line, skip_lines
+from pvdask.store.options import ReadOptions
 
 NO_SEPARATOR = "\x1f"
 

@@ -11,15 +11,16 @@ from pvdask.readers.assemble import assemble
 from pvdask.readers.companions import read_titles, read_users
 from pvdask.readers.files import File
 from pvdask.readers.found import FoundRatings, FoundTable
-from pvdask.readers.options import ReadOptions, match_names
+from pvdask.readers.names import match_names
 from pvdask.readers.pieces import LineError
 from pvdask.readers.prize import is_prize, read_prize
 from pvdask.readers.ratings import find_roles, read_ratings
 from pvdask.readers.tables import read_table
 from pvdask.readers.tabular import open_tabular
 from pvdask.store import versions
-from pvdask.store.manifest import NewerFormatError, digest
-from pvdask.store.store import Store, is_store
+from pvdask.store.manifest import NewerFormatError, digest, is_store
+from pvdask.store.options import ReadOptions
+from pvdask.store.store import Store
 
 
 def ingest(

@@ -12,11 +12,11 @@ from pvdask.readers import limits, prize
 from pvdask.readers.cells import DATES, read_cells
 from pvdask.readers.conventions import Convention
 from pvdask.readers.files import File, list_files
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.pieces import LineError, Span
 from pvdask.readers.ratings import Roles, named_roles, read_ids, read_values
 from pvdask.readers.tabular import open_tabular
 from pvdask.readers.unpack import unpack
+from pvdask.store.options import ReadOptions
 
 
 @dataclass(frozen=True)

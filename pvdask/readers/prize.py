@@ -21,10 +21,10 @@ from pvdask.readers.delimited import Records, split
 from pvdask.readers.dialect import NO_SEPARATOR, head_of
 from pvdask.readers.files import File
 from pvdask.readers.found import FoundRatings
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.pieces import Span, cut, read_pieces
 from pvdask.readers.ratings import entries_of, matching_lines, read_days, read_ids, read_values
 from pvdask.store import ids
+from pvdask.store.options import ReadOptions
 from pvdask.store.spill import Spill, spill
 
 SPAN_BYTES, PIECE_BYTES = 2**22, 2**27

@@ -17,11 +17,12 @@ from pvdask.readers.conventions import Convention
 from pvdask.readers.dates import EITHER_ORDER, TIME
 from pvdask.readers.delimited import shown
 from pvdask.readers.found import FoundRatings
-from pvdask.readers.options import ReadOptions, loosely, match_names
+from pvdask.readers.names import loosely, match_names
 from pvdask.readers.parquet import as_text
 from pvdask.readers.pieces import read_pieces
 from pvdask.readers.tabular import Format, Piece, Rows, Tabular
 from pvdask.store import ids
+from pvdask.store.options import ReadOptions
 from pvdask.store.spill import Entries, Spill, spill
 
 _ROLE_NAMES = {

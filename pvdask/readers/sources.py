@@ -9,10 +9,10 @@ from pvdask.core import tasks
 from pvdask.core.errors import InputError
 from pvdask.core.location import Location
 from pvdask.readers.files import File, file_at, list_files
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.unpack import is_plain, unpack
 from pvdask.store.files import VERSIONS
 from pvdask.store.manifest import MANIFEST, digest
+from pvdask.store.options import ReadOptions
 
 _PRIZE_TITLES = ("movie_titles.csv", "movie_titles.txt")
 _TITLES = (*_PRIZE_TITLES, "u.item", "movies.dat", "movies.csv")

@@ -14,8 +14,8 @@ from pvdask.readers.cells import DATES, N_SPELLINGS, NOT_AVAILABLE, NUMBERS, rea
 from pvdask.readers.conventions import Convention
 from pvdask.readers.dates import DATE_OR_TIME, TIME
 from pvdask.readers.delimited import shown
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.parquet import as_text
+from pvdask.store.options import ReadOptions
 
 _ANSWERS = {"NO", "YES", "OK"}
 

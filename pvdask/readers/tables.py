@@ -17,11 +17,12 @@ from pvdask.core.table import Columns
 from pvdask.readers.cells import N_SPELLINGS, read_cells
 from pvdask.readers.conventions import Convention, column_convention
 from pvdask.readers.found import FoundTable
-from pvdask.readers.options import ReadOptions, match_names
+from pvdask.readers.names import match_names
 from pvdask.readers.parquet import as_text
 from pvdask.readers.pieces import read_pieces
 from pvdask.readers.survey import Judge, Survey, sentinels
 from pvdask.readers.tabular import Format, Piece, Tabular
+from pvdask.store.options import ReadOptions
 from pvdask.store.spill import Entries, Spill, spill
 
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")

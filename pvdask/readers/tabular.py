@@ -11,10 +11,11 @@ from pvdask.readers import limits, parquet
 from pvdask.readers.delimited import Records, split
 from pvdask.readers.dialect import Dialect, sniff
 from pvdask.readers.files import File
-from pvdask.readers.options import ReadOptions, loosely
+from pvdask.readers.names import loosely
 from pvdask.readers.parquet import ParquetRows, RowRange
 from pvdask.readers.pieces import Span, cut
 from pvdask.readers.unpack import PARQUET_MARK
+from pvdask.store.options import ReadOptions
 
 Rows = Records | ParquetRows
 Piece = Span | RowRange

@@ -20,8 +20,8 @@ from pvdask.core.errors import InputError
 from pvdask.core.location import Location
 from pvdask.readers import limits
 from pvdask.readers.files import File
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.workbook import check_extent, sheet_text
+from pvdask.store.options import ReadOptions
 
 PARQUET_MARK = b"PAR1"
 

@@ -13,7 +13,8 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from pvdask.core.errors import InputError, name_some
 from pvdask.readers import limits
-from pvdask.readers.options import ReadOptions, match_names
+from pvdask.readers.names import match_names
+from pvdask.store.options import ReadOptions
 
 _ROWS_AT_ONCE = 1_000
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]*>')

@@ -51,9 +51,7 @@ def _mask_sums(block: Block, targets: np.ndarray, rates: np.ndarray) -> np.ndarr
 def _pair_sums(block: Block, design: Design) -> np.ndarray:
     sums = np.zeros((3, block.n_columns, block.n_columns))
     for start in range(0, block.n_rows, _ROWS_AT_ONCE):
-        features = design.expand(block, np.arange(start, min(start + _ROWS_AT_ONCE, block.n_rows)))[
-            0
-        ].to_scipy()
+        features = design.features(block.rows(start, start + _ROWS_AT_ONCE))
         values = features.toarray()
         features.data = np.ones_like(features.data)
         masks = features.toarray()

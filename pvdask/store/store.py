@@ -17,13 +17,11 @@ from pvdask.core.table import Columns, Part, Table, block_sizes
 from pvdask.store import layers, versions
 from pvdask.store.files import Files
 from pvdask.store.layouts import Grid, block_files, load_block
-from pvdask.store.manifest import MANIFEST, Manifest, is_store
+from pvdask.store.manifest import MANIFEST, Manifest
 from pvdask.store.options import ReadOptions
 
 if TYPE_CHECKING:
     import pandas as pd
-
-__all__ = ["Store", "is_store"]
 
 _CHECKING_TASKS = 16
 

@@ -18,7 +18,7 @@ from pvdask.core import progress
 from pvdask.core.errors import InputError, name_some
 from pvdask.core.location import Location
 from pvdask.readers.catalog import Located
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 from pvdask.store.store import Store
 from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.items.applying import predict_items

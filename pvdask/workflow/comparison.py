@@ -22,6 +22,7 @@ from pvdask.workflow.members import (
     Examples,
     Member,
     candidate_names,
+    check_room,
     constant_member,
     fit_members,
     is_kernel,
@@ -68,8 +69,10 @@ class Comparison:
 
 def compare(target: str, examples: Examples, settings: ModelSettings) -> Comparison:
     names = candidate_names(settings, examples.n_classes)
-    most_rows = max(exact_rows(settings.effort), POOL_ROWS)
-    if len(examples.y) <= most_rows or not any(map(is_kernel, names)):
+    most_rows, has_kernel = max(exact_rows(settings.effort), POOL_ROWS), any(map(is_kernel, names))
+    if has_kernel:
+        check_room(examples, settings)
+    if len(examples.y) <= most_rows or not has_kernel:
         return _compare(target, examples, names, settings, frugal=False)
     progress.note(f"Comparing models on {most_rows:,} of the {len(examples.y):,} labelled rows")
     sampled = in_sample(examples.ids, most_rows, settings.seed)

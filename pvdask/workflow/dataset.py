@@ -11,7 +11,7 @@ import pandas as pd
 from pvdask.core.block import Block
 from pvdask.core.errors import InputError, name_some
 from pvdask.core.table import Columns, Table
-from pvdask.readers.options import match_names
+from pvdask.readers.names import match_names
 from pvdask.store.store import Store
 
 # Attributes that are quantities. The others are categories, also when they are coded as numbers.

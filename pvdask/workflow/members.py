@@ -22,6 +22,7 @@ from pvdask.estimators.karma import KarmaRidge, KarmaSVC, KarmaSVR
 from pvdask.estimators.karma_base import KarmaModel, score_together
 from pvdask.estimators.noisy import NoisyKernelRegressor
 from pvdask.estimators.sgd import AveragedSGDRegressor
+from pvdask.solvers.moments import ColumnMoments
 from pvdask.workflow.settings import ModelSettings
 
 CONSTANT, BUDGETED, NOISY = "constant", "budgeted", "noisy-kernel"
@@ -104,6 +105,13 @@ def candidate_names(settings: ModelSettings, n_classes: int) -> list[str]:
 
 def is_kernel(name: str) -> bool:
     return name.startswith("karma")
+
+
+def check_room(examples: Examples, settings: ModelSettings) -> None:
+    """Refuse a kernel on all these rows now, if it would be refused after the comparison."""
+    estimator = _estimator("karma-ridge", settings, classes=False)
+    estimator._check_settings()
+    estimator._plan(ColumnMoments.of(examples.table))
 
 
 def constant_member(examples: Examples) -> Member:

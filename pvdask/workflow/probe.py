@@ -13,9 +13,9 @@ from pvdask.core.block import Block
 from pvdask.core.errors import name_some, warn
 from pvdask.core.location import Location
 from pvdask.kernels.regroup import find_entries
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.pairs import Pairs, read_pairs
 from pvdask.solvers.items.predictor import UNKNOWN, map_pairs
+from pvdask.store.options import ReadOptions
 from pvdask.store.store import Store
 
 _LAYER = "probe"

@@ -12,7 +12,7 @@ from pvdask.core.saving import saved_as
 from pvdask.core.table import Columns, Table
 from pvdask.estimators.base import save_model
 from pvdask.estimators.inputs import as_table
-from pvdask.readers.options import match_names
+from pvdask.readers.names import match_names
 from pvdask.workflow.members import Member, outputs_of
 
 

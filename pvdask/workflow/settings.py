@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pvdask import __version__
 from pvdask.cluster.settings import ClusterSettings
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 
 EVERY_ITEM = "all"
 REGRESSION, CLASSIFICATION = "regression", "classification"

@@ -9,8 +9,9 @@ from pvdask.cluster.reach import check_reach, visible_to_workers
 from pvdask.core import progress
 from pvdask.core.location import Location
 from pvdask.readers.ingest import ingest
-from pvdask.readers.options import ReadOptions
-from pvdask.store.store import Store, is_store
+from pvdask.store.manifest import is_store
+from pvdask.store.options import ReadOptions
+from pvdask.store.store import Store
 
 
 def with_defaults(reading: ReadOptions, defaults: dict[str, Any]) -> ReadOptions:

@@ -46,7 +46,7 @@ def local_run(plane):
     return plane.folder / "local"
 
 
-def from_laptop(plane, *flags, user="laptop", **options):
+def laptop_command(*flags):
     place = f"s3://pvdask/{uuid.uuid4().hex}"
     usual = [
         "--cluster=k8s",
@@ -55,7 +55,11 @@ def from_laptop(plane, *flags, user="laptop", **options):
         "--source=s3://pvdask/ratings",
         f"--out={place}",
     ]
-    return plane.run(*PIPELINE, *QUICK, *usual, *flags, user=user, **options)
+    return *PIPELINE, *QUICK, *usual, *flags
+
+
+def from_laptop(plane, *flags, user="laptop"):
+    return plane.run(*laptop_command(*flags), user=user)
 
 
 def start_job(kubernetes, name, *flags):
@@ -177,9 +181,12 @@ def test_a_driver_that_gets_sigterm_removes_its_cluster(kubernetes):
 
 def test_a_laptop_run_uploads_its_source_and_equals_a_local_run(kubernetes, local_run, tmp_path):
     places = ["--source=ratings", "--registry=s3://pvdask/laptop", "--out=s3://pvdask/laptop-out"]
-    result = from_laptop(kubernetes, "--secret=pvdask-s3", *places)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert "Dashboard: http://127.0.0.1:" in result.stdout
+    with kubernetes.start(*laptop_command("--secret=pvdask-s3", *places), user="laptop") as driver:
+        page = next(line.split()[-1] for line in driver.stdout if line.startswith("This run's page"))
+        assert page.startswith("http://127.0.0.1:")
+        watched = kubernetes.run(sys.executable, Path(__file__).with_name("watch_page.py"), page)
+        assert (driver.communicate(timeout=400)[1], driver.returncode) == ("", 0)
+    assert watched.stdout.split() == ["True", "True"], watched.stderr
     kubernetes.wait_until_clean()
     assert refusals(kubernetes, "laptop") == []
     kubernetes.copy("s3://pvdask/laptop-out", tmp_path)

@@ -2,7 +2,6 @@
 import gzip
 import http.server
 import io
-import pickle
 import tarfile
 import threading
 import traceback
@@ -14,7 +13,6 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import zarr
 
 from pvdask.core.errors import InputError, RunError
 from pvdask.core.location import Location
@@ -141,14 +139,6 @@ def test_racing_swaps_have_one_winner(place):
             assert won == [offer == old for offer in offers]
 
 
-def test_zarr_arrays_round_trip_and_their_store_pickles_without_keys(place):
-    array = zarr.create_array(place.zarr_store(read_only=False), name="a", data=np.arange(10), chunks=(4,))
-    pickled = pickle.dumps(place.zarr_store(read_only=True))
-    assert Minio.secret_key.encode() not in pickled
-    assert list(zarr.open_group(pickle.loads(pickled), mode="r")["a"][:]) == list(range(10))
-    assert list(zarr.open_array(array.store, path="a", mode="r")[:2]) == [0, 1]
-
-
 def test_a_file_in_the_way_is_a_clear_error(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(RunError, match="Cannot write to"):
@@ -210,9 +200,8 @@ def test_instance_metadata_is_asked_only_on_request(bucket, monkeypatch):
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_EC2_METADATA_DISABLED"):
             monkeypatch.delenv(name)
-        for attempt in (bucket.files, lambda: bucket.zarr_store(read_only=True)):
-            with pytest.raises(InputError, match="no credentials"):
-                attempt()
+        with pytest.raises(InputError, match="no credentials"):
+            bucket.files()
         assert asked == []
 
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "false")
@@ -226,11 +215,11 @@ def test_a_brief_outage_is_retried_and_a_long_one_reported(bucket, minio):
     file = bucket / "file"
     file.write(b"before")
     with dask.config.set({"pvdask.s3-deadline": "300ms"}):
-        array = zarr.create_array((bucket / "array").zarr_store(read_only=False), data=np.arange(4))
+        assert file.info()
         minio.stop()
         restart = threading.Timer(0.5, minio.start)
         try:
-            for attempt in (lambda: file.write(b"lost"), file.info, lambda: array[:]):
+            for attempt in (lambda: file.write(b"lost"), file.info, file.read):
                 with pytest.raises(RunError, match="stopped answering"):
                     attempt()
         finally:

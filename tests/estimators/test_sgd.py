@@ -41,14 +41,10 @@ def simulated_ratings(n_rows=1500, n_columns=400):
     return scipy.sparse.csr_array((dense[seen], np.nonzero(seen)), dense.shape), y
 
 
-class Rounds(progress.Listener):
-    def __init__(self, stop_at=None):
-        self.losses, self.stop_at = [], stop_at
-
+class StopAtThirdRound(progress.Listener):
     def round_ended(self, result):
-        if result.index == self.stop_at:
+        if result.index == 3:
             raise KeyboardInterrupt
-        self.losses.append(result.value)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -60,13 +56,13 @@ def test_the_scikit_learn_contract(gradient):
 def test_it_finds_the_ridge_solution_on_sorted_rows_of_mixed_units():
     X, y, _ = correlated(80_000, correlation=0.95)
     X, y = X[np.argsort(y)] * np.logspace(-6, 6, 10), np.sort(y)
-    with progress.listening(rounds := Rounds()):
+    with progress.listening(rounds := progress.Rounds()):
         model = AveragedSGDRegressor(alpha=0.01).fit(X, y)
     ridge = make_pipeline(StandardScaler(), Ridge(0.01 * len(y))).fit(X, y)
     assert model.coef_ == pytest.approx(ridge[1].coef_ / ridge[0].scale_, rel=2e-3)
     assert model.predict(X) == pytest.approx(X @ model.coef_ + model.intercept_, abs=1e-5)
-    assert len(rounds.losses) == model.n_iter_
-    assert np.all(np.diff(rounds.losses) <= 1e-12)
+    assert len(rounds) == model.n_iter_
+    assert np.all(np.diff([result.value for result in rounds]) <= 1e-12)
 
 
 def test_the_debiased_gradient_recovers_the_complete_rows_coefficients():
@@ -140,13 +136,13 @@ def test_a_saved_model_warm_starts_with_other_columns(tmp_path):
     AveragedSGDRegressor(warm_start=True).fit(frame, y).save(tmp_path / "model")
     warm = saving.load(Location.of(tmp_path / "model"))
     alpha, changed = warm.chosen_params_["alpha"], frame.drop(columns="old").iloc[:, ::-1].assign(new=1.0)
-    with progress.listening(warm_rounds := Rounds()):
+    with progress.listening(warm_rounds := progress.Rounds()):
         warm.fit(changed, y)
-    with progress.listening(cold_rounds := Rounds()):
+    with progress.listening(cold_rounds := progress.Rounds()):
         cold = AveragedSGDRegressor(alpha=alpha).fit(changed, y)
     assert warm.chosen_params_ == cold.chosen_params_
     assert warm.predict(changed) == pytest.approx(cold.predict(changed), abs=0.01)
-    assert warm_rounds.losses[0] < 1.001 * cold_rounds.losses[-1]
+    assert warm_rounds[0].value < 1.001 * cold_rounds[-1].value
 
 
 def test_stopping_early_warns():
@@ -167,12 +163,12 @@ def test_an_interrupted_fit_resumes_to_the_same_model(tmp_path):
         with (
             pytest.raises(KeyboardInterrupt),
             checkpoint.keeping(folder, "run"),
-            progress.listening(Rounds(3)),
+            progress.listening(StopAtThirdRound()),
         ):
             AveragedSGDRegressor(alpha=1e-4).fit(X, y)
-        with checkpoint.keeping(folder, "run"), progress.listening(rounds := Rounds()):
+        with checkpoint.keeping(folder, "run"), progress.listening(rounds := progress.Rounds()):
             resumed = AveragedSGDRegressor(alpha=1e-4).fit(X, y)
-    assert len(rounds.losses) == calm.n_iter_ - 2
+    assert len(rounds) == calm.n_iter_ - 2
     assert np.array_equal(resumed.coef_, calm.coef_)
 
 

@@ -4,7 +4,7 @@ import math
 
 from pvdask.core.location import Location
 from pvdask.readers.ingest import ingest
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 
 
 def write(path, content):

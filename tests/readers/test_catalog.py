@@ -12,7 +12,7 @@ from pvdask.core.location import Location
 from pvdask.readers import downloads
 from pvdask.readers.catalog import locate
 from pvdask.readers.catalog_file import built_in_catalog, read_catalog
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 
 CONTENT = b"a,b\n1,2\n"
 CHECKSUM = "sha256:" + hashlib.sha256(CONTENT).hexdigest()

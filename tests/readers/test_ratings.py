@@ -8,9 +8,9 @@ import pytest
 from pvdask.core.errors import InputError
 from pvdask.core.location import Location
 from pvdask.readers import prize, tabular
-from pvdask.readers.options import ReadOptions
 from pvdask.readers.pairs import read_pairs
 from pvdask.readers.simulate import simulate
+from pvdask.store.options import ReadOptions
 from tests.readers.reading import rating_lines, ratings_of, read, write
 from tests.readers.test_tables import tarred, zipped
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from pvdask.core.location import Location
 from pvdask.core.saving import FORMAT_VERSION
 from pvdask.readers.ingest import ingest
-from pvdask.readers.options import ReadOptions
+from pvdask.store.options import ReadOptions
 from pvdask.workflow.items.learning import learn_items
 from pvdask.workflow.settings import ModelSettings, RunSettings
 from tests.rigs.tastes import tastes

@@ -14,8 +14,8 @@ from pvdask.core.errors import InputError
 from pvdask.core.location import Location
 from pvdask.store import layers, layouts
 from pvdask.store.files import save_array
-from pvdask.store.manifest import MANIFEST
-from pvdask.store.store import Store, is_store
+from pvdask.store.manifest import MANIFEST, is_store
+from pvdask.store.store import Store
 from tests.readers.reading import columns_of, rating_lines, ratings_of, read, write
 
 SAMPLES = Path(__file__).parents[1] / "samples/store-v1"

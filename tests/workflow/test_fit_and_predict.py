@@ -144,6 +144,12 @@ def test_many_rows_are_compared_on_a_sample_and_refitted_on_all(fit, monkeypatch
     assert "sample of 2,500 rows" in (tmp_path / "out/report.html").read_text()
 
 
+def test_a_refit_that_cannot_fit_is_refused_before_any_comparing(fit, monkeypatch):
+    monkeypatch.setattr(comparison, "_compare", lambda *_, **__: 1 / 0)
+    with pytest.raises(InputError, match=r"needs about .* Use --memory-limit \d"):
+        fit(patients(9000), "--target=level", "--id=id", "--solver=nystrom", "--centres=16000")
+
+
 def test_two_numbers_are_classes_and_come_back_as_numbers(fit, capsys):
     frame = TRUTH[list("abcdef")].assign(ill=np.where(TRUTH.level > 0, 4, 2))
     metrics, found = fit(hidden(frame, "ill"), "--target", "ill", "--model", "sgd")

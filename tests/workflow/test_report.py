@@ -25,6 +25,10 @@ def model(score, **parameters):
     }
 
 
+def curve(values):
+    return {"rounds": list(range(1, len(values) + 1)), "values": values}
+
+
 def made_up_metrics(text="Film"):
     """Every optional part is there, and `text` stands wherever users' words can."""
     random = np.random.default_rng(0)
@@ -89,10 +93,10 @@ def made_up_metrics(text="Film"):
         },
         "targets": {"7": rating, text: label},
         "convergence": [
-            gap | {"values": [0.9 * 0.6**i for i in range(15)]},
+            gap | curve([0.9 * 0.6**i for i in range(15)]),
             gap | {"values": [0.5, 0.04, 0.003, 0.0], "rounds": [5, 10, 15, 20]},
-            gap | {"values": [0.0]},
-            {"stage": text, "solver": "SGD", "measure": "loss", "values": [0.4, 0.1, -0.02]},
+            gap | curve([0.0]),
+            {"stage": text, "solver": "SGD", "measure": "loss"} | curve([0.4, 0.1, -0.02]),
         ],
         "timings": [
             {"stage": "ingest", "seconds": 3.0},
@@ -148,7 +152,7 @@ def test_the_page_says(expected):
 
 def test_a_solve_that_stopped_short_is_pointed_out():
     metrics = made_up_metrics()
-    metrics["convergence"][0]["values"] = [0.5, 0.1]
+    metrics["convergence"][0] |= curve([0.5, 0.1])
     assert "1 of 3 solves stopped short of the goal." in words(metrics)
 
 
@@ -183,7 +187,7 @@ def test_a_long_run_makes_a_page_of_modest_size():
     target = metrics["targets"]["7"]
     target["predicted_vs_actual"] = {key: list(range(5000)) for key in ("actual", "predicted")}
     metrics["targets"] = {str(number): copy.deepcopy(target) for number in range(20)}
-    metrics["convergence"] = [metrics["convergence"][0] | {"values": [0.5] * 2000}] * 100
+    metrics["convergence"] = [metrics["convergence"][0] | curve([0.5] * 2000)] * 100
     assert len(render_report(metrics)) < 1_200_000
 
 
@@ -195,7 +199,7 @@ def test_an_axis_holds_its_values_and_has_distinct_ticks(values):
 
 
 def test_a_gap_is_drawn_on_a_logarithmic_axis_with_high_values_at_the_top():
-    solve = {"stage": "fit", "solver": "exact", "measure": "gap", "goal": 0.01, "values": [1, 0.1, 0.01]}
+    solve = {"stage": "fit", "solver": "exact", "measure": "gap", "goal": 0.01} | curve([1, 0.1, 0.01])
     [group] = charts.convergence([solve])
     (_, first), (_, second), (_, third) = group.plot.pixels(group.plot.marks[0])
     assert third - second == pytest.approx(second - first, abs=0.2)

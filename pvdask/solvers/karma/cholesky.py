@@ -50,6 +50,5 @@ class Cholesky:
 
     def _divide(self, right: np.ndarray) -> np.ndarray:
         (solve,) = get_lapack_funcs(("potrs",), (self._factor,))
-        return solve(self._factor, right.T.astype(self._factor.dtype), lower=True)[0].T.astype(
-            float, order="C"
-        )
+        found, _ = solve(self._factor, right.T.astype(self._factor.dtype), lower=True)
+        return found.T.astype(float, order="C")

@@ -49,11 +49,9 @@ class Factors:
         """Rows × rank, such that inner products are those of the rows' expected signals."""
         found = np.empty((rows.n_rows, self.loadings.shape[1]))
         for start in range(0, rows.n_rows, _SLAB_ROWS):
-            slab = np.arange(start, min(start + _SLAB_ROWS, rows.n_rows))
-            values, mask = _standardised(rows.take(slab), self.shift, self.scale)
-            found[slab] = np.linalg.solve(
-                _precisions(mask, self.loadings, self.noise), (values @ self.loadings)[..., None]
-            )[..., 0]
+            values, mask = _standardised(rows.rows(start, start + _SLAB_ROWS), self.shift, self.scale)
+            precisions, along = _precisions(mask, self.loadings, self.noise), values @ self.loadings
+            found[start : start + _SLAB_ROWS] = np.linalg.solve(precisions, along[..., None])[..., 0]
         return found * np.linalg.norm(self.loadings, axis=0)
 
     def on_columns(self, weights: np.ndarray) -> np.ndarray:

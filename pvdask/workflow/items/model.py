@@ -53,9 +53,8 @@ class ItemsModel:
         predictions = prediction_matrix(self._predictor, table, places)
         if strange.any():
             rows = np.arange(table.n_rows)
-            predictions[:, strange] = self._predict_pairs(table, rows, np.full_like(rows, UNKNOWN))[0][
-                :, None
-            ]
+            usual, _ = self._predict_pairs(table, rows, np.full_like(rows, UNKNOWN))
+            predictions[:, strange] = usual[:, None]
         return predictions
 
     def recommend(self, X: Any, top: int = 10) -> pd.DataFrame:

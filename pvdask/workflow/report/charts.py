@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count, pairwise
+from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
@@ -125,7 +125,7 @@ def _rounds(solves: Sequence[dict[str, Any]]) -> Plot:
 def _curve(solve: dict[str, Any]) -> list[Point]:
     """A logarithmic axis has no zero, so what is far below the goal is drawn at a thousandth of it."""
     least = solve["goal"] / 1000 if solve.get("goal") else -math.inf
-    points = zip(solve.get("rounds") or count(1), solve["values"], strict=False)
+    points = zip(solve["rounds"], solve["values"], strict=True)
     return _thinned([(x, max(y, least)) for x, y in points if y is not None], _MOST_ROUNDS)
 
 

@@ -1,11 +1,7 @@
-"""How to read a source, and how the names that users type are matched to its columns."""
+"""How the names that users type are matched to a source's columns."""
 
 import unicodedata
 from collections.abc import Iterable, Sequence
-
-from pvdask.store.options import ReadOptions
-
-__all__ = ["ReadOptions", "loosely", "match_names"]
 
 
 def loosely(name: str) -> str:
