@@ -50,7 +50,12 @@ def main(rows: int) -> None:
     X = (factors @ rng.normal(size=(10, 100))).astype(np.float32)
     X[rng.random(X.shape) < 0.5] = np.nan
     y = factors @ rng.normal(size=10) / 3 + 0.5 * rng.normal(size=rows)
-    one, two = solve(X, y, 1), solve(X, y, 2)
+    results = []
+
+    def line(n_workers: int) -> list[object]:
+        results.append(solve(X, y, n_workers))
+        return results[-1][2]
+
     header = [
         "workers",
         "memory each",
@@ -61,7 +66,8 @@ def main(rows: int) -> None:
         "scheduler busy",
         "workers idle",
     ]
-    print_table(header, [one[2], two[2]])
+    print_table(header, map(line, (2, 1)))
+    two, one = results
     print(
         f"\nTwo workers are {one[0] / two[0]:.2f}× faster. "
         f"Predictions differ by {np.abs(one[1] - two[1]).max():.1g}."

@@ -8,6 +8,7 @@ import threading
 from importlib import metadata
 
 import click
+import dask
 import psutil
 import pytest
 from click.testing import CliRunner
@@ -67,7 +68,10 @@ def test_bad_flags_are_named(flags, message):
 def test_a_local_cluster_listens_on_loopback_only_and_leaves_no_worker():
     me = psutil.Process()
     sockets_before, children_before = set(me.net_connections()), set(me.children())
-    with connect(ClusterSettings(workers=2, memory_limit=10**9, dashboard_address="127.0.0.1:0")):
+    with (
+        dask.config.set({"distributed.worker.multiprocessing-method": "spawn"}),
+        connect(ClusterSettings(workers=2, memory_limit=10**9, dashboard_address="127.0.0.1:0")),
+    ):
         assert [(worker.threads, worker.memory) for worker in tasks.workers()] == [(1, 10**9)] * 2
         started = [child for child in set(me.children()) - children_before if child.net_connections()]
         sockets = {

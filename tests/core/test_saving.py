@@ -25,7 +25,7 @@ def test_a_model_of_format_1_predicts_as_it_did(name):
 
 
 @pytest.mark.parametrize(
-    "damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-1] + b"?")]
+    "damage", [Path.unlink, lambda file: file.write_bytes(file.read_bytes()[:-4] + b"oops")]
 )
 def test_a_damaged_array_is_named(folder, damage):
     file = min((folder / "arrays").iterdir())
