@@ -11,8 +11,8 @@ from benchmarks.common import local_workers, print_table, timed
 from pvdask.core import progress
 
 
-def solve(X: np.ndarray, y: np.ndarray, n_workers: int) -> tuple[float, np.ndarray, list[object]]:
-    C = 1 / float(np.mean((1 + (~np.isnan(X)).sum(axis=1)) * np.nansum(X**2, axis=1)))
+def solve(X: np.ndarray, y: np.ndarray, strength: float, n_workers: int) -> tuple[float, np.ndarray, list[object]]:
+    C = strength / float(np.mean((1 + (~np.isnan(X)).sum(axis=1)) * np.nansum(X**2, axis=1)))
     model = pvdask.KarmaSVR(C=C, epsilon=0.1, degree=2, kernel="paper", solver="exact")
     memory = len(X) ** 2 * 4 // 4 // n_workers
     with local_workers(n_workers, f"{memory}B") as client:
@@ -44,7 +44,8 @@ def _processor_seconds() -> float:
 
 @click.command(help=__doc__)
 @click.option("--rows", default=60_000)
-def main(rows: int) -> None:
+@click.option("--C", "strength", default=0.1, help="In units of the kernel's mean diagonal.")
+def main(rows: int, strength: float) -> None:
     rng = np.random.default_rng(0)
     factors = rng.normal(size=(rows, 10))
     X = (factors @ rng.normal(size=(10, 100))).astype(np.float32)
@@ -53,7 +54,7 @@ def main(rows: int) -> None:
     results = []
 
     def line(n_workers: int) -> list[object]:
-        results.append(solve(X, y, n_workers))
+        results.append(solve(X, y, strength, n_workers))
         return results[-1][2]
 
     header = [
