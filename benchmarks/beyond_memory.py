@@ -11,7 +11,9 @@ from benchmarks.common import local_workers, print_table, timed
 from pvdask.core import progress
 
 
-def solve(X: np.ndarray, y: np.ndarray, strength: float, n_workers: int) -> tuple[float, np.ndarray, list[object]]:
+def solve(
+    X: np.ndarray, y: np.ndarray, strength: float, n_workers: int
+) -> tuple[float, np.ndarray, list[object]]:
     C = strength / float(np.mean((1 + (~np.isnan(X)).sum(axis=1)) * np.nansum(X**2, axis=1)))
     model = pvdask.KarmaSVR(C=C, epsilon=0.1, degree=2, kernel="paper", solver="exact")
     memory = len(X) ** 2 * 4 // 4 // n_workers
