@@ -11,12 +11,16 @@ from pvdask.core.block import Block
 from pvdask.core.errors import InputError
 from pvdask.estimators.base import check_number
 from pvdask.estimators.inputs import as_block
-from pvdask.kernels.karma import mirror
-from pvdask.kernels.panels import Index, Panel, Tiers
+from pvdask.kernels.filled import Filled
+from pvdask.kernels.karma import mirror, write_literal
+from pvdask.kernels.panels import TILE_ROWS, Index, Panel, Tiers
 from pvdask.kernels.rows import column_counts
 from pvdask.solvers.karma.recipe import MOST_DEGREE
 
 _INDEXED_AT_ONCE = 32
+# From this share of observed entries on, skipping the gaps saves less than finding them costs.
+_FILLED_SHARE = 0.3
+_FEWEST_BAND_ROWS, _MOST_BAND_ROWS = 128, 1024
 
 
 def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
@@ -26,16 +30,16 @@ def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
     the input is. NaN is missing; in a SciPy sparse matrix, whatever is not stored is missing.
     """
     check_number("degree", 0 if degree is None else degree, 1, MOST_DEGREE, whole=True)
+    if (found := _filled_matrix(X, Z, degree)) is not None:
+        return found
     x = as_block(X)
     z = x if Z is None else as_block(Z)
     if x.n_columns != z.n_columns:
         raise InputError(f"X has {x.n_columns} columns and Z has {z.n_columns}. Give both the same columns.")
     dtype = np.result_type(x.values, z.values)
-    overlap = float(min(x.row_counts.max(), z.row_counts.max()))
-    largest = [
-        max(1.0, float(block.values.max(initial=0)), -float(block.values.min(initial=0))) for block in (x, z)
-    ]
-    if degree * overlap**degree * largest[0] * largest[1] < float(np.finfo(dtype).max):
+    overlap = min(x.row_counts.max(), z.row_counts.max())
+    largest = [max(block.values.max(initial=0), -block.values.min(initial=0)) for block in (x, z)]
+    if _cannot_overflow(degree, overlap, largest, dtype):
         return _matrix(x, z, degree, dtype)
     wide = _matrix(x, z, degree, np.dtype(np.float64))
     if not np.abs(wide).max() <= np.finfo(dtype).max:
@@ -43,6 +47,41 @@ def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
             f"At degree {degree} the kernel overflows {dtype}. Lower it, scale X down, or pass float64."
         )
     return wide.astype(dtype)
+
+
+def _cannot_overflow(degree: int, overlap: float, largest: list[float], dtype: np.dtype) -> bool:
+    x, z = (max(1.0, float(size)) for size in largest)
+    return degree * float(overlap) ** degree * x * z < float(np.finfo(dtype).max)
+
+
+def _is_well_filled(X: Any) -> bool:
+    if type(X) is not np.ndarray or X.ndim != 2 or not X.size or X.dtype not in (np.float32, np.float64):
+        return False
+    return bool(np.isnan(X[:: 1 + len(X) // 64]).mean() <= 1 - _FILLED_SHARE)
+
+
+def _filled_matrix(X: Any, Z: Any, degree: int) -> np.ndarray | None:
+    """None unless the input is plain, and nothing is wrong with it: the general way says what is."""
+    arrays = [X] if Z is None else [X, Z]
+    if not all(map(_is_well_filled, arrays)) or len({(a.shape[1], a.dtype) for a in arrays}) > 1:
+        return None
+    with one_blas_thread(), ThreadPoolExecutor(CPU_COUNT) as pool:
+        sides = list(pool.map(Filled.of, arrays))
+        x, z = sides[0], sides[-1]
+        if not _cannot_overflow(degree, X.shape[1], [x.largest, z.largest], X.dtype):
+            return None
+        out = np.empty((len(X), len(z.values)), X.dtype)
+        height = int(np.clip(-(-len(X) // (2 * CPU_COUNT)), _FEWEST_BAND_ROWS, _MOST_BAND_ROWS))
+
+        def fill(top: int) -> None:
+            bottom = min(top + height, len(X))
+            x.write_literal(slice(top, bottom), z, bottom if x is z else len(z.values), degree, out)
+            for left in range(0, top if x is z else 0, TILE_ROWS):
+                mirror(out, top, bottom, left, min(left + TILE_ROWS, top))
+
+        # Under symmetry the last bands are the widest, so they go first.
+        list(pool.map(fill, reversed(range(0, len(X), height))))
+    return out
 
 
 def _matrix(x: Block, z: Block, degree: int, dtype: np.dtype) -> np.ndarray:
@@ -56,7 +95,7 @@ def _matrix(x: Block, z: Block, degree: int, dtype: np.dtype) -> np.ndarray:
         return list(tiers.panel(rows, np.empty((0, block.n_rows))).tiles())
 
     def fill(columns: slice, index: Index, rows: slice, tile: Panel) -> None:
-        index.write_literal(tile, degree, out, (rows.start, columns.start))
+        write_literal(*index.compare(tile), degree, out, rows.start, columns.start, len(index.tile))
         if x is z and rows != columns:
             mirror(out, rows.start, rows.stop, columns.start, columns.stop)
 

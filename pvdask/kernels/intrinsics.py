@@ -9,14 +9,69 @@ from numba.extending import intrinsic
 
 # Rows in a strip. Its two accumulators then fit the 16 vector registers of AVX2.
 STRIP_ROWS = 32
+# Each word adds up to 8 to a byte, which holds 255.
+_WORDS_A_BYTE_COUNTS = 31
+
+
+def _broadcast(builder: Any, kind: Any, scalar: Any) -> Any:
+    first = builder.insert_element(kind(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), STRIP_ROWS)(None))
+
+
+def _strip_at(builder: Any, array: Any, number: Any, kind: Any) -> Any:
+    """A pointer to the array's `number`th run of STRIP_ROWS items."""
+    first = builder.gep(array.data, [builder.mul(number, cgutils.intp_t(STRIP_ROWS))])
+    return builder.bitcast(first, kind.as_pointer())
 
 
 @intrinsic
-def popcount(typing_context: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.trunc(builder.ctpop(arguments[0]), ir.IntType(32))
+def count_strip(typing_context: Any, strips: Any, number: Any, words: Any, overlaps: Any) -> Any:
+    """Count the bits that one row's 32-bit words share with each row of a strip, in registers.
 
-    return types.int32(types.uint64), generate
+        overlaps[number * STRIP_ROWS :][:STRIP_ROWS] = popcount(strips[number] & words[:, None]).sum(axis=0)
+
+    Bits are counted by the byte, which every vector unit does quickly. All arrays must be contiguous.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        strips_, words_, overlaps_ = (
+            context.make_array(signature.args[place])(context, builder, arguments[place])
+            for place in (0, 2, 3)
+        )
+        index, n_words = cgutils.intp_t, words_.nitems
+        lanes, octets = (
+            ir.VectorType(ir.IntType(32), STRIP_ROWS),
+            ir.VectorType(ir.IntType(8), 4 * STRIP_ROWS),
+        )
+        floats = ir.VectorType(context.get_value_type(overlaps.dtype), STRIP_ROWS)
+        popcount = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(octets, [octets]), f"llvm.ctpop.v{octets.count}i8"
+        )
+
+        def add_halves(counts: Any, bits: int, mask: int) -> Any:
+            low, high = (
+                builder.and_(part, lanes(mask)) for part in (counts, builder.lshr(counts, lanes(bits)))
+            )
+            return builder.add(low, high)
+
+        total, by_byte = cgutils.alloca_once_value(builder, lanes(None)), cgutils.alloca_once(builder, octets)
+        with cgutils.for_range_slice(builder, index(0), n_words, index(_WORDS_A_BYTE_COUNTS)) as (start, _):
+            stop = builder.add(start, index(_WORDS_A_BYTE_COUNTS))
+            stop = builder.select(builder.icmp_signed("<", stop, n_words), stop, n_words)
+            builder.store(octets(None), by_byte)
+            with cgutils.for_range(builder, stop, start) as loop:
+                line = builder.add(builder.mul(arguments[1], n_words), loop.index)
+                theirs = builder.load(_strip_at(builder, strips_, line, lanes), align=4)
+                own = _broadcast(builder, lanes, builder.load(builder.gep(words_.data, [loop.index])))
+                counts = builder.call(popcount, [builder.bitcast(builder.and_(theirs, own), octets)])
+                builder.store(builder.add(builder.load(by_byte), counts), by_byte)
+            pairs = add_halves(builder.bitcast(builder.load(by_byte), lanes), 8, 0x00FF00FF)
+            builder.store(builder.add(builder.load(total), add_halves(pairs, 16, 0xFFFF)), total)
+        place = _strip_at(builder, overlaps_, arguments[1], floats)
+        builder.store(builder.sitofp(builder.load(total), floats), place, align=4)
+        return context.get_dummy_value()
+
+    return types.void(strips, types.intp, words, overlaps), generate
 
 
 @intrinsic
@@ -42,31 +97,26 @@ def add_strip(
         floats = ir.VectorType(context.get_value_type(strip.dtype), STRIP_ROWS)
         integers = ir.VectorType(ir.IntType(bits), STRIP_ROWS)
 
-        def vector_at(array: Any, offset: Any) -> Any:
-            return builder.bitcast(builder.gep(array.data, [offset]), floats.as_pointer())
-
         def item_at(array: Any, offset: Any) -> Any:
             return builder.load(builder.gep(array.data, [offset]))
-
-        def broadcast(kind: Any, scalar: Any) -> Any:
-            first = builder.insert_element(kind(ir.Undefined), scalar, ir.IntType(32)(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), STRIP_ROWS)(None))
 
         product_sum = cgutils.alloca_once_value(builder, floats(None))
         overlap_sum = cgutils.alloca_once_value(builder, integers(None))
         with cgutils.for_range(builder, columns_.nitems) as loop:
             column = builder.zext(item_at(columns_, loop.index), cgutils.intp_t)
-            cells = builder.load(vector_at(strip_, builder.mul(column, cgutils.intp_t(STRIP_ROWS))), align=4)
-            term = builder.fmul(cells, broadcast(floats, item_at(values_, loop.index)), flags=["contract"])
+            cells = builder.load(_strip_at(builder, strip_, column, floats), align=4)
+            term = builder.fmul(
+                cells, _broadcast(builder, floats, item_at(values_, loop.index)), flags=["contract"]
+            )
             builder.store(builder.fadd(builder.load(product_sum), term, flags=["contract"]), product_sum)
-            weight = broadcast(integers, builder.zext(item_at(weights_, column), integers.element))
+            weight = _broadcast(builder, integers, builder.zext(item_at(weights_, column), integers.element))
             cell_bits = builder.bitcast(cells, integers)
             counted = builder.select(builder.icmp_unsigned("<", cell_bits, weight), cell_bits, weight)
             builder.store(builder.add(builder.load(overlap_sum), counted), overlap_sum)
 
         totals = builder.load(product_sum), builder.sitofp(builder.load(overlap_sum), floats)
         for array, total in zip((products_, overlaps_), totals, strict=True):
-            place = vector_at(array, cgutils.intp_t(0))
+            place = builder.bitcast(array.data, floats.as_pointer())
             builder.store(builder.fadd(builder.load(place, align=4), total), place, align=4)
         return context.get_dummy_value()
 

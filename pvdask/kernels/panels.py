@@ -9,7 +9,6 @@ import numpy as np
 
 from pvdask.kernels import products as loops
 from pvdask.kernels.intrinsics import STRIP_ROWS
-from pvdask.kernels.karma import write_literal
 from pvdask.kernels.rows import Compressed, renumber
 
 # A tile of products and one of overlaps are finished while they are still in cache.
@@ -65,7 +64,7 @@ class Tiers:
     def panel(self, rows: Compressed, summary: np.ndarray) -> Panel:
         n_rows, n_dense, dtype = len(rows[0]) - 1, len(self._weights[0]), rows[2].dtype
         dense = np.zeros((n_rows, n_dense), dtype)
-        bits = np.zeros((n_rows, 2 * -(-n_dense // 128)), np.uint64)
+        bits = no_bits(n_rows, n_dense)
         if n_dense:
             loops.fill_dense(*rows, self._places[0], self._weights[0], dense, bits)
         common, tail = self._tier_of(rows, 1), self._tier_of(rows, 2)
@@ -89,10 +88,10 @@ class Index:
         self.tile = tile
         self._common_weights, self._tail_weights = common_weights, tail_weights
         n_strips, dtype = -(-len(tile) // STRIP_ROWS), tile.dense.dtype
-        padding = ((0, 0), (0, n_strips * STRIP_ROWS - len(tile)))
+        padding = ((0, n_strips * STRIP_ROWS - len(tile)), (0, 0))
         # Always a copy: NumPy rounds an array's product with itself differently from that with an equal one.
-        self._dense = np.pad(tile.dense, padding[::-1]).T
-        self._words = np.ascontiguousarray(np.pad(tile.bits.T, padding))
+        self._dense = np.pad(tile.dense, padding).T
+        self._words = bit_strips(tile.bits)
         self._strips = _aligned_zeros((n_strips, len(common_weights), STRIP_ROWS), dtype)
         loops.fill_strips(*tile.common, self._strips)
         self._inverted = loops.invert(*tile.tail, len(tail_weights))
@@ -114,14 +113,18 @@ class Index:
             loops.add_tail(*other.tail, self._tail_weights, self._inverted, products, overlaps)
         return products, overlaps
 
-    def write_literal(self, other: Panel, degree: int, out: np.ndarray, corner: tuple[int, int]) -> None:
-        """Write the paper's kernel into `out`, from `corner` on."""
-        if degree > 3 or len(self._common_weights) or len(self._inverted[1]) or not len(self._dense):
-            write_literal(*self.compare(other), degree, out, *corner, len(self.tile))
-            return
-        products = _scratch((len(other), self._dense.shape[1]), self._dense.dtype)
-        np.matmul(other.dense, self._dense, out=products)
-        loops.count_and_write(other.bits, self._words, products, degree, out, *corner, len(self.tile))
+
+def no_bits(n_rows: int, n_columns: int) -> np.ndarray:
+    return np.zeros((n_rows, -(-n_columns // 32)), np.uint32)
+
+
+def bit_strips(bits: np.ndarray) -> np.ndarray:
+    """Strips × words × rows, as `count_strip` reads them."""
+    n_strips, n_words = -(-len(bits) // STRIP_ROWS), bits.shape[1]
+    padded = np.pad(bits, ((0, n_strips * STRIP_ROWS - len(bits)), (0, 0)))
+    strips = _aligned_zeros((n_strips, n_words, STRIP_ROWS), bits.dtype)
+    strips[:] = padded.reshape(n_strips, STRIP_ROWS, n_words).swapaxes(1, 2)
+    return strips
 
 
 def _scratch(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -7,9 +7,20 @@ Loops index with unsigned integers, which spares numba's test for negative indic
 
 import numpy as np
 
-from pvdask.kernels.intrinsics import STRIP_ROWS, add_postings, add_strip, popcount
+from pvdask.kernels.intrinsics import STRIP_ROWS, add_postings, add_strip, count_strip
 from pvdask.kernels.jit import jit
 from pvdask.kernels.rows import Compressed
+
+
+@jit
+def pack_flags(flags: np.ndarray, words: np.ndarray) -> None:
+    """Any fixed order of the bits will do, so eight words of flags are simply laid over each other."""
+    spread = flags.view(np.uint32)
+    for word in range(len(words)):
+        packed = np.uint64(0)
+        for shift in range(8):
+            packed |= spread[8 * word + shift] << np.uint64(shift)
+        words[word] = packed
 
 
 @jit
@@ -23,8 +34,7 @@ def fill_dense(
     bits: np.ndarray,
 ) -> None:
     """Write column j of each row at places[j], unless that is negative, and its bit if it is `counted`."""
-    observed = np.zeros(64 * bits.shape[1], np.uint8)
-    octets = observed.view(np.uint64)
+    observed = np.zeros(32 * bits.shape[1], np.uint8)
     for row in range(len(indptr) - 1):
         observed[:] = 0
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
@@ -32,12 +42,7 @@ def fill_dense(
             if place >= 0:
                 dense[row, np.uint32(place)] = values[entry]
                 observed[np.uint32(place)] = counted[np.uint32(place)]
-        # Any fixed order of the bits will do, so eight words of flags are simply laid over each other.
-        for word in range(bits.shape[1]):
-            packed = np.uint64(0)
-            for shift in range(8):
-                packed |= octets[8 * word + shift] << np.uint64(shift)
-            bits[row, word] = packed
+        pack_flags(observed, bits[row])
 
 
 @jit
@@ -68,60 +73,12 @@ def invert(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_column
 
 
 @jit
-def _shared(x_low: np.uint64, x_high: np.uint64, z_low: np.uint64, z_high: np.uint64) -> np.int32:
-    return np.int32(popcount(x_low & z_low) + popcount(x_high & z_high))
-
-
-@jit
-def _count_all_but_last(x_bits: np.ndarray, z_words: np.ndarray, counts: np.ndarray) -> None:
-    """Words come in pairs. The caller counts the last pair as it writes, which saves a pass."""
-    counts[:] = 0
-    for pair in range(len(x_bits) // 2 - 1):
-        x_low, x_high, z_low, z_high = (
-            x_bits[2 * pair],
-            x_bits[2 * pair + 1],
-            z_words[2 * pair],
-            z_words[2 * pair + 1],
-        )
-        for other in range(len(counts)):
-            counts[other] += _shared(x_low, x_high, z_low[other], z_high[other])
-
-
-@jit
-def count_dense(x_bits: np.ndarray, z_words: np.ndarray, overlaps: np.ndarray) -> None:
-    """Set overlaps[i, j] to the bits shared by x_bits[i] and z_words[:, j]."""
-    counts, z_low, z_high = np.zeros(overlaps.shape[1], np.int32), z_words[-2], z_words[-1]
+def count_dense(x_bits: np.ndarray, z_strips: np.ndarray, overlaps: np.ndarray) -> None:
+    """Set overlaps[i, j] to the number of bits that x_bits[i] shares with row j of the strips."""
     for row in range(len(x_bits)):
-        if len(z_words) > 2:
-            _count_all_but_last(x_bits[row], z_words, counts)
-        x_low, x_high, out = x_bits[row, -2], x_bits[row, -1], overlaps[row]
-        for other in range(len(counts)):
-            out[other] = np.int32(counts[other] + _shared(x_low, x_high, z_low[other], z_high[other]))
-
-
-@jit
-def count_and_write(
-    x_bits: np.ndarray,
-    z_words: np.ndarray,
-    products: np.ndarray,
-    degree: int,
-    out: np.ndarray,
-    first_row: int,
-    first_column: int,
-    width: int,
-) -> None:
-    """The paper's kernel up to degree 3, on dense columns alone. Counting hides the wait for memory."""
-    counts, z_low, z_high = np.zeros(width, np.int32), z_words[-2], z_words[-1]
-    one, linear, square = out.dtype.type(1), out.dtype.type(degree > 1), out.dtype.type(degree > 2)
-    for row in range(len(x_bits)):
-        if len(z_words) > 2:
-            _count_all_but_last(x_bits[row], z_words, counts)
-        x_low, x_high = x_bits[row, -2], x_bits[row, -1]
-        sums, target = products[row], out[first_row + row, first_column:]
-        for other in range(width):
-            count = np.int32(counts[other] + _shared(x_low, x_high, z_low[other], z_high[other]))
-            overlap = out.dtype.type(count)
-            target[other] = sums[other] * (one + overlap * (linear + square * overlap))
+        words, out = x_bits[row], overlaps[row]
+        for number in range(len(z_strips)):
+            count_strip(z_strips, number, words, out)
 
 
 @jit

@@ -49,13 +49,16 @@ def test_all_three_tiers_across_several_tiles(dtype, degree):
         np.testing.assert_allclose(found, naive_kernel(X, X if other is None else Z, degree), rtol=2e-6)
 
 
-@pytest.mark.parametrize("n_columns", [100, 300])
-@pytest.mark.parametrize("degree", [1, 3, 4])
-def test_dense_columns_alone(n_columns, degree):
+@pytest.mark.parametrize("kind", [np.asfortranarray, stored])
+@pytest.mark.parametrize("n_columns", [100, 1100])
+@pytest.mark.parametrize("degree", [1, 2, 4])
+def test_dense_columns_alone(kind, n_columns, degree):
     rng = np.random.default_rng(0)
     X = np.where(rng.random((700, n_columns)) < 0.3, NAN, rng.random((700, n_columns)))
-    np.testing.assert_allclose(karma_kernel(X[:90], X, degree=degree), naive_kernel(X[:90], X, degree))
-    np.testing.assert_allclose(karma_kernel(X, degree=degree), naive_kernel(X, X, degree))
+    X[:2] = 1  # Whole rows share more bits than a byte can count.
+    found = karma_kernel(kind(X[:90]), kind(X), degree=degree)
+    np.testing.assert_allclose(found, naive_kernel(X[:90], X, degree))
+    np.testing.assert_allclose(karma_kernel(kind(X), degree=degree), naive_kernel(X, X, degree))
 
 
 def test_negative_and_tiny_values_count_as_observed():

@@ -13,7 +13,7 @@ from tests.rigs.programs import ROOT
 from tests.support import quick_compiling
 
 TILE, LINE = np.zeros((4, 32), np.float32), np.ones(2, np.float32)
-BITS, WORDS = np.zeros((4, 2), np.uint64), np.zeros((2, 32), np.uint64)
+BITS, WORDS = np.zeros((4, 2), np.uint32), np.zeros((1, 2, 32), np.uint32)
 ROWS = np.zeros(5, np.int64), np.zeros(0, np.int32), np.zeros(0, np.float32), np.zeros(1, np.int32)
 SUMMARY = np.ones((4, 4), np.float32)
 
@@ -21,7 +21,7 @@ SUMMARY = np.ones((4, 4), np.float32)
 @pytest.mark.parametrize(
     ("loop", "arguments", "instruction"),
     [
-        (products.count_dense, (BITS, WORDS, TILE), r"llvm\.ctpop\.v\d+i64"),
+        (products.count_dense, (BITS, WORDS, TILE), r"llvm\.ctpop\.v\d+i8"),
         (products.add_common, (*ROWS, np.zeros((1, 1, 32), np.float32), TILE, TILE), r"fmul .*<32 x float>"),
         (
             karma.combine,
