@@ -40,8 +40,8 @@ def hide_film(folder: Path, film: int) -> pd.Series:
     raise LookupError(film)
 
 
-def with_pvdask(folder: Path, film: int, out: Path) -> pd.Series:
-    flags = f"--source={folder} --target={film} --out={out} --workers=2 --memory-limit=4GB"
+def with_pvdask(folder: Path, film: int, out: Path, workers: int) -> pd.Series:
+    flags = f"--source={folder} --target={film} --out={out} --workers={workers} --memory-limit=4GB"
     subprocess.run([sys.executable, "-m", "pipelines.netflix", *flags.split()], check=True, stdout=sys.stderr)
     found = pd.read_parquet(out / "predictions.parquet")
     return pd.Series(found.prediction.to_numpy(), found.row.astype(int))
@@ -75,8 +75,9 @@ def job_of(out: Path, film: int) -> Job:
 @click.command(help=__doc__)
 @click.option("--share", default=1.0, help="Of the Prize's customers and ratings.")
 @click.option("--folder", type=Path, help="Where the simulated ratings are, or are to be kept.")
+@click.option("--workers", default=2)
 @click.option("--peer/--no-peer", default=True)
-def main(share: float, folder: Path | None, peer: bool) -> None:
+def main(share: float, folder: Path | None, workers: int, peer: bool) -> None:
     size = {"rows": int(CUSTOMERS * share), "columns": FILMS, "ratings": int(RATINGS * share), "seed": 0}
     film = 1 + int(Audience(**size).counts.argmax())
     with tempfile.TemporaryDirectory() as scratch:
@@ -87,7 +88,7 @@ def main(share: float, folder: Path | None, peer: bool) -> None:
             hide_film(folder, film).to_csv(truth_file)
         truth = pd.read_csv(truth_file, index_col=0).squeeze()
         sides = {
-            "pvdask": lambda: with_pvdask(folder, film, out),
+            "pvdask": lambda: with_pvdask(folder, film, out, workers),
             "LightGBM": lambda: with_lightgbm(folder, film),
         }
 
@@ -98,12 +99,12 @@ def main(share: float, folder: Path | None, peer: bool) -> None:
         print_table(["", "seconds", "RMSE"], map(row, list(sides)[: 1 + peer]))
         timings = json.loads((out / "metrics.json").read_text())["timings"]
         job = job_of(out, film)
-    modelled, peaks = job.seconds(workers=2), ("driver_peak_bytes", "worker_peak_bytes")
+    modelled, peaks = job.seconds(workers), ("driver_peak_bytes", "worker_peak_bytes")
     rows = [
         [name, f"{own['seconds']:.0f}", f"{seconds:.0f}", *(f"{own[peak] / 1e9:.2f}" for peak in peaks)]
         for own, (name, seconds) in zip(timings, modelled.items(), strict=False)
     ]
-    print(f"\n{job}. The cost model gives a worker {job.worker_bytes(workers=2) / 1e9:.2f} GB.\n")
+    print(f"\n{job}. The cost model gives a worker {job.worker_bytes(workers) / 1e9:.2f} GB.\n")
     print_table(["stage", "seconds", "cost model", "driver, GB", "fullest worker, GB"], rows)
 
 
