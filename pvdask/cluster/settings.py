@@ -14,6 +14,8 @@ DASK_CONFIG = {
     "distributed.scheduler.allowed-failures": 7,
     # At Dask's 10 ms, sampling stacks takes a good part of a core.
     "distributed.worker.profile.interval": "100ms",
+    # At 20 ms, the event loops' health check is half of what an idle cluster costs.
+    "distributed.admin.tick.interval": "500ms",
 }
 
 WORKER_ENVIRONMENT = {

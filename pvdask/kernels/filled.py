@@ -52,7 +52,7 @@ def _fill(rows: np.ndarray, values: np.ndarray, bits: np.ndarray) -> np.ndarray:
 def _scale(x_bits: np.ndarray, z_strips: np.ndarray, degree: int, band: np.ndarray, width: int) -> None:
     """Multiply the band's first `width` columns by 1 + c + … + c^(degree−1), for the overlaps c."""
     overlaps, factors = np.empty(TILE_ROWS, band.dtype), np.empty(TILE_ROWS, band.dtype)
-    one = band.dtype.type(1)
+    one, squares, cubes = band.dtype.type(1), band.dtype.type(degree > 2), band.dtype.type(degree > 3)
     # A tile's masks stay in cache while all rows pass by.
     for start in range(0, width, TILE_ROWS):
         length = min(TILE_ROWS, width - start)
@@ -61,6 +61,11 @@ def _scale(x_bits: np.ndarray, z_strips: np.ndarray, degree: int, band: np.ndarr
             words, target = x_bits[row], band[row, start:]
             for number in range(len(strips)):
                 count_strip(strips, number, words, overlaps)
+            if degree <= 4:  # The usual degrees take one loop.
+                for other in range(length):
+                    c = overlaps[other]
+                    target[other] *= ((cubes * c + squares) * c + one) * c + one
+                continue
             for other in range(length):
                 factors[other] = overlaps[other] + one
             for _ in range(degree - 2):
