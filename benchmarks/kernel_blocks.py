@@ -41,7 +41,7 @@ def dense_row(n_columns: int) -> list[object]:
     full = rng.random((2, ROWS, n_columns), np.float32)
     x, z = np.where(rng.random(full.shape) < 0.5, np.float32(np.nan), full)
     ours, peer = median_seconds(
-        lambda: pvdask.karma_kernel(x, z, degree=3), lambda: full[0] @ full[1].T, runs=9
+        lambda: pvdask.karma_kernel(x, z, degree=3), lambda: full[0] @ full[1].T, runs=25
     )
     return [
         f"dense, {n_columns} columns",

@@ -51,7 +51,7 @@ def test_all_three_tiers_across_several_tiles(dtype, degree):
 
 @pytest.mark.parametrize("kind", [np.asfortranarray, stored])
 @pytest.mark.parametrize("n_columns", [100, 1100])
-@pytest.mark.parametrize("degree", [1, 2, 4])
+@pytest.mark.parametrize("degree", [1, 2, 4, 5])
 def test_dense_columns_alone(kind, n_columns, degree):
     rng = np.random.default_rng(0)
     X = np.where(rng.random((700, n_columns)) < 0.3, NAN, rng.random((700, n_columns)))
