@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster, Nanny
 from distributed.core import Status
 
 from pvdask.cluster.settings import DASK_CONFIG, WORKER_ENVIRONMENT, ClusterSettings
-from pvdask.core.errors import InputError
+from pvdask.core.errors import InputError, RunError
 
 # A scheduler logs it as critical when a task ends just after its client has left.
 SILENT = logging.CRITICAL + 1
@@ -23,12 +23,23 @@ SILENT = logging.CRITICAL + 1
 LOCAL_CONFIG = DASK_CONFIG | {"distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT}
 
 _LOOPBACK = "127.0.0.1"
+_START_TRIES = 5
 
 
-class _BriskNanny(Nanny):
-    """Tasks are pure and their writes atomic, so a closing cluster need not wait for any to finish."""
+class _Nanny(Nanny):
+    async def instantiate(self) -> Status:
+        """Dask restarts a worker that dies, unless it dies during its first start."""
+        for _ in range(_START_TRIES):
+            status = await super().instantiate()
+            if status != Status.stopped or self.status != Status.init:
+                return status
+        raise RunError(
+            f"A worker died {_START_TRIES} times while starting. See whether this machine is out of memory, "
+            "and use fewer with --workers."
+        )
 
     async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        """Tasks are pure and their writes atomic, so a closing cluster need not wait for any to finish."""
         if self.status == Status.closing and self.process and self.process.is_alive():
             await self.process.process.kill()
             await self.process.stopped.wait()
@@ -43,12 +54,12 @@ def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
     sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(LOCAL_CONFIG))
-        with _ctrl_c_withheld(), warnings.catch_warnings():
+        with _start_explained(), _ctrl_c_withheld(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Port \d+ is already in use")
             cluster = LocalCluster(
                 n_workers=settings.workers or CPU_COUNT,
                 threads_per_worker=1,
-                worker_class=_BriskNanny,
+                worker_class=_Nanny,
                 host=_LOOPBACK,
                 dashboard_address=settings.dashboard_address or f"{_LOOPBACK}:8787",
                 silence_logs=SILENT if quiet else False,
@@ -68,6 +79,17 @@ def check_dashboard_free(address: str) -> None:
             f"Cannot serve the dashboard at {address}: {error.strerror}. "
             "Give --dashboard-address a free port on this machine, or 0 for any."
         ) from error
+
+
+@contextmanager
+def _start_explained() -> Iterator[None]:
+    """Dask wraps a nanny's error in one that says only that it failed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__cause__, RunError):
+            raise error.__cause__ from None
+        raise
 
 
 @contextmanager

@@ -155,3 +155,30 @@ def test_what_a_worker_elsewhere_cannot_reach_is_named(tmp_path, bucket):
             worker.kill()
             worker.wait()
     assert [path.name for folder in (shared, private) for path in folder.path.iterdir()] == ["source"] * 2
+
+
+def dying_at_start(folder, times):
+    """Dask's config for workers that are killed as they start, this many times."""
+    preload = folder / "die.py"
+    preload.write_text(
+        "import os, pathlib\n"
+        "def dask_setup(worker):\n"
+        f"    deaths = pathlib.Path({str(folder / 'deaths')!r})\n"
+        f"    if len(deaths.read_text()) < {times}:\n"
+        "        deaths.write_text(deaths.read_text() + 'x')\n"
+        "        os.kill(os.getpid(), 9)\n"
+    )
+    (folder / "deaths").touch()
+    return dask.config.set({"distributed.worker.preload": [str(preload)]})
+
+
+def test_a_worker_killed_while_it_starts_is_started_again(tmp_path):
+    with dying_at_start(tmp_path, 2), connect(ClusterSettings(workers=1, dashboard_address="127.0.0.1:0")):
+        assert tasks.run("add", sum, (1, 2)) == 3
+    assert (tmp_path / "deaths").read_text() == "xx"
+
+
+def test_a_worker_that_never_starts_is_one_error(tmp_path):
+    settings = ClusterSettings(workers=1, dashboard_address="127.0.0.1:0")
+    with dying_at_start(tmp_path, 99), pytest.raises(RunError, match="died 5 times"), connect(settings):
+        pass
