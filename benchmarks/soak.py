@@ -1,6 +1,6 @@
 """Kill workers and the driver at random through many runs, and count those that give the calm answer.
 
-    python -m benchmarks.soak [--runs 50] [--rows 10000] [--seed 0]
+    python -m benchmarks.soak [--runs 50] [--rows 30000] [--seed 0]
 
 The data is simulated. A run whose driver is killed is repeated with the same command, as a user would.
 """
@@ -110,7 +110,7 @@ def troubled_run(
 
 @click.command(help=__doc__)
 @click.option("--runs", default=50)
-@click.option("--rows", default=10_000)
+@click.option("--rows", default=30_000, help="Enough that the kernel is spread over the workers.")
 @click.option("--seed", default=0)
 def soak(runs: int, rows: int, seed: int) -> None:
     results: list[list[object]] = []
