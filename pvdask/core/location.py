@@ -126,7 +126,8 @@ class Location:
     def swap(self, old: bytes | None, new: bytes) -> bool:
         """Write `new` only if the file holds `old`, in one step against other swaps.
 
-        On a disk this leaves a hidden lock file beside it.
+        On a disk this leaves a hidden lock file beside it. On S3, a swap whose answer was lost is sent
+        again, and may give False although it took effect.
         """
         with self.writing():
             if not self.is_local:

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -21,6 +22,7 @@ from pvdask.core.errors import InputError, RunError, import_extra
 _errors = import_extra("obstore.exceptions", "s3")
 
 _FIRST_ANSWER_SECONDS = 3.0
+_RESEND_SECONDS = 0.2
 _READ_AHEAD = 4 * 2**20
 _UPLOAD_PART = 8 * 2**20
 
@@ -91,23 +93,35 @@ def write(url: str, stream: IO[bytes]) -> None:
 
 
 def swap(url: str, old: bytes | None, new: bytes) -> bool:
+    deadline = time.monotonic() + _patience()
     with _request(url) as (bucket, key):
-        try:
-            if old is None:
-                bucket.put(key, new, mode="create")
-                return True
-            found = bucket.get(key)
-            e_tag = found.meta["e_tag"]
-            if bytes(found.bytes()) != old:
-                return False
-            bucket.put(key, new, mode={"e_tag": e_tag})
-        except (_errors.AlreadyExistsError, _errors.PreconditionError):
+        while True:
+            try:
+                return _swap_once(bucket, key, old, new)
+            except _errors.GenericError as error:
+                # obstore gives a conditional write up when its connection drops, as MinIO's do in a race.
+                if _status(error) is not None or time.monotonic() > deadline:
+                    raise
+            time.sleep(_RESEND_SECONDS)
+
+
+def _swap_once(bucket: Any, key: str, old: bytes | None, new: bytes) -> bool:
+    try:
+        if old is None:
+            bucket.put(key, new, mode="create")
+            return True
+        found = bucket.get(key)
+        e_tag = found.meta["e_tag"]
+        if bytes(found.bytes()) != old:
             return False
-        except FileNotFoundError:
-            if old is None:
-                raise
-            return False
-        return True
+        bucket.put(key, new, mode={"e_tag": e_tag})
+    except (_errors.AlreadyExistsError, _errors.PreconditionError):
+        return False
+    except FileNotFoundError:
+        if old is None:
+            raise
+        return False
+    return True
 
 
 def remove(url: str) -> None:

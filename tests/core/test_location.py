@@ -16,7 +16,7 @@ import pytest
 
 from pvdask.core.errors import InputError, RunError
 from pvdask.core.location import Location
-from tests.rigs.minio import Minio, bucket, minio, place  # noqa: F401
+from tests.rigs.minio import Minio, bucket, dropping_first_put, minio, place  # noqa: F401
 from tests.rigs.programs import free_port
 
 
@@ -227,3 +227,12 @@ def test_a_brief_outage_is_retried_and_a_long_one_reported(bucket, minio):
     assert file.swap(b"before", b"after")
     restart.join()
     assert file.read() == b"after"
+
+
+def test_a_swap_survives_a_dropped_connection(bucket, minio, monkeypatch):
+    (bucket / "index").write(b"old")
+    with dropping_first_put(minio) as (endpoint, dropped):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        assert (bucket / "index").swap(b"old", b"new")
+        assert dropped.is_set()
+        assert (bucket / "index").read() == b"new"

@@ -1,9 +1,15 @@
 """A real MinIO on loopback. Use its fixtures by importing `minio`, `bucket` and `place`."""
 
 import os
+import select
+import socket
+import socketserver
+import struct
 import subprocess
+import threading
 import urllib.request
 import uuid
+from contextlib import contextmanager
 
 import pytest
 
@@ -68,6 +74,30 @@ class Minio:
                 return True
         except OSError:
             return False
+
+
+@contextmanager
+def dropping_first_put(server):
+    """A relay to the server that resets the connection of one PUT. Yields its URL, and the event of that."""
+    dropped = threading.Event()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with self.request as near, socket.create_connection(server.address.split(":")) as far:
+                while data := (source := select.select([near, far], [], [])[0][0]).recv(2**16):
+                    if data.startswith(b"PUT") and not dropped.is_set():
+                        near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                        dropped.set()
+                        return
+                    (far if source is near else near).sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{relay.server_address[1]}", dropped
+        finally:
+            relay.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -208,3 +208,9 @@ def test_of_two_ingests_at_once_one_wins(same_source, monday, tuesday, place, mo
     store = Store.open(place)
     store.verify()
     assert {winner.fingerprint for winner in winners} == {store.fingerprint}
+
+
+def test_a_swap_whose_answer_was_lost_still_publishes(monday, monkeypatch):
+    swap = Location.swap
+    monkeypatch.setattr(Location, "swap", lambda *request: swap(*request) and swap(*request))
+    assert read(monday).n_entries == len(MONDAY)
