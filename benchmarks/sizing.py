@@ -1,6 +1,6 @@
 """A cost model of a run for one item of a set of ratings, and its projections.
 
-Its constants are fitted to `full_size` at a tenth and at full size, on 2.6 GHz Xeon cores.
+Its constants are fitted to `full_size` at shares of 0.1, 0.3 and 1, on 2.6 GHz Zen 4 cores.
 """
 
 from dataclasses import dataclass
@@ -28,11 +28,11 @@ class Job:
 
         def fit(rows: float) -> float:
             pairs = rows * (rows / 2 if exact else 1.6 * _CENTRES)
-            return pairs * _pair_seconds(own / labelled) + rows * own / labelled * 0.7e-6
+            return pairs * _pair_seconds(own / labelled) + rows * own / labelled * 0.42e-6
 
         stages = {
-            "ingest": (self.entries * 0.3e-6, 4),
-            "compare": (compared * 2e-3 + fit(compared), 8 + compared * 1.2e-3),
+            "ingest": (self.entries * 0.18e-6, 4),
+            "compare": (compared * 0.55e-3 + own * 0.3e-6 + fit(compared), 20 + compared * 0.35e-3),
             "refit": (fit(labelled), 8 + labelled * 60e-6),
             "predict": (rest * against * _pair_seconds(others / rest), 2),
         }
@@ -47,7 +47,7 @@ class Job:
 
 
 def _pair_seconds(entries_a_row: float) -> float:
-    return (22 + 0.15 * entries_a_row) * 1e-9
+    return (13 + 0.09 * entries_a_row) * 1e-9
 
 
 def _projection(rows: int, entries_a_row: int, workers: int) -> list[object]:
