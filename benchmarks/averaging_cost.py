@@ -6,18 +6,18 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.digit_pairs import PAIRS, all_images, trial
-from pvdask.core import tasks
-from pvdask.solvers.budget import gate
+from pvdask.budget import oracle
+from pvdask.parallel import tasks
 
 # A pair has about 12,600 training images, so these make 1, 2 and about 13 shards.
-BLOCK_ROWS = (10**9, gate.FEWEST_BLOCK_ROWS, 1024)
+BLOCK_ROWS = (10**9, oracle.FEWEST_BLOCK_ROWS, 1024)
 
 
 def main() -> None:
     images, labels = all_images()
 
     def median_error(name: str, block_rows: int) -> str:
-        with patch.object(gate, "FEWEST_BLOCK_ROWS", block_rows):
+        with patch.object(oracle, "FEWEST_BLOCK_ROWS", block_rows):
             calls = [(images, labels, pair, name, 0) for pair in PAIRS[::3]]
             return f"{np.median(tasks.run_each('fit-pairs', trial, calls), axis=0)[1]:.3f}"
 

@@ -8,7 +8,7 @@ from distributed import get_task_stream
 
 import pvdask
 from benchmarks.common import local_workers, print_table, timed
-from pvdask.core import progress
+from pvdask.parallel import progress
 
 
 def solve(

@@ -38,8 +38,8 @@ def median_seconds(*works: Callable[[], Any], runs: int = 3) -> list[float]:
 
 def local_workers(count: int, memory_limit: str = "4GB") -> AbstractContextManager[Any]:
     """A client on a cluster like the one that the commands start."""
-    from pvdask.cluster.connect import connect
-    from pvdask.cluster.settings import ClusterSettings, parse_memory
+    from pvdask.parallel.cluster.connect import connect
+    from pvdask.parallel.cluster.settings import ClusterSettings, parse_memory
 
     memory = parse_memory(memory_limit)
     return connect(ClusterSettings(workers=count, memory_limit=memory, dashboard_address="127.0.0.1:0"))

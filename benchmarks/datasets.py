@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import data_folder
-from pvdask.core.location import Location
-from pvdask.readers.idx import read_mnist
+from pvdask.io.location import Location
+from pvdask.io.readers.idx import read_mnist
 
 
 @dataclass(frozen=True)

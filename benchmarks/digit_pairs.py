@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.common import data_folder, print_table
 from pipelines.pixel_budget.experiment import MEASURES, Digits, Peephole, fit_on_all_pixels, scores
 from pvdask import BudgetedRegressor
-from pvdask.core import tasks
-from pvdask.core.location import Location
-from pvdask.readers.idx import read_mnist
+from pvdask.io.location import Location
+from pvdask.io.readers.idx import read_mnist
+from pvdask.parallel import tasks
 
 PAIRS = list(combinations(range(10), 2))
 METHODS: dict[str, dict[str, Any]] = {

@@ -19,10 +19,10 @@ import scipy.sparse
 from benchmarks.common import print_table, timed
 from benchmarks.ingest import CUSTOMERS, FILMS, RATINGS, with_pandas
 from benchmarks.sizing import Job
-from pvdask.core.location import Location
-from pvdask.readers.audience import Audience
-from pvdask.readers.simulate import simulate
-from pvdask.store.store import Store
+from pvdask.datasets.simulate import simulate
+from pvdask.datasets.synthetic_ratings import Audience
+from pvdask.io.location import Location
+from pvdask.io.store.store import Store
 from pvdask.workflow.run_model import row_counts
 
 

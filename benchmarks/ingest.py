@@ -21,10 +21,10 @@ import pandas as pd
 import scipy.sparse
 
 from benchmarks.common import local_workers, print_table, timed
-from pvdask.core.location import Location
-from pvdask.readers.ingest import ingest
-from pvdask.readers.simulate import simulate
-from pvdask.store.options import ReadOptions
+from pvdask.datasets.simulate import simulate
+from pvdask.io.location import Location
+from pvdask.io.readers.ingest import ingest
+from pvdask.io.store.options import ReadOptions
 
 CUSTOMERS, FILMS, RATINGS = 480_189, 17_770, 100_480_507
 

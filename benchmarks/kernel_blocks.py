@@ -5,7 +5,7 @@ import scipy.sparse
 
 import pvdask
 from benchmarks.common import median_seconds, print_table
-from pvdask.readers.audience import Audience
+from pvdask.datasets.synthetic_ratings import Audience
 
 ROWS = 4096
 

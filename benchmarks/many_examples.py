@@ -13,7 +13,7 @@ from benchmarks.digit_pairs import all_images
 from benchmarks.noisy_copies import NoisyRows, clean_error
 from pipelines.pixel_budget.experiment import Digits, Peephole, scores
 from pvdask import BudgetedRegressor, NoisyKernelRegressor
-from pvdask.core import tasks
+from pvdask.parallel import tasks
 
 
 def grid(

@@ -7,11 +7,11 @@ from sklearn.linear_model import SGDRegressor
 
 from benchmarks.common import median_seconds, print_table, timed
 from pvdask import AveragedSGDRegressor
-from pvdask.core.block import Block
-from pvdask.core.table import Columns, Part, Table
-from pvdask.solvers.linear_design import Design, make_shard
-from pvdask.solvers.moments import ColumnMoments
-from pvdask.solvers.sgd import NO_FOLD, curvature_sums, shard_epoch
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Part, Table
+from pvdask.linear.design import Design, make_shard
+from pvdask.linear.sgd import NO_FOLD, curvature_sums, shard_epoch
+from pvdask.preprocessing.moments import ColumnMoments
 
 N_ROWS, N_COLUMNS, N_CHUNKS = 1_000_000, 50, 64
 

@@ -24,8 +24,8 @@ import pandas as pd
 import psutil
 
 from benchmarks.common import print_table, timed
-from pvdask.core.location import Location
-from pvdask.readers.simulate import simulate
+from pvdask.datasets.simulate import simulate
+from pvdask.io.location import Location
 
 _FLAGS = "--target=1 --workers=2 --dashboard-address=0 --model=sgd --model=karma-svr --solver=exact"
 _PINNED = "--kernel=paper --degree=1 --C=0.001 --epsilon=0.3"

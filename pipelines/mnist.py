@@ -6,8 +6,8 @@ from pvdask import __version__
 from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.exits import run_command
-from pvdask.cluster.settings import ClusterSettings
-from pvdask.core.errors import InputError
+from pvdask.exceptions import InputError
+from pvdask.parallel.cluster.settings import ClusterSettings
 
 
 @click.command(context_settings={"show_default": True})
@@ -51,8 +51,8 @@ def mnist(
         raise InputError(f"--digits names {digits[0]} twice. Give two different digits.")
     from pipelines.pixel_budget.run import run_experiment
     from pvdask.cli.terminal import terminal
-    from pvdask.core.location import Location
-    from pvdask.readers.catalog import locate
+    from pvdask.datasets.catalog import locate
+    from pvdask.io.location import Location
 
     with terminal(quiet):
         located = locate(source, catalog, data_dir)

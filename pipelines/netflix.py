@@ -7,8 +7,8 @@ import click
 from pvdask import __version__
 from pvdask.cli.exits import run_command
 from pvdask.cli.run_options import item_options, run_options
-from pvdask.core import progress
-from pvdask.core.errors import InputError
+from pvdask.exceptions import InputError
+from pvdask.parallel import progress
 from pvdask.workflow.settings import REGRESSION, RunSettings
 
 _SIMULATED = {"rows": 1500, "columns": 300, "ratings": 45_000}
@@ -42,8 +42,8 @@ def netflix(
 
 
 def _simulate(settings: RunSettings) -> str:
-    from pvdask.core.location import Location
-    from pvdask.readers.simulate import simulate
+    from pvdask.datasets.simulate import simulate
+    from pvdask.io.location import Location
 
     if settings.registry:
         raise InputError(

@@ -10,19 +10,19 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `pvdask --help` loads neither numba nor Dask.
 _HOMES = {
-    "AveragedSGDRegressor": "estimators.sgd",
-    "BudgetedRegressor": "estimators.budgeted",
-    "InputError": "core.errors",
-    "KarmaRidge": "estimators.karma",
-    "KarmaSVC": "estimators.karma",
-    "KarmaSVR": "estimators.karma",
-    "NoisyKernelRegressor": "estimators.noisy",
-    "PvdaskWarning": "core.errors",
-    "RunError": "core.errors",
-    "estimate_function_of_mean": "estimators.noisy",
-    "karma_kernel": "estimators.gram",
+    "AveragedSGDRegressor": "linear.estimator",
+    "BudgetedRegressor": "budget.estimator",
+    "InputError": "exceptions",
+    "KarmaRidge": "karma.estimators",
+    "KarmaSVC": "karma.estimators",
+    "KarmaSVR": "karma.estimators",
+    "NoisyKernelRegressor": "noisy.estimator",
+    "PvdaskWarning": "exceptions",
+    "RunError": "exceptions",
+    "estimate_function_of_mean": "noisy.estimator",
+    "karma_kernel": "karma.gram",
     "load_model": "workflow.loading",
-    "open_store": "store.view",
+    "open_store": "io.store.view",
 }
 __all__ = sorted(_HOMES)
 

@@ -5,7 +5,7 @@ import dask
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pvdask.cluster.local import LOCAL_CONFIG
+from pvdask.parallel.cluster.local import LOCAL_CONFIG
 from tests.support import need, worker_cluster
 
 settings.register_profile(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pvdask import InputError
-from pvdask.core.errors import import_extra
+from pvdask.exceptions import import_extra
 from tests.rigs.runs import assert_same_predictions
 from tests.support import quick_compiling
 

@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LassoCV, Ridge, RidgeCV
 
-from pvdask.core import tasks
-from pvdask.core.errors import InputError
-from pvdask.estimators.budgeted import BudgetedRegressor
+from pvdask.budget.estimator import BudgetedRegressor
+from pvdask.exceptions import InputError
+from pvdask.parallel import tasks
 
 BUDGETED, FULL = ("baseline", "aer", "adaptive"), ("ridge", "lasso")
 MEASURES = ("squared_error", "linear_squared_error", "error")
@@ -109,7 +109,7 @@ def learning_curves(digits: Digits, budget: int, runs: int, seed: int) -> dict[s
     sizes = {method: [round(n_rows * share) for share in _SHARES_OF_ROWS] for method in BUDGETED}
     whole = sorted({max(size * budget // n_pixels, _FOLDS) for size in sizes["adaptive"]})
     sizes |= dict.fromkeys(FULL, whole) | {"ridge on all rows": [n_rows]}
-    shared, points = tasks.share(digits), [(method, size) for method in sizes for size in sizes[method]]
+    shared, points = tasks.broadcast(digits), [(method, size) for method in sizes for size in sizes[method]]
     calls = [(shared, *point, budget, seed + run) for point in points for run in range(runs)]
     trials = tasks.run_each("fit-learning-curves", _trial, calls)
     curves: dict[str, list[dict[str, Any]]] = {method: [] for method in sizes}

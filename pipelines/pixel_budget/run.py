@@ -13,14 +13,14 @@ import pandas as pd
 from pipelines.pixel_budget.experiment import Digits, Peephole, learning_curves
 from pipelines.pixel_budget.pictures import NAMES, draw_curves, draw_digits
 from pvdask import __version__
-from pvdask.cluster.connect import connect
-from pvdask.cluster.settings import ClusterSettings
-from pvdask.core import progress
-from pvdask.core.errors import InputError
-from pvdask.core.location import Location
-from pvdask.estimators.budgeted import BudgetedRegressor
-from pvdask.readers.catalog import Located
-from pvdask.readers.idx import read_mnist
+from pvdask.budget.estimator import BudgetedRegressor
+from pvdask.datasets.catalog import Located
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.readers.idx import read_mnist
+from pvdask.parallel import progress
+from pvdask.parallel.cluster.connect import connect
+from pvdask.parallel.cluster.settings import ClusterSettings
 from pvdask.workflow.output import METRICS, MODEL, PREDICTIONS, REPORT, claim_output
 
 CURVES, DIGITS = "curves.png", "digits.png"

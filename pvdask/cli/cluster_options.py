@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pvdask.cluster.settings import ClusterSettings, Volume, parse_dashboard_address, parse_memory
+from pvdask.parallel.cluster.settings import ClusterSettings, Volume, parse_dashboard_address, parse_memory
 
 
 def _parsed_by(parse: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from pvdask.core.errors import InputError, PvdaskWarning, RunError
+from pvdask.exceptions import InputError, PvdaskWarning, RunError
 
 _format_other_warning = warnings.formatwarning
 

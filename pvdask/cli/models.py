@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from pvdask.core.errors import InputError
+from pvdask.exceptions import InputError
 
 _TARGETS_SHOWN = 3
 _KEPT_BY_DEFAULT = 5
@@ -30,7 +30,7 @@ def models(registry: str, rollback: bool, to: str | None, prune: bool, keep: int
       pvdask models s3://ratings/registry --rollback --to v0007
       pvdask models s3://ratings/registry --prune --keep 3
     """
-    from pvdask.core.location import Location
+    from pvdask.io.location import Location
     from pvdask.workflow.registry import Registry, is_registry
 
     if to is not None and not rollback:

@@ -5,8 +5,8 @@ import click
 from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.reading import reading_options
-from pvdask.cluster.settings import ClusterSettings
-from pvdask.store.options import ReadOptions
+from pvdask.io.store.options import ReadOptions
+from pvdask.parallel.cluster.settings import ClusterSettings
 
 
 @click.command()
@@ -51,8 +51,8 @@ def predict(
       pvdask predict runs/netflix/model new-ratings.csv --top 10 --out best.csv
     """
     from pvdask.cli.terminal import terminal
-    from pvdask.core.location import Location
-    from pvdask.readers.catalog import locate
+    from pvdask.datasets.catalog import locate
+    from pvdask.io.location import Location
     from pvdask.workflow.applying import apply_model
 
     with terminal(quiet):

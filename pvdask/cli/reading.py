@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from pvdask.store.options import ReadOptions
+from pvdask.io.store.options import ReadOptions
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "bar": "|"}
 

@@ -32,9 +32,9 @@ def simulate(
       pvdask simulate data/full --rows 480189 --columns 17770 --ratings 100480507
     """
     from pvdask.cli.terminal import terminal
-    from pvdask.core import progress
-    from pvdask.core.location import Location
-    from pvdask.readers import simulate as simulator
+    from pvdask.datasets import simulate as simulator
+    from pvdask.io.location import Location
+    from pvdask.parallel import progress
 
     location = Location.of(folder)
     with terminal(quiet):

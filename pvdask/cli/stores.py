@@ -8,11 +8,11 @@ import click
 from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.reading import reading_options
-from pvdask.cluster.settings import ClusterSettings
-from pvdask.store.options import ReadOptions
+from pvdask.io.store.options import ReadOptions
+from pvdask.parallel.cluster.settings import ClusterSettings
 
 if TYPE_CHECKING:
-    from pvdask.store.store import Store
+    from pvdask.io.store.store import Store
 
 _LISTED_COLUMNS, _LISTED_ITEMS, _LISTED_CATEGORIES = 50, 10, 5
 
@@ -60,10 +60,10 @@ def ingest(
     from contextlib import ExitStack
 
     from pvdask.cli.terminal import terminal
-    from pvdask.core import progress
-    from pvdask.core.location import Location
-    from pvdask.readers import ingest as reader
-    from pvdask.readers.catalog import locate
+    from pvdask.datasets.catalog import locate
+    from pvdask.io.location import Location
+    from pvdask.io.readers import ingest as reader
+    from pvdask.parallel import progress
     from pvdask.workflow.sources import with_defaults
 
     destination = Location.of(store)
@@ -71,8 +71,8 @@ def ingest(
         located = locate(source, catalog, data_dir)
         # The work releases the GIL, so this process's threads serve unless workers are asked for.
         if cluster != ClusterSettings():
-            from pvdask.cluster.connect import connect
-            from pvdask.cluster.reach import check_reach
+            from pvdask.parallel.cluster.connect import connect
+            from pvdask.parallel.cluster.reach import check_reach
 
             check_reach(stack.enter_context(connect(cluster)), [located.location], [destination])
         with progress.stage("ingest"):
@@ -94,9 +94,9 @@ def inspect(store: str, as_json: bool) -> None:
       pvdask inspect stores/patients
     """
     from pvdask.cli.terminal import terminal
-    from pvdask.core import progress
-    from pvdask.core.location import Location
-    from pvdask.store.store import Store
+    from pvdask.io.location import Location
+    from pvdask.io.store.store import Store
+    from pvdask.parallel import progress
 
     opened = Store.open(Location.of(store))
     facts = _facts(opened)
@@ -117,9 +117,9 @@ def verify(store: str) -> None:
       pvdask verify stores/patients
     """
     from pvdask.cli.terminal import terminal
-    from pvdask.core import progress
-    from pvdask.core.location import Location
-    from pvdask.store.store import Store
+    from pvdask.io.location import Location
+    from pvdask.io.store.store import Store
+    from pvdask.parallel import progress
 
     opened = Store.open(Location.of(store))
     with terminal(quiet=False):
@@ -140,8 +140,8 @@ def _summary(store: "Store") -> str:
 
 
 def _facts(store: "Store") -> dict[str, Any]:
-    from pvdask.store.manifest import FORMAT_VERSION
-    from pvdask.store.versions import home
+    from pvdask.io.store.manifest import FORMAT_VERSION
+    from pvdask.io.store.versions import home
 
     manifest, columns = store.manifest, store.columns
     return {
@@ -185,7 +185,7 @@ def _details(facts: dict[str, Any]) -> list[str]:
 
 
 def _column_lines(facts: dict[str, Any]) -> list[str]:
-    from pvdask.core.errors import name_some
+    from pvdask.exceptions import name_some
 
     def holds(column: dict[str, Any]) -> str:
         labels = column["categories"]

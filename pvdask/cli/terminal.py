@@ -20,8 +20,8 @@ from rich.spinner import Spinner
 from rich.table import Column, Table
 from rich.text import Text
 
-from pvdask.core import progress
-from pvdask.core.figures import MEASURES, duration, interval_text, ranked_models, score_text
+from pvdask.formatting import MEASURES, duration, interval_text, ranked_models, score_text
+from pvdask.parallel import progress
 
 _SHOWN_AFTER_SECONDS = 1.0
 _FIRST_PLAIN_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5.0, 60.0

@@ -12,19 +12,19 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from pvdask.cluster.connect import connect
-from pvdask.cluster.settings import LOCAL, ClusterSettings
-from pvdask.core import progress
-from pvdask.core.errors import InputError, name_some
-from pvdask.core.location import Location
-from pvdask.readers.catalog import Located
-from pvdask.store.options import ReadOptions
-from pvdask.store.store import Store
+from pvdask.auto.learners import Member
+from pvdask.datasets.catalog import Located
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.location import Location
+from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.store import Store
+from pvdask.parallel import progress
+from pvdask.parallel.cluster.connect import connect
+from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
 from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.items.applying import predict_items
 from pvdask.workflow.items.model import ItemsModel
 from pvdask.workflow.loading import load_model
-from pvdask.workflow.members import Member
 from pvdask.workflow.prediction_files import (
     is_predictions_file,
     prediction_schema,

@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pvdask.core import checkpoint, progress
-from pvdask.readers.pairs import Pairs
-from pvdask.store.store import Store
-from pvdask.workflow import gate, training
+from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.store import Store
+from pvdask.model_selection.splitters import in_gate
+from pvdask.parallel import checkpoint, progress
+from pvdask.workflow import promotion, training
 from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.outcome import Outcome
 from pvdask.workflow.output import PREDICTIONS
@@ -18,7 +19,6 @@ from pvdask.workflow.probe import Probe
 from pvdask.workflow.probed_targets import predict_probe
 from pvdask.workflow.run_model import RunModel, TargetModel
 from pvdask.workflow.settings import RunSettings
-from pvdask.workflow.splits import in_gate
 from pvdask.workflow.targets import Target, find_targets
 
 
@@ -65,7 +65,7 @@ def learn_columns(
 
 def _learn(
     dataset: Dataset, target: Target, settings: RunSettings, current: TargetModel | None, warm: bool
-) -> tuple[training.Trained, gate.Verdict | None]:
+) -> tuple[training.Trained, promotion.Verdict | None]:
     gated = in_gate(target.split_ids) if settings.registry else np.zeros(len(target.y), bool)
     examples = training.examples_of(target, target.labelled & ~gated)
     gate_rows = training.examples_of(target, target.labelled & gated)
@@ -73,4 +73,4 @@ def _learn(
         trained = training.continue_from(current, dataset, target, examples, gate_rows, settings.model)
     else:
         trained = training.train(dataset, target, examples, settings.model)
-    return trained, gate.judge(trained.model, current, gate_rows) if settings.registry else None
+    return trained, promotion.judge(trained.model, current, gate_rows) if settings.registry else None

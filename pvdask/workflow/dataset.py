@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from pvdask.core.block import Block
-from pvdask.core.errors import InputError, name_some
-from pvdask.core.table import Columns, Table
-from pvdask.readers.names import match_names
-from pvdask.store.store import Store
+from pvdask.data.block import Block
+from pvdask.data.names import match_names
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.store.store import Store
 
 # Attributes that are quantities. The others are categories, also when they are coded as numbers.
 _QUANTITIES = ("age",)

@@ -6,9 +6,9 @@ from typing import Any
 # Importing them tells `saving` of their classes.
 import pvdask.workflow.items.model
 import pvdask.workflow.run_model  # noqa: F401
-from pvdask.core import saving
-from pvdask.core.errors import InputError
-from pvdask.core.location import Location
+from pvdask.exceptions import InputError
+from pvdask.io import serialization
+from pvdask.io.location import Location
 from pvdask.workflow.output import MODEL
 from pvdask.workflow.registry import Registry, is_registry
 
@@ -22,4 +22,4 @@ def load_model(path: str | os.PathLike[str]) -> Any:
             raise InputError(f"The registry {folder} has no current model. Run a fit with --registry first.")
         folder = version.location
     inside = folder / MODEL
-    return saving.load(inside if (inside / saving.MANIFEST).info() else folder)
+    return serialization.load(inside if (inside / serialization.MANIFEST).info() else folder)

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from pvdask import __version__
-from pvdask.core.block import Block
-from pvdask.core.table import Table
-from pvdask.readers.catalog import Located
-from pvdask.readers.simulate import is_simulated
-from pvdask.store.store import Store
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.datasets.catalog import Located
+from pvdask.datasets.simulate import is_simulated
+from pvdask.io.store.store import Store
 from pvdask.workflow.run_model import row_counts
 from pvdask.workflow.settings import RunSettings
 

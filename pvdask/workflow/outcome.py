@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pvdask.workflow.gate import Verdict
+from pvdask.workflow.promotion import Verdict
 
 
 @dataclass(frozen=True, eq=False)

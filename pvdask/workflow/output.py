@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from pvdask.core.errors import InputError, name_some
-from pvdask.core.location import Location
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.location import Location
 
 MODEL, METRICS, REPORT = "model", "metrics.json", "report.html"
 PREDICTIONS, RECOMMENDATIONS, SUBMISSION = "predictions.parquet", "recommendations.parquet", "submission.txt"

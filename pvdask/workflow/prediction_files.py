@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from pvdask.core.location import Location
-from pvdask.core.table import Table
+from pvdask.data.table import Table
+from pvdask.io.location import Location
 from pvdask.workflow.run_model import TargetModel
 
 _SLICE_ROWS = 2**19

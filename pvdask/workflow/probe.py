@@ -8,15 +8,15 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from pvdask.core import progress
-from pvdask.core.block import Block
-from pvdask.core.errors import name_some, warn
-from pvdask.core.location import Location
-from pvdask.kernels.regroup import find_entries
-from pvdask.readers.pairs import Pairs, read_pairs
-from pvdask.solvers.items.predictor import UNKNOWN, map_pairs
-from pvdask.store.options import ReadOptions
-from pvdask.store.store import Store
+from pvdask._loops.regroup import find_entries
+from pvdask.data.block import Block
+from pvdask.exceptions import name_some, warn
+from pvdask.io.location import Location
+from pvdask.io.readers.pairs import Pairs, read_pairs
+from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.store import Store
+from pvdask.parallel import progress
+from pvdask.recommender.predictor import UNKNOWN, map_pairs
 
 _LAYER = "probe"
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pvdask.core import progress
-from pvdask.core.block import Block
-from pvdask.core.table import Part, Table
-from pvdask.solvers.items.predictor import UNKNOWN
-from pvdask.workflow import scoring
+from pvdask.data.block import Block
+from pvdask.data.table import Part, Table
+from pvdask.model_selection import metrics
+from pvdask.parallel import progress
+from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.prediction_files import prediction_slices
 from pvdask.workflow.probe import Probe
@@ -36,7 +36,7 @@ def predict_probe(
     if (rated := ~np.isnan(truth)).any():
         predictions, truth = lines["prediction"].cast(pa.float64()).to_numpy()[rated], truth[rated]
         if model.classes is None:
-            measure, scores = "RMSE", scoring.score_with_interval(predictions[:, None], truth[:, None])
+            measure, scores = "RMSE", metrics.score_with_interval(predictions[:, None], truth[:, None])
         else:
             measure, scores = "error", {"score": float(np.mean(predictions != truth))}
         account["probe"] = scores | {"scored": len(truth)}

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from pvdask.core import progress, saving
-from pvdask.core.location import Location
+from pvdask.io import serialization
+from pvdask.io.location import Location
+from pvdask.parallel import progress
+from pvdask.report.page import render_report
 from pvdask.workflow import output
 from pvdask.workflow.metrics import as_json
 from pvdask.workflow.outcome import Outcome
-from pvdask.workflow.report.page import render_report
 from pvdask.workflow.retraining import Retraining
 
 
@@ -33,7 +34,7 @@ def publish(
 
 def _write_run(outcome: Outcome, metrics: dict[str, Any], scratch: Path, folder: Location) -> None:
     with progress.stage("save"):
-        saving.save(outcome.model, folder / output.MODEL)
+        serialization.save(outcome.model, folder / output.MODEL)
         _copy_files(Location.of(scratch), folder, output.RESULT_FILES)
     _write_accounts(metrics, folder)
 
@@ -44,7 +45,7 @@ def _write_accounts(metrics: dict[str, Any], folder: Location) -> None:
 
 
 def copy_run(source: Location, folder: Location) -> None:
-    saving.copy(source / output.MODEL, folder / output.MODEL)
+    serialization.copy(source / output.MODEL, folder / output.MODEL)
     _copy_files(source, folder, (*output.RESULT_FILES, output.REPORT, output.METRICS))
 
 

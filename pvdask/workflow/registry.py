@@ -18,8 +18,8 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 
-from pvdask.core.errors import InputError, RunError, name_some
-from pvdask.core.location import Location
+from pvdask.exceptions import InputError, RunError, name_some
+from pvdask.io.location import Location
 
 FORMAT_VERSION = 1
 

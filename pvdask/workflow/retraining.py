@@ -4,9 +4,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from pvdask.core import progress, saving
-from pvdask.workflow.gate import Verdict
+from pvdask.io import serialization
+from pvdask.parallel import progress
 from pvdask.workflow.output import MODEL
+from pvdask.workflow.promotion import Verdict
 from pvdask.workflow.registry import Registry, Version
 
 
@@ -35,7 +36,7 @@ class Retraining:
         return bool(self._current and self._current.record.get("settings") == self._identity["settings"])
 
     def current_model(self) -> Any:
-        return saving.load(self._current.location / MODEL) if self._current else None
+        return serialization.load(self._current.location / MODEL) if self._current else None
 
     def reserve(self, verdicts: dict[str, Verdict]) -> Version:
         record = self._identity | {

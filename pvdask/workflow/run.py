@@ -7,15 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pvdask.cluster.connect import connect
-from pvdask.cluster.dashboard import dashboard
-from pvdask.cluster.reach import check_reach
-from pvdask.core import checkpoint, progress
-from pvdask.core.errors import InputError
-from pvdask.core.location import Location
-from pvdask.readers.catalog import Located, locate
-from pvdask.readers.pairs import Pairs
-from pvdask.store.store import Store
+from pvdask.datasets.catalog import Located, locate
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.store import Store
+from pvdask.parallel import checkpoint, progress
+from pvdask.parallel.cluster.connect import connect
+from pvdask.parallel.cluster.dashboard import dashboard
+from pvdask.parallel.cluster.reach import check_reach
+from pvdask.report.recorder import Recorder
 from pvdask.workflow import output
 from pvdask.workflow.columns import learn_columns
 from pvdask.workflow.dataset import Dataset
@@ -25,7 +26,6 @@ from pvdask.workflow.metrics import describe_run
 from pvdask.workflow.outcome import Outcome
 from pvdask.workflow.probe import read_probe
 from pvdask.workflow.publishing import copy_run, publish
-from pvdask.workflow.recorder import Recorder
 from pvdask.workflow.registry import Registry
 from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import RunSettings

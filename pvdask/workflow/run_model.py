@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pvdask.core.block import Block
-from pvdask.core.errors import InputError, name_some
-from pvdask.core.saving import saved_as
-from pvdask.core.table import Columns, Table
-from pvdask.estimators.base import save_model
-from pvdask.estimators.inputs import as_table
-from pvdask.readers.names import match_names
-from pvdask.workflow.members import Member, outputs_of
+from pvdask.auto.learners import Member, outputs_of
+from pvdask.base import save_model
+from pvdask.data.block import Block
+from pvdask.data.names import match_names
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.inputs import as_table
+from pvdask.io.serialization import saved_as
 
 
 @saved_as("run-target")

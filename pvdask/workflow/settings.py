@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pvdask import __version__
-from pvdask.cluster.settings import ClusterSettings
-from pvdask.store.options import ReadOptions
+from pvdask.io.store.options import ReadOptions
+from pvdask.parallel.cluster.settings import ClusterSettings
 
 EVERY_ITEM = "all"
 REGRESSION, CLASSIFICATION = "regression", "classification"

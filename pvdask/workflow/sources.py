@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pvdask.cluster.reach import check_reach, visible_to_workers
-from pvdask.core import progress
-from pvdask.core.location import Location
-from pvdask.readers.ingest import ingest
-from pvdask.store.manifest import is_store
-from pvdask.store.options import ReadOptions
-from pvdask.store.store import Store
+from pvdask.io.location import Location
+from pvdask.io.readers.ingest import ingest
+from pvdask.io.store.manifest import is_store
+from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.store import Store
+from pvdask.parallel import progress
+from pvdask.parallel.cluster.reach import check_reach, visible_to_workers
 
 
 def with_defaults(reading: ReadOptions, defaults: dict[str, Any]) -> ReadOptions:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pvdask.core import progress
-from pvdask.core.errors import InputError
-from pvdask.core.table import Table
-from pvdask.estimators.karma import MOST_CLASSES
+from pvdask.data.table import Table
+from pvdask.exceptions import InputError
+from pvdask.karma.estimators import MOST_CLASSES
+from pvdask.parallel import progress
 from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, RunSettings
 

@@ -5,14 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pvdask.core import progress
-from pvdask.estimators.karma_base import STALE_FACTOR
-from pvdask.solvers.karma.selection import limits_of
-from pvdask.solvers.karma.sizing import sample_rows
-from pvdask.workflow import scoring
-from pvdask.workflow.comparison import BLEND, compare
-from pvdask.workflow.dataset import Dataset
-from pvdask.workflow.members import (
+from pvdask.auto.comparison import BLEND, compare
+from pvdask.auto.learners import (
     BUDGETED,
     CONSTANT,
     Examples,
@@ -21,6 +15,12 @@ from pvdask.workflow.members import (
     fit_members,
     outputs_of,
 )
+from pvdask.karma.base import STALE_FACTOR
+from pvdask.karma.selection import limits_of
+from pvdask.karma.sizing import sample_rows
+from pvdask.model_selection import metrics as scoring
+from pvdask.parallel import progress
+from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.run_model import TargetModel, row_counts
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, ModelSettings
 from pvdask.workflow.targets import Target

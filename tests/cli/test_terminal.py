@@ -4,9 +4,9 @@ import pytest
 from rich.console import Console
 
 from pvdask.cli.terminal import Bars, PlainLines, print_scores, terminal
-from pvdask.core import progress
-from pvdask.core.figures import duration
-from pvdask.core.progress import Round
+from pvdask.formatting import duration
+from pvdask.parallel import progress
+from pvdask.parallel.progress import Round
 
 AWKWARD = "[red]Up[/] :smile: \x1b[2J"
 SPELLED = r"[red]Up[/] :smile: \x1b[2J"

@@ -6,8 +6,8 @@ import click
 
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.exits import run_command
-from pvdask.cluster.connect import connect
-from pvdask.core import tasks
+from pvdask.parallel import tasks
+from pvdask.parallel.cluster.connect import connect
 
 
 @click.command()

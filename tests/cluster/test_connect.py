@@ -15,12 +15,12 @@ from click.testing import CliRunner
 from distributed import LocalCluster
 
 from pvdask.cli.cluster_options import cluster_options
-from pvdask.cluster.connect import connect
-from pvdask.cluster.reach import check_reach, visible_to_workers
-from pvdask.cluster.settings import ClusterSettings, Volume
-from pvdask.core import tasks
-from pvdask.core.errors import InputError, RunError
-from pvdask.core.location import Location
+from pvdask.exceptions import InputError, RunError
+from pvdask.io.location import Location
+from pvdask.parallel import tasks
+from pvdask.parallel.cluster.connect import connect
+from pvdask.parallel.cluster.reach import check_reach, visible_to_workers
+from pvdask.parallel.cluster.settings import ClusterSettings, Volume
 from tests.rigs.minio import bucket, minio  # noqa: F401
 from tests.rigs.programs import free_port
 from tests.support import need
@@ -102,7 +102,7 @@ def test_an_address_where_nothing_listens_is_named():
 
 
 def test_an_address_of_another_server_is_named(monkeypatch):
-    monkeypatch.setattr("pvdask.cluster.address._ANSWER_SECONDS", 1)
+    monkeypatch.setattr("pvdask.parallel.cluster.address._ANSWER_SECONDS", 1)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         with pytest.raises(InputError, match="does not answer as a Dask scheduler"):

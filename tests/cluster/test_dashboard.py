@@ -9,11 +9,11 @@ from distributed import Client, LocalCluster
 from prometheus_client.parser import text_string_to_metric_families
 
 from pvdask import AveragedSGDRegressor
-from pvdask.cluster.dashboard import dashboard
-from pvdask.cluster.dashboard_plugin import Board
-from pvdask.cluster.dashboard_status import Recorder
-from pvdask.core import progress, tasks
-from pvdask.core.progress import Round
+from pvdask.parallel import progress, tasks
+from pvdask.parallel.cluster.dashboard import dashboard
+from pvdask.parallel.cluster.dashboard_plugin import Board
+from pvdask.parallel.cluster.dashboard_status import Recorder
+from pvdask.parallel.progress import Round
 from tests.rigs.browser import browser_page
 from tests.rigs.programs import free_port, wait_for
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pvdask.core.location import Location
-from pvdask.readers.simulate import simulate
+from pvdask.datasets.simulate import simulate
+from pvdask.io.location import Location
 from tests.rigs.kubernetes.kubelet import IMAGE
 from tests.rigs.kubernetes.plane import ControlPlane
 from tests.rigs.minio import Minio

@@ -2,8 +2,8 @@ import dask
 import numpy as np
 import pytest
 
-from pvdask.core import checkpoint
-from pvdask.core.location import Location
+from pvdask.io.location import Location
+from pvdask.parallel import checkpoint
 
 
 class Killed(Exception):

@@ -8,9 +8,9 @@ import threading
 import pytest
 
 import pvdask
-from pvdask.core.errors import RunError
-from pvdask.core.location import Location
-from pvdask.store.store import Store
+from pvdask.exceptions import RunError
+from pvdask.io.location import Location
+from pvdask.io.store.store import Store
 from pvdask.workflow.registry import Registry
 from tests.rigs.faults import SGD, assert_same_result, ratings
 from tests.rigs.minio import Minio, bucket, minio  # noqa: F401

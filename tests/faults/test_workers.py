@@ -7,10 +7,10 @@ import time
 import dask
 import pytest
 
-from pvdask.cluster.connect import connect
-from pvdask.cluster.settings import ClusterSettings
-from pvdask.core import tasks
-from pvdask.core.errors import RunError
+from pvdask.exceptions import RunError
+from pvdask.parallel import tasks
+from pvdask.parallel.cluster.connect import connect
+from pvdask.parallel.cluster.settings import ClusterSettings
 from tests.rigs.faults import assert_same_result
 from tests.support import worker_cluster
 

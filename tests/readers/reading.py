@@ -2,9 +2,9 @@
 
 import math
 
-from pvdask.core.location import Location
-from pvdask.readers.ingest import ingest
-from pvdask.store.options import ReadOptions
+from pvdask.io.location import Location
+from pvdask.io.readers.ingest import ingest
+from pvdask.io.store.options import ReadOptions
 
 
 def write(path, content):

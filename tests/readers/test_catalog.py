@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pvdask.core.errors import InputError, RunError
-from pvdask.core.location import Location
-from pvdask.readers import downloads
-from pvdask.readers.catalog import locate
-from pvdask.readers.catalog_file import built_in_catalog, read_catalog
-from pvdask.store.options import ReadOptions
+from pvdask.datasets import downloads
+from pvdask.datasets.catalog import locate
+from pvdask.datasets.catalog_file import built_in_catalog, read_catalog
+from pvdask.exceptions import InputError, RunError
+from pvdask.io.location import Location
+from pvdask.io.store.options import ReadOptions
 
 CONTENT = b"a,b\n1,2\n"
 CHECKSUM = "sha256:" + hashlib.sha256(CONTENT).hexdigest()

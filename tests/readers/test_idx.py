@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pvdask import InputError
-from pvdask.core.location import Location
-from pvdask.readers.idx import read_idx, read_mnist
+from pvdask.io.location import Location
+from pvdask.io.readers.idx import read_idx, read_mnist
 
 
 def idx_bytes(array, code=0x08):

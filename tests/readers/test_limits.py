@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pvdask.core.errors import InputError
-from pvdask.readers import limits, unpack
+from pvdask.exceptions import InputError
+from pvdask.io.readers import limits, unpack
 from tests.readers.reading import columns_of, read, write
 from tests.readers.test_ratings import COMBINED, LINES, joined
 from tests.readers.test_tables import SAVED_AS, tarred, zipped

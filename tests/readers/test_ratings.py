@@ -5,12 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pvdask.core.errors import InputError
-from pvdask.core.location import Location
-from pvdask.readers import prize, tabular
-from pvdask.readers.pairs import read_pairs
-from pvdask.readers.simulate import simulate
-from pvdask.store.options import ReadOptions
+from pvdask.datasets.simulate import simulate
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.readers import prize, tabular
+from pvdask.io.readers.pairs import read_pairs
+from pvdask.io.store.options import ReadOptions
 from tests.readers.reading import rating_lines, ratings_of, read, write
 from tests.readers.test_tables import tarred, zipped
 

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pvdask.core import progress
-from pvdask.core.errors import InputError
-from pvdask.core.location import Location
-from pvdask.readers import simulate as simulator
-from pvdask.readers.audience import Audience
-from pvdask.readers.simulate import is_simulated, simulate
+from pvdask.datasets import simulate as simulator
+from pvdask.datasets.simulate import is_simulated, simulate
+from pvdask.datasets.synthetic_ratings import Audience
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.parallel import progress
 from tests.support import run_module
 
 SMALL = {"rows": 200, "columns": 30, "ratings": 1500}

@@ -12,8 +12,8 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from pvdask.core.errors import InputError, PvdaskWarning
-from pvdask.readers import parquet, tabular
+from pvdask.exceptions import InputError, PvdaskWarning
+from pvdask.io.readers import parquet, tabular
 from tests.readers.reading import columns_of, read, write
 
 pytestmark = pytest.mark.filterwarnings("error::pvdask.core.errors.PvdaskWarning")

@@ -12,9 +12,9 @@ import pytest
 from distributed import SchedulerPlugin
 
 from pipelines.netflix import netflix
-from pvdask.core import progress
-from pvdask.core.location import Location
-from pvdask.readers.simulate import simulate
+from pvdask.datasets.simulate import simulate
+from pvdask.io.location import Location
+from pvdask.parallel import progress
 from tests.rigs.programs import ROOT, wait_for
 from tests.rigs.runs import assert_same_predictions
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from pvdask.core.location import Location
+from pvdask.io.location import Location
 from tests.rigs.programs import free_port, program, wait_for
 
 

@@ -4,10 +4,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from pvdask.core.location import Location
-from pvdask.core.saving import FORMAT_VERSION
-from pvdask.readers.ingest import ingest
-from pvdask.store.options import ReadOptions
+from pvdask.io.location import Location
+from pvdask.io.readers.ingest import ingest
+from pvdask.io.serialization import FORMAT_VERSION
+from pvdask.io.store.options import ReadOptions
 from pvdask.workflow.items.learning import learn_items
 from pvdask.workflow.settings import ModelSettings, RunSettings
 from tests.rigs.tastes import tastes

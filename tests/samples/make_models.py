@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import pvdask
-from pvdask.core.saving import FORMAT_VERSION
+from pvdask.io.serialization import FORMAT_VERSION
 
 
 def rows():

@@ -5,7 +5,7 @@ The index and the records are the registry's format. What a run writes beside a 
 
 from pathlib import Path
 
-from pvdask.core.location import Location
+from pvdask.io.location import Location
 from pvdask.workflow.registry import FORMAT_VERSION, Registry
 
 if __name__ == "__main__":

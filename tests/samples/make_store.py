@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from pvdask.store.manifest import FORMAT_VERSION
+from pvdask.io.store.manifest import FORMAT_VERSION
 from tests.readers.reading import read, write
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ import xarray
 import zarr
 
 import pvdask
-from pvdask.core.errors import InputError
-from pvdask.core.location import Location
-from pvdask.store import layers, layouts
-from pvdask.store.files import save_array
-from pvdask.store.manifest import MANIFEST, is_store
-from pvdask.store.store import Store
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.store import layers, layouts
+from pvdask.io.store.files import save_array
+from pvdask.io.store.manifest import MANIFEST, is_store
+from pvdask.io.store.store import Store
 from tests.readers.reading import columns_of, rating_lines, ratings_of, read, write
 
 SAMPLES = Path(__file__).parents[1] / "samples/store-v1"

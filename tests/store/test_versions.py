@@ -7,11 +7,11 @@ from pathlib import Path
 import dask
 import pytest
 
-from pvdask.core import progress
-from pvdask.core.errors import InputError, RunError
-from pvdask.core.location import Location
-from pvdask.store import build, versions
-from pvdask.store.store import Store
+from pvdask.exceptions import InputError, RunError
+from pvdask.io.location import Location
+from pvdask.io.store import build, versions
+from pvdask.io.store.store import Store
+from pvdask.parallel import progress
 from tests.readers.reading import columns_of, rating_lines, ratings_of, read, write
 from tests.rigs.minio import bucket, minio, place  # noqa: F401
 

@@ -5,8 +5,8 @@ from sklearn.linear_model import RidgeClassifier
 
 import pvdask
 from pvdask import InputError
-from pvdask.workflow import comparison
-from pvdask.workflow.splits import held_out_folds
+from pvdask.auto import comparison
+from pvdask.model_selection.splitters import held_out_folds
 from tests.rigs.commands import QUICK_KERNEL, hidden, invoke, patients, results
 from tests.tables import low_rank, rmse
 

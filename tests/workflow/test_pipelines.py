@@ -10,8 +10,8 @@ import pytest
 from pipelines.jester import jester
 from pipelines.movielens import movielens
 from pipelines.netflix import netflix
-from pvdask.core.location import Location
-from pvdask.store.manifest import is_store
+from pvdask.io.location import Location
+from pvdask.io.store.manifest import is_store
 from tests.rigs.commands import invoke, results
 from tests.rigs.runs import assert_one_error, assert_same_predictions
 from tests.support import run_module

@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from pvdask.cli.models import models
-from pvdask.core.errors import InputError, RunError
-from pvdask.core.location import Location
+from pvdask.exceptions import InputError, RunError
+from pvdask.io.location import Location
 from pvdask.workflow.registry import Registry, is_registry
 from tests.rigs.minio import bucket, minio, place  # noqa: F401
 

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pvdask.workflow.report import charts, gaps
-from pvdask.workflow.report.page import render_report
-from pvdask.workflow.report.plot import Axis
-from pvdask.workflow.report.wording import percent
+from pvdask.report import charts, gaps
+from pvdask.report.page import render_report
+from pvdask.report.plot import Axis
+from pvdask.report.wording import percent
 from tests.rigs.browser import browser_page
 
 AWKWARD = '"><script>window.ran=1</script><img src=x> {{ 7 * 7 }} é映'

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import pvdask
-from pvdask.core.location import Location
+from pvdask.io.location import Location
+from pvdask.model_selection.splitters import in_gate
 from pvdask.workflow.registry import Registry
-from pvdask.workflow.splits import in_gate
 from tests.rigs.commands import QUICK_KERNEL, invoke, patients
 
 FRAME = patients(900).drop(columns="outcome")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pvdask.core.table import Table
-from pvdask.solvers.items.fitting import Fitted, RatedPairs
-from pvdask.solvers.items.predictor import BLEND, CONSTANT, FACTORS, KARMA, UNKNOWN, Predictor
-from pvdask.workflow import scoring
+from pvdask.data.table import Table
+from pvdask.model_selection import metrics
+from pvdask.recommender.fitting import Fitted, RatedPairs
+from pvdask.recommender.predictor import BLEND, CONSTANT, FACTORS, KARMA, UNKNOWN, Predictor
 from pvdask.workflow.run_model import row_counts
 from pvdask.workflow.settings import REGRESSION
 
@@ -39,7 +39,7 @@ class Predicted:
         return ~np.isnan(self.pairs.ratings)
 
     def interval(self) -> tuple[float, float]:
-        return scoring.residual_interval(self.predictions[:, None], self.pairs.ratings[:, None])
+        return metrics.residual_interval(self.predictions[:, None], self.pairs.ratings[:, None])
 
 
 def describe(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def describe(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -
         {name: own[rated, None] for name, own in scored.by_model.items()},
     )
     models = {
-        name: scoring.score_with_interval(own, truth) | {"parameters": parameters.get(name, {})}
+        name: metrics.score_with_interval(own, truth) | {"parameters": parameters.get(name, {})}
         for name, own in outputs.items()
     }
     for name, seconds in fitted.seconds.items():
@@ -62,8 +62,8 @@ def describe(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -
         "chosen": scored.chosen,
         "models": models,
         "columns": [],
-        **scoring.details(outputs[scored.chosen], outputs[CONSTANT], truth, scored.observed[rated], None),
-        "interval": {"level": scoring.INTERVAL_LEVEL, "lower": interval[0], "upper": interval[1]},
+        **metrics.details(outputs[scored.chosen], outputs[CONSTANT], truth, scored.observed[rated], None),
+        "interval": {"level": metrics.INTERVAL_LEVEL, "lower": interval[0], "upper": interval[1]},
     }
 
 

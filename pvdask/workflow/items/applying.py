@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pvdask.core import progress
-from pvdask.core.errors import InputError, name_some
-from pvdask.readers.pairs import Pairs
-from pvdask.solvers.items.predictor import UNKNOWN
-from pvdask.store.store import Store
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.store import Store
+from pvdask.parallel import progress
+from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.items.files import PREDICTION_SCHEMA, RECOMMENDATION_SCHEMA
 from pvdask.workflow.items.model import ItemsModel
 from pvdask.workflow.prediction_files import write_slices

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from pvdask.core.location import Location
+from pvdask.io.location import Location
 
 PREDICTION_SCHEMA = pa.schema(
     {

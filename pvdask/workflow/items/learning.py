@@ -4,15 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from pvdask.core import checkpoint, progress
-from pvdask.core.errors import InputError
-from pvdask.core.table import Table
-from pvdask.readers.pairs import Pairs
-from pvdask.solvers.items.fitting import Options, RatedPairs, refit, tune
-from pvdask.solvers.karma.recipe import MOST_DEGREE
-from pvdask.store.store import Store
+from pvdask.data.table import Table
+from pvdask.exceptions import InputError
+from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.store import Store
+from pvdask.karma.params import MOST_DEGREE
+from pvdask.parallel import checkpoint, progress
+from pvdask.recommender.fitting import Options, RatedPairs, refit, tune
 from pvdask.workflow import output
-from pvdask.workflow.gate import Verdict
 from pvdask.workflow.items.account import Predicted, describe
 from pvdask.workflow.items.files import PREDICTION_SCHEMA, RECOMMENDATION_SCHEMA, write_submission
 from pvdask.workflow.items.model import ItemsModel
@@ -20,6 +19,7 @@ from pvdask.workflow.items.shares import Splitter
 from pvdask.workflow.outcome import Outcome
 from pvdask.workflow.prediction_files import write_slices
 from pvdask.workflow.probe import Probe, positions
+from pvdask.workflow.promotion import Verdict
 from pvdask.workflow.run_model import row_counts
 from pvdask.workflow.settings import EVERY_ITEM, ModelSettings, RunSettings
 

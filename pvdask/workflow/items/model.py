@@ -11,14 +11,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pvdask.core.block import Block
-from pvdask.core.errors import InputError, name_some
-from pvdask.core.saving import saved_as
-from pvdask.core.table import Columns, Table
-from pvdask.estimators.base import save_model
-from pvdask.estimators.inputs import as_table
-from pvdask.solvers.items.predictor import UNKNOWN, Predictor
-from pvdask.solvers.items.ranking import best_items, prediction_matrix
+from pvdask.base import save_model
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.inputs import as_table
+from pvdask.io.serialization import saved_as
+from pvdask.recommender.predictor import UNKNOWN, Predictor
+from pvdask.recommender.ranking import best_items, prediction_matrix
 from pvdask.workflow.items.files import RECOMMENDATION_SCHEMA, prediction_lines
 from pvdask.workflow.probe import positions
 

@@ -2,8 +2,8 @@
 
 from dataclasses import fields
 
-from pvdask.core.errors import InputError, name_some
-from pvdask.store.store import Store
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.store.store import Store
 from pvdask.workflow.settings import CLASSIFICATION, EVERY_ITEM, ModelSettings, RunSettings
 
 _MODELS = ("auto", "karma-ridge")

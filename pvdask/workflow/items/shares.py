@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from pvdask.core.block import Block
-from pvdask.core.table import Table
-from pvdask.solvers.items.fitting import RatedPairs
-from pvdask.workflow.splits import hash_ids
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.model_selection.splitters import hash_ids
+from pvdask.recommender.fitting import RatedPairs
 
 _GATE = 0.05
 # Each share, and the number of ratings at which it stops growing.

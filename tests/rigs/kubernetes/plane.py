@@ -18,7 +18,7 @@ _CONTROLLERS = (
 )
 _MADE_FOR_A_RUN = "daskclusters,daskworkergroups,daskautoscalers,deployments,replicasets,services,pods"
 _COPY = (
-    "import sys; from pvdask.core.location import Location as L; L.of(sys.argv[1]).copy_to(L.of(sys.argv[2]))"
+    "import sys; from pvdask.io.location import Location as L; L.of(sys.argv[1]).copy_to(L.of(sys.argv[2]))"
 )
 
 

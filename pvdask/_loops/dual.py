@@ -1,0 +1,145 @@
+"""The loops of the dual problem. For one target column it is
+
+    minimise ½aᵀKa − yᵀa + ε‖a‖₁ + ½λ‖a‖²   over lower ≤ a ≤ upper, Σa = 0.
+
+Its loss on a residual e is the largest a·e − ε|a| − ½λa² within the bounds. Arrays hold one line a column.
+"""
+
+import numpy as np
+
+from pvdask._loops.jit import jit
+
+
+@jit
+def _shrink(value: float, threshold: float) -> float:
+    return max(value - threshold, 0.0) + min(value + threshold, 0.0)
+
+
+@jit
+def _best_response(residual: float, epsilon: float, ridge: float, lower: float, upper: float) -> float:
+    """The coefficient that attains the loss, which is also the loss's slope."""
+    return min(max(_shrink(residual, epsilon) / max(ridge, 1e-200), lower), upper)
+
+
+@jit
+def _total_response(
+    residuals: np.ndarray, shift: float, epsilon: float, ridge: float, lower: np.ndarray, upper: np.ndarray
+) -> float:
+    total = 0.0
+    for row in range(len(residuals)):
+        total += _best_response(residuals[row] - shift, epsilon, ridge, lower[row], upper[row])
+    return total
+
+
+@jit
+def _balance(
+    residuals: np.ndarray, epsilon: float, ridge: float, lower: np.ndarray, upper: np.ndarray
+) -> float:
+    """The shift at which the responses sum to zero. With ridge > 0 the sum is piecewise linear in it."""
+    low, high = residuals.min() - epsilon, residuals.max() + epsilon
+    at_low = _total_response(residuals, low, epsilon, ridge, lower, upper)
+    at_high = _total_response(residuals, high, epsilon, ridge, lower, upper)
+    enough = 1e-14 * (at_low - at_high)
+    shift, side = low, 0
+    for _ in range(200):
+        if at_low <= at_high:
+            break
+        # False position, with the Illinois rule against a stuck end.
+        shift = low + (high - low) * at_low / (at_low - at_high)
+        total = _total_response(residuals, shift, epsilon, ridge, lower, upper)
+        if abs(total) <= enough or not low < shift < high:
+            break
+        if total > 0:
+            low, at_low, at_high, side = shift, total, at_high / 2 if side > 0 else at_high, 1
+        else:
+            high, at_high, at_low, side = shift, total, at_low / 2 if side < 0 else at_low, -1
+    return shift
+
+
+@jit
+def project(
+    points: np.ndarray,
+    rho: float,
+    epsilon: np.ndarray,
+    ridge: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+) -> np.ndarray:
+    """The proximal step: minimise ½ρ‖a − point‖² + ε‖a‖₁ + ½λ‖a‖² over the feasible set."""
+    out = np.empty_like(points)
+    for line in range(len(points)):
+        pulls, curvature = rho * points[line], rho + ridge[line]
+        shift = _balance(pulls, epsilon[line], curvature, lower[line], upper[line])
+        for row in range(len(pulls)):
+            out[line, row] = _best_response(
+                pulls[row] - shift, epsilon[line], curvature, lower[line, row], upper[line, row]
+            )
+    return out
+
+
+@jit
+def _median_shift(residuals: np.ndarray, epsilon: float, lower: np.ndarray, upper: np.ndarray) -> float:
+    """The best intercept of a piecewise linear loss: like LIBSVM, the middle of a range of equals."""
+    ends = np.empty(2)
+    tie = 1e-9 * max(upper.max(), -lower.min())
+    for end, level in enumerate((tie, -tie)):
+        low, high = residuals.min() - epsilon, residuals.max() + epsilon
+        for _ in range(36):
+            middle = (low + high) / 2
+            if _total_response(residuals, middle, epsilon, 0.0, lower, upper) > level:
+                low = middle
+            else:
+                high = middle
+        ends[end] = (low + high) / 2
+    return ends.mean()
+
+
+@jit
+def least_loss(
+    residuals: np.ndarray, epsilon: np.ndarray, ridge: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each line, the best intercept and the total loss with it."""
+    intercepts, losses = np.empty(len(residuals)), np.empty(len(residuals))
+    for line in range(len(residuals)):
+        errors, margin, curvature = residuals[line], epsilon[line], ridge[line]
+        if curvature > 0:
+            shift = _balance(errors, margin, curvature, lower[line], upper[line])
+        else:
+            shift = _median_shift(errors, margin, lower[line], upper[line])
+        total = 0.0
+        for row in range(len(errors)):
+            a = _best_response(errors[row] - shift, margin, curvature, lower[line, row], upper[line, row])
+            total += a * (errors[row] - shift) - margin * abs(a) - 0.5 * curvature * a * a
+        intercepts[line], losses[line] = shift, total
+    return intercepts, losses
+
+
+@jit
+def online_steps(
+    gram: np.ndarray,
+    targets: np.ndarray,
+    sums: np.ndarray,
+    seen: int,
+    n_rows: int,
+    epsilon: np.ndarray,
+    ridge: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+) -> np.ndarray:
+    """The online algorithm on a batch that follows `seen` rows. Returns each row's step, −C·loss′.
+
+    Scaling by 1 − 1/t at every step leaves Σ step·k times n/t as the prediction after t rows.
+    `sums` holds that sum over the earlier batches, and is used up.
+    """
+    steps = np.empty_like(targets)
+    for row in range(len(gram)):
+        for line in range(len(targets)):
+            residual = targets[line, row] - sums[line, row] * n_rows / max(seen + row, 1)
+            # A squared loss's early steps would overshoot without end, so they stop at the target.
+            curvature = max(ridge[line], gram[row, row] * n_rows / (seen + row + 1)) if ridge[line] else 0.0
+            step = _best_response(residual, epsilon[line], curvature, lower[line, row], upper[line, row])
+            steps[line, row] = step
+            later, entries = sums[line, row:], gram[row, row:]
+            for other in range(len(later)):
+                later[other] += step * entries[other]
+    return steps

@@ -1,0 +1,91 @@
+"""Each row's Bayesian regression on the factors of the columns that it has.
+
+A row or column is a float32 line of WIDTH numbers: its bias, its factors, and a spare zero.
+"""
+
+import numpy as np
+
+from pvdask._loops.jit import jit
+from pvdask._loops.simd import TILE_HEIGHT, TILE_WIDTH, WIDTH, add_tile, copy_line
+
+# The bias and the factors. While a row is solved, the spare place holds the right-hand side.
+UNKNOWNS = WIDTH - 1
+# Entries are gathered this many at a time, so that they stay in the first cache.
+_GATHERED = 128
+
+
+@jit
+def solve_rows(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    others: np.ndarray,
+    precision: np.ndarray,
+    pulls: np.ndarray,
+    normals: np.ndarray,
+) -> tuple[np.ndarray, float]:
+    """Each row's x = A⁻¹b + U⁻¹·normals[row], and the sum of all rows' squared errors at those x.
+
+    With d_j = (1, factors of j) and e_j = value − bias of j: A = UᵀU = precision + Σ d_j d_jᵀ, and
+    b = pulls[row] + Σ d_j e_j. So zeros for `normals` give the posterior mean, and noise gives a draw.
+    """
+    solved, squared_error = np.zeros((len(pulls), WIDTH), np.float32), 0.0
+    # LLVM would unroll loops of a constant length, and then not vectorise them.
+    width = others.shape[1]
+    gathered = np.empty((_GATHERED, WIDTH), np.float32)
+    gram, used = np.empty((WIDTH, WIDTH), np.float32), np.empty((WIDTH, WIDTH), np.float32)
+    upper, inverses = np.empty((WIDTH, WIDTH), np.float32), np.empty(WIDTH, np.float32)
+    for row in range(len(pulls)):
+        gram.fill(0)
+        for start in range(indptr[row], indptr[row + 1], _GATHERED):
+            count = min(_GATHERED, indptr[row + 1] - start)
+            for n in range(count):
+                column = indices[start + n]
+                copy_line(others, column, gathered, n)
+                gathered[n, 0], gathered[n, UNKNOWNS] = 1, values[start + n] - others[column, 0]
+            for a in range(0, WIDTH, TILE_HEIGHT):
+                for b in range(a - a % TILE_WIDTH, WIDTH, TILE_WIDTH):
+                    add_tile(gathered, count, a, b, gram)
+
+        # Cholesky by lines. The last column comes out as U⁻ᵀb; what lies below the diagonal is never used.
+        used.fill(0)
+        for a in range(UNKNOWNS):
+            first = a - a % TILE_HEIGHT
+            if a == first:
+                for b in range(a - a % TILE_WIDTH, WIDTH, TILE_WIDTH):
+                    add_tile(upper, a, a, b, used)
+            for b in range(width):
+                upper[a, b] = gram[a, b] + precision[a, b] - used[a, b]
+            upper[a, UNKNOWNS] += pulls[row, a]
+            inverses[a] = inverse = np.float32(1) / np.sqrt(max(upper[a, a], np.float32(1e-6) * gram[a, a]))
+            for b in range(width):
+                upper[a, b] = upper[a, b] * inverse if b > a else np.float32(0)
+            for later in range(a + 1, first + TILE_HEIGHT):
+                factor = upper[a, later]
+                for b in range(width):
+                    used[later, b] += factor * upper[a, b]
+
+        x, error = solved[row], np.float64(gram[UNKNOWNS, UNKNOWNS])
+        for a in range(UNKNOWNS - 1, -1, -1):
+            known = crossed = np.float32(0)
+            for b in range(width):
+                known += upper[a, b] * x[b]
+                crossed += gram[a, b] * x[b]
+            own = (upper[a, UNKNOWNS] + normals[row, a] - known) * inverses[a]
+            x[a] = own
+            error += own * (own * gram[a, a] + 2 * (crossed - gram[a, UNKNOWNS]))
+        squared_error += max(error, 0.0)
+    return solved, squared_error
+
+
+@jit
+def add_pair_scores(
+    users: np.ndarray, items: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray
+) -> None:
+    """Add to out[pair] the two biases and the product of the factors."""
+    for pair in range(len(rows)):
+        user, item = users[rows[pair]], items[columns[pair]]
+        total = user[0] + item[0] - user[0] * item[0]
+        for a in range(len(user)):
+            total += user[a] * item[a]
+        out[pair] += total

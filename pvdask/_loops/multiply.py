@@ -1,0 +1,133 @@
+"""Products of kernel tiles and of sparse rows with vectors."""
+
+import numpy as np
+
+from pvdask._loops.jit import jit
+
+# From this many vectors on, a loop across the vectors beats a pass for each.
+MANY_VECTORS = 8
+
+
+@jit
+def multiply_both_ways(
+    tile: np.ndarray, left: np.ndarray, right: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """right @ tile.T and left @ tile, reading the tile from memory once. Vectors are lines."""
+    by_row, by_column = np.empty_like(left), np.zeros_like(right)
+    for row in range(len(tile)):
+        entries = tile[row]
+        for vector in range(len(left)):
+            weights, weight, sums = right[vector], left[vector, row], by_column[vector]
+            total = tile.dtype.type(0)
+            for column in range(len(entries)):
+                total += entries[column] * weights[column]
+                sums[column] += entries[column] * weight
+            by_row[vector, row] = total
+    return by_row, by_column
+
+
+@jit
+def sum_by_column(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray, n_columns: int
+) -> np.ndarray:
+    """Xᵀw and Mᵀw for the values X and the mask M. Arrays are rows, or columns, × 2 × vectors."""
+    n_vectors = weights.shape[2]
+    if n_vectors >= MANY_VECTORS:
+        sums = np.zeros((n_columns, 2, n_vectors), weights.dtype)
+        for row in range(len(weights)):
+            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                column, value = np.uint32(indices[entry]), values[entry]
+                for vector in range(n_vectors):
+                    sums[column, 0, vector] += value * weights[row, 0, vector]
+                    sums[column, 1, vector] += weights[row, 1, vector]
+        return sums
+    pairs = np.zeros((n_vectors, n_columns, 2), weights.dtype)
+    for row in range(len(weights)):
+        for vector in range(n_vectors):
+            target, for_value, for_mask = (
+                pairs[vector].ravel(),
+                weights[row, 0, vector],
+                weights[row, 1, vector],
+            )
+            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                place = np.uint64(2) * np.uint32(indices[entry])
+                target[place] += values[entry] * for_value
+                target[place + np.uint64(1)] += for_mask
+    return np.ascontiguousarray(pairs.transpose(1, 2, 0))
+
+
+@jit
+def sum_by_row(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Xw and Mw, the transpose of `sum_by_column`."""
+    n_rows, n_vectors = len(indptr) - 1, weights.shape[2]
+    sums = np.zeros((n_rows, 2, n_vectors), weights.dtype)
+    if n_vectors >= MANY_VECTORS:
+        for row in range(n_rows):
+            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                column, value = np.uint32(indices[entry]), values[entry]
+                for vector in range(n_vectors):
+                    sums[row, 0, vector] += value * weights[column, 0, vector]
+                    sums[row, 1, vector] += weights[column, 1, vector]
+        return sums
+    pairs = np.ascontiguousarray(weights.transpose(2, 0, 1)).reshape(n_vectors, -1)
+    for row in range(n_rows):
+        for vector in range(n_vectors):
+            source = pairs[vector]
+            from_values = from_mask = weights.dtype.type(0)
+            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                place = np.uint64(2) * np.uint32(indices[entry])
+                from_values += values[entry] * source[place]
+                from_mask += source[place + np.uint64(1)]
+            sums[row, 0, vector], sums[row, 1, vector] = from_values, from_mask
+    return sums
+
+
+@jit
+def project_masks(
+    indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, axes: np.ndarray
+) -> np.ndarray:
+    """Each row's mask, weighted and brought to unit length, times `axes`, which has a line a column."""
+    found = np.zeros((len(indptr) - 1, axes.shape[1]), axes.dtype)
+    for row in range(len(found)):
+        sums, squares = found[row], 1e-30
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column = np.uint32(indices[entry])
+            weight = weights[column]
+            squares += weight * weight
+            for axis in range(len(sums)):
+                sums[axis] += weight * axes[column, axis]
+        for axis in range(len(sums)):
+            sums[axis] /= np.sqrt(squares)
+    return found
+
+
+@jit
+def add_fixed_point(values: np.ndarray, scale: float, sums: np.ndarray, first: int) -> None:
+    """Add values·scale, cut to whole numbers, to each line of `sums` from position `first` on."""
+    for line in range(len(values)):
+        source, target = values[line], sums[line, first:]
+        for place in range(len(source)):
+            target[place] += np.int64(source[place] * scale)
+
+
+@jit
+def covary_by_group(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    residuals: np.ndarray,
+    groups: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Add to sums[group, column]: the count, Σ x²‖e‖², and then Σ x·e for each of a row's residuals e."""
+    for row in range(len(residuals)):
+        own, errors = sums[groups[row]], residuals[row]
+        squares = (errors * errors).sum()
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column, value = np.uint32(indices[entry]), values[entry]
+            own[column, 0] += 1
+            own[column, 1] += value * value * squares
+            for line in range(len(errors)):
+                own[column, 2 + line] += value * errors[line]

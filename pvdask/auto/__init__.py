@@ -1,0 +1,1 @@
+"""Comparison and stacking of learners."""

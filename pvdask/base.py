@@ -1,0 +1,146 @@
+"""What every estimator shares: taking X and y, predicting block by block, and saving."""
+
+import os
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.utils import Tags, check_random_state, column_or_1d
+from sklearn.utils.validation import check_is_fitted
+
+from pvdask.data.schema import Schema
+from pvdask.data.table import Table
+from pvdask.exceptions import InputError, name_some
+from pvdask.io import serialization
+from pvdask.io.inputs import as_table
+from pvdask.io.location import Location
+from pvdask.parallel import tasks
+
+
+class Model(BaseEstimator):
+    """A subclass fits on `_training_data` and implements `_submit_scores`.
+
+    Saving keeps the parameters and the attributes that end in an underscore.
+    """
+
+    random_state: Any
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
+        check_is_fitted(self)
+        save_model(self, path, overwrite)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        return tags
+
+    def _submit_scores(self, features: Table) -> list[tasks.Handle]:
+        """For each block, a task that gives its rows' predictions or decision values."""
+        raise NotImplementedError
+
+    def _training_data(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
+        """Features held by the workers, and targets. `y` may name a column of X, whose gaps are left out."""
+        table = as_table(X)
+        if isinstance(y, str):
+            table, y = split_off(table, y)
+        targets = self._checked_targets(y, table.n_rows)
+        table = table.persist()
+        self._set_schema(Schema.learn(table))
+        return self._features(table), targets
+
+    def _set_schema(self, schema: Schema) -> None:
+        self._schema_ = schema
+        self.n_features_in_ = schema.columns.count
+        self.__dict__.pop("feature_names_in_", None)
+        if schema.columns.names is not None:
+            self.feature_names_in_ = np.array(schema.columns.names, dtype=object)
+
+    def _checked_targets(self, y: Any, n_rows: int) -> np.ndarray:
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
+        y = column_or_1d(y.compute() if hasattr(y, "compute") else y, warn=True)
+        if len(y) != n_rows:
+            raise InputError(f"X has {n_rows:,} rows but y has {len(y):,}. Give one target a row.")
+        unlabelled = pd.isna(y)
+        if unlabelled.all():
+            raise InputError("There are no labelled rows: y is missing (NaN) everywhere. Give known targets.")
+        if unlabelled.any():
+            raise InputError(
+                f"y is missing (NaN) in {unlabelled.sum():,} rows, first in row {unlabelled.argmax()}. "
+                "Fit on the labelled rows alone."
+            )
+        if not is_classifier(self):
+            try:
+                y = y.astype(np.float64)
+            except ValueError as error:
+                raise InputError(f"y must hold numbers ({error}). For classes, use KarmaSVC.") from error
+        if y.dtype.kind == "f" and np.isinf(y).any():
+            raise InputError(f"y holds infinity, first in row {np.isinf(y).argmax()}. Leave those rows out.")
+        return y
+
+    def _features(self, X: Any) -> Table:
+        check_is_fitted(self)
+        return self._schema_.features(as_table(X), type(self).__name__)
+
+    def _scores(self, X: Any) -> np.ndarray:
+        return np.concatenate(tasks.gather(self._submit_scores(self._features(X)), "predict"))
+
+    def _seed(self) -> int:
+        """`random_state=None` is seed 0, so that the same call always gives the same model."""
+        if self.random_state is None or isinstance(self.random_state, Integral):
+            return int(self.random_state or 0)
+        return int(check_random_state(self.random_state).randint(2**31))
+
+
+def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> None:
+    folder = Location.of(path)
+    if not overwrite and not serialization.holds_only_saved_files(folder):
+        raise InputError(
+            f"{folder} holds something other than a model. Choose another path, or pass overwrite=True."
+        )
+    serialization.save(model, folder)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise InputError(f"{name} is {value!r}. It must be one of {', '.join(map(repr, choices))}.")
+
+
+def check_number(
+    name: str,
+    value: Any,
+    lowest: float,
+    highest: float = np.inf,
+    *,
+    whole: bool = False,
+    strict: bool = False,
+) -> None:
+    """None passes, since it means searched. `strict` rules out `lowest` itself."""
+    if value is None:
+        return
+    typed = isinstance(value, Integral if whole else Real) and np.isfinite(float(value))
+    if not (typed and lowest <= value <= highest and not (strict and value == lowest)):
+        bounds = f"{'above' if strict else 'at least'} {lowest:g}" + (
+            f" and at most {highest:g}" * (highest < np.inf)
+        )
+        raise InputError(f"{name} is {value!r}. It must be a {'whole ' * whole}number, {bounds}.")
+
+
+def split_off(table: Table, name: str) -> tuple[Table, np.ndarray]:
+    names = table.columns.names or ()
+    if name not in names:
+        raise InputError(
+            f"y names the column {name!r}, which X lacks. Its columns: {name_some(names) or 'unnamed'}."
+        )
+    position = names.index(name)
+    y = table.column(position)
+    labelled = ~np.isnan(y)
+    y = y[labelled]
+    if position in table.columns.categories:
+        y = np.array(table.columns.categories[position])[y.astype(np.int64)]
+    return table.take(labelled).select([j for j in range(len(names)) if j != position]), y

@@ -1,0 +1,134 @@
+"""A linear model that reads only a few entries of each training row."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from pvdask.base import Model, check_choice, check_number, split_off
+from pvdask.budget.adaptive import fit_adaptive
+from pvdask.budget.baseline import fit_baseline
+from pvdask.budget.gradient import fit_by_gradient
+from pvdask.budget.oracle import BudgetedOracle
+from pvdask.budget.solution import Solution
+from pvdask.data.block import Block
+from pvdask.data.schema import MOST_CATEGORIES, Schema, column_shares
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, name_some, warn
+from pvdask.io.inputs import as_table
+from pvdask.io.serialization import saved_as
+from pvdask.parallel import tasks
+from pvdask.parallel.tasks import one_blas_thread
+from pvdask.validation import checked_shape
+
+
+@saved_as("budgeted-regressor")
+class BudgetedRegressor(RegressorMixin, Model):
+    """Least squares from at most `budget` entries of each training row. Prediction reads whole rows.
+
+    The budget covers everything that is learnt from values: means, scales and settings too.
+
+    Parameters
+    ----------
+    budget : int
+        At least 2.
+    method : "adaptive", "aer", "aerr", "aelr" or "baseline"
+        "adaptive" learns where to read, and is the most accurate. The others are published methods.
+    two_phase : bool
+        For "aerr" and "aelr": after a tenth of the rows, read columns more often the more they vary.
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    coef_, intercept_
+        The prediction for a complete row; a gap counts as its column's mean. If y has just two values,
+        `predict` keeps within them.
+    reads_, column_reads_
+        How many distinct entries were read in each training row, and in each column.
+    column_importances_
+        Each column's share of the weights, by how much they move a prediction: what was worth reading.
+    chosen_params_
+    """
+
+    def __init__(
+        self, budget: int = 4, method: str = "adaptive", *, two_phase: bool = False, random_state: Any = None
+    ) -> None:
+        self.budget = budget
+        self.method = method
+        self.two_phase = two_phase
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> "BudgetedRegressor":
+        """X may also be an object with `shape` and `read(rows, columns)`, for the values at those pairs."""
+        self._check_parameters()
+        source, targets = self._unread_data(X, y)
+        mean, deviation = float(targets.mean()), float(targets.std()) or 1.0
+        owners = np.repeat(np.arange(self.n_features_in_), self._schema_.widths)
+        gate = BudgetedOracle(source, (targets - mean) / deviation, int(self.budget), self._seed(), owners)
+        with one_blas_thread():
+            solution = self._solve(gate)
+
+        moments, levels = solution.moments, np.unique(targets)
+        self.coef_ = solution.weights * deviation
+        self.intercept_ = mean - float(self.coef_ @ moments.means)
+        self._means_, self._mean_ = moments.means, mean
+        self._bounds_ = tuple(levels) if len(levels) == 2 else (-np.inf, np.inf)
+        self.reads_, self.column_reads_ = gate.tally()
+        effects = np.abs(self.coef_) * np.sqrt(moments.variances * gate.rates)
+        self.column_importances_ = column_shares(self._schema_, effects)
+        self.chosen_params_ = {"method": self.method, "budget": int(self.budget), **solution.chosen}
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._scores(X)
+
+    def _submit_scores(self, features: Table) -> list[tasks.Handle]:
+        model = tasks.broadcast((self.coef_, self._means_, self._mean_, self._bounds_))
+        return features.submit("predict-linear", _predict, model)
+
+    def _check_parameters(self) -> None:
+        check_choice("method", self.method, ("adaptive", "aer", "aerr", "aelr", "baseline"))
+        if self.budget is None:
+            raise InputError("budget is None. It must be a whole number, at least 2.")
+        check_number("budget", self.budget, 2, whole=True)
+        check_choice("two_phase", self.two_phase, (False, True))
+        if self.two_phase and self.method not in ("aerr", "aelr"):
+            raise InputError(f"two_phase goes with method 'aerr' or 'aelr', not {self.method!r}.")
+
+    def _unread_data(self, X: Any, y: Any) -> tuple[Any, np.ndarray]:
+        """As `_training_data`, but the schema is learnt from masks and declared categories alone."""
+        if callable(getattr(X, "read", None)):
+            n_rows, n_columns = checked_shape(X)
+            targets = self._checked_targets(y, n_rows)
+            self._set_schema(Schema(Columns(n_columns), np.ones(n_columns, bool)))
+            return X, targets
+        table = as_table(X)
+        if isinstance(y, str):
+            table, y = split_off(table, y)
+        targets, table = self._checked_targets(y, table.n_rows), table.persist()
+        columns = table.columns
+        seen = Schema.learn(Table(table.parts, replace(columns, categories={}))).seen
+        crowded = [place for place, labels in columns.categories.items() if len(labels) > MOST_CATEGORIES]
+        if crowded:
+            warn(
+                f"Column {name_some(map(columns.name, crowded))} has over {MOST_CATEGORIES} categories, and "
+                "finding the frequent ones would exceed the budget. It will have no influence."
+            )
+            seen[crowded] = False
+        categories = {place: labels if seen[place] else () for place, labels in columns.categories.items()}
+        self._set_schema(Schema(replace(columns, categories=categories), seen))
+        return self._features(table), targets
+
+    def _solve(self, gate: BudgetedOracle) -> Solution:
+        if self.method == "adaptive":
+            return fit_adaptive(gate)
+        if self.method == "baseline":
+            return fit_baseline(gate)
+        return fit_by_gradient(gate, self.method, bool(self.two_phase))
+
+
+def _predict(block: Block, model: tuple[np.ndarray, np.ndarray, float, tuple[float, float]]) -> np.ndarray:
+    weights, means, mean, bounds = model
+    centred = replace(block, values=block.values - means[block.indices])
+    return np.clip(mean + centred.to_scipy() @ weights, *bounds)

@@ -1,0 +1,111 @@
+"""What the entries read so far say about each column."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from pvdask.budget.oracle import BudgetedOracle, Readings
+from pvdask.parallel import tasks
+from pvdask.parallel.averaging import Shards
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """Weighted sums for each column, with d a value's distance from `origins`, which keeps them precise."""
+
+    origins: np.ndarray
+    powers: np.ndarray  # Σ d⁰ to Σ d⁴
+    squared_weights: np.ndarray
+    with_targets: np.ndarray  # Σ y, Σ y² and Σ d·y
+
+    @classmethod
+    def of(cls, shards: Shards, n_columns: int) -> "Sums":
+        parts = [tasks.submit("sum-readings", cls._of_readings, item, n_columns) for item in shards.items]
+        return reduce(cls.merged, tasks.gather(parts))
+
+    @classmethod
+    def _of_readings(cls, readings: Readings, n_columns: int) -> "Sums":
+        filled = readings.filled
+        columns, values, weights = readings.columns[filled], readings.values[filled], readings.weights[filled]
+        targets = readings.targets[np.nonzero(filled)[0]]
+
+        def total(*amounts: np.ndarray) -> np.ndarray:
+            return np.array([np.bincount(columns, weights * each, n_columns) for each in amounts], float)
+
+        origins = np.zeros(n_columns)
+        origins[columns] = values
+        d = values - origins[columns]
+        powers = total(np.ones(len(d)), d, d * d, d * d * d, (d * d) ** 2)
+        return cls(origins, powers, total(weights)[0], total(targets, targets**2, d * targets))
+
+    def about(self, origins: np.ndarray) -> "Sums":
+        h, (s0, s1, s2, s3, s4), (y, yy, dy) = self.origins - origins, self.powers, self.with_targets
+        powers = [
+            s0,
+            s1 + h * s0,
+            s2 + h * (2 * s1 + h * s0),
+            s3 + h * (3 * s2 + h * (3 * s1 + h * s0)),
+            s4 + h * (4 * s3 + h * (6 * s2 + h * (4 * s1 + h * s0))),
+        ]
+        return Sums(origins, np.array(powers), self.squared_weights, np.array([y, yy, dy + h * y]))
+
+    def merged(self, other: "Sums") -> "Sums":
+        origins = np.where(self.powers[0] > 0, self.origins, other.origins)
+        a, b = self.about(origins), other.about(origins)
+        return Sums(
+            origins,
+            a.powers + b.powers,
+            a.squared_weights + b.squared_weights,
+            a.with_targets + b.with_targets,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Where it is observed, a column is means + slopes·(y − its mean there) + a rest."""
+
+    counts: np.ndarray  # as if the reads had equal weights
+    means: np.ndarray
+    variances: np.ndarray
+    slopes: np.ndarray
+    rests: np.ndarray  # the rest's variance
+    # √(Σd⁴/Σd²), how far values stray when they do. Unlike a deviation, it does not inflate a column that
+    # is nearly always the same. It is 0 where no variation was seen.
+    extents: np.ndarray
+
+    @classmethod
+    def of(cls, sums: Sums, gate: BudgetedOracle) -> "Moments":
+        weights = sums.powers[0]
+        counts = ratio(weights**2, sums.squared_weights)
+        centred = sums.about(sums.origins + ratio(sums.powers[1], weights))
+        second, fourth = np.maximum(ratio(centred.powers[[2, 4]], weights), 0)
+        y, yy, covariances = ratio(centred.with_targets, weights)
+        spread = np.maximum(yy - y * y, 0)
+        # The last term keeps a slope finite where the few rows read have the same target.
+        slopes = ratio(covariances, spread + ratio(gate.target_variances, counts**2))
+        rests = np.maximum(second - slopes * covariances, 0) * counts / np.maximum(counts - 2, 1)
+        extents = _guarded(ratio(fourth, second), counts * ratio(second**2, fourth))
+        means = centred.origins + slopes * (gate.target_means - y) * (counts > 3)
+        return cls(counts, means, second, slopes, rests + ratio(extents, counts), np.sqrt(extents))
+
+    @property
+    def scales(self) -> np.ndarray:
+        return ratio(1.0, self.extents)
+
+
+def ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
+    """0 where there is nothing to divide by."""
+    return np.divide(top, bottom, out=np.zeros(np.broadcast(top, bottom).shape), where=bottom > 0)
+
+
+def _guarded(squares: np.ndarray, evidence: np.ndarray) -> np.ndarray:
+    """An extent that rests on a value or two may be small by chance, so lift it toward the others'."""
+    varied = squares > 0
+    if not varied.any():
+        return squares
+    logs, evidence = np.log(squares[varied]), evidence[varied]
+    doubt = np.exp((1 - np.maximum(evidence, 1)) / 4)
+    guarded = np.zeros(len(squares))
+    guarded[varied] = np.exp(logs + doubt * np.maximum(np.average(logs, weights=evidence) - logs, 0))
+    return guarded

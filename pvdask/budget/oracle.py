@@ -1,0 +1,193 @@
+"""The only way to a training row's values. A row is opened once, for at most `budget` entries."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pvdask._loops import sampling
+from pvdask.data.block import Block
+from pvdask.data.table import Table, block_sizes, rows_per_block
+from pvdask.parallel import tasks
+from pvdask.parallel.averaging import Shards
+from pvdask.validation import checked_answer
+
+# A round takes only a share of each block's rows, which should still be worth a task.
+FEWEST_BLOCK_ROWS = 8192
+_MASK_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingDesign:
+    """Pick `count` of a row's observed entries, with chances that follow the columns' `priorities`."""
+
+    priorities: np.ndarray
+    count: int
+
+
+@dataclass(frozen=True, eq=False)
+class Readings:
+    """What was read of some rows: a line a row, and a slot for each pick of each lottery in turn."""
+
+    columns: np.ndarray  # sampling.NOTHING in a slot that the row was too short to fill
+    values: np.ndarray
+    chances: np.ndarray
+    # A typical row's chance over this row's: entries of long rows are read less often, and count for more.
+    weights: np.ndarray
+    targets: np.ndarray
+
+    @property
+    def filled(self) -> np.ndarray:
+        return self.columns != sampling.NOTHING
+
+    def __sizeof__(self) -> int:
+        return sum(array.nbytes for array in vars(self).values())
+
+
+class BudgetedOracle:
+    """Targets and masks are free. Values come through `read` alone, and `tally` counts them."""
+
+    def __init__(self, source: Any, targets: np.ndarray, budget: int, seed: int, owners: np.ndarray) -> None:
+        """`source` is a Table, or has `read(rows, columns)`. Features with one owner come from one entry."""
+        self.n_rows, self.n_columns, self.budget, self.seed = len(targets), len(owners), budget, seed
+        self._targets, self._owners = targets, owners
+        self._opened = np.zeros(self.n_rows, bool)
+        self._receipts: list[tuple[np.ndarray, tasks.Handle]] = []
+        n_blocks = -(-self.n_rows // max(rows_per_block(self.n_rows, self.n_columns), FEWEST_BLOCK_ROWS))
+        sizes = block_sizes(self.n_rows, -(-self.n_rows // n_blocks))
+        self._offsets = np.cumsum([0, *sizes])
+        self._source: Any = source.regroup(sizes) if isinstance(source, Table) else source
+        self.rates, self.target_means, self.target_variances = self._survey()
+
+    def split_rows(self, ends: Sequence[float] | np.ndarray) -> list[np.ndarray]:
+        """Random groups of rows, which end at these shares of them all. Empty groups are left out."""
+        order = np.random.default_rng(self.seed).permutation(self.n_rows)
+        groups = np.split(order, np.ceil(np.multiply(ends, self.n_rows)).astype(int))
+        return [group for group in groups if len(group)]
+
+    def read(self, rows: np.ndarray, lotteries: Sequence[SamplingDesign]) -> Shards:
+        """Readings of these rows, a shard a block. A task that runs again picks the same entries."""
+        if (
+            self._opened[rows].any()
+            or min(sum(each.count for each in lotteries), self.n_columns) > self.budget
+        ):
+            raise AssertionError("This read would exceed the budget.")
+        self._opened[rows] = True
+        typical = [sampling.capped_chances(each.priorities, self.rates, each.count) for each in lotteries]
+        plan = _Plan(tuple(lotteries), tuple(typical), self.seed)
+        shared_plan = tasks.broadcast(plan) if isinstance(self._source, Table) else None
+        items, sizes = [], []
+        blocks = np.searchsorted(self._offsets, rows, "right") - 1
+        for block in np.unique(blocks):
+            own = rows[blocks == block]
+            if isinstance(self._source, Table):
+                arguments = self._source.parts[block].source, own, self._offsets[block], self._targets[own]
+                handle = tasks.submit("read-entries", _read_block, *arguments, shared_plan)
+            else:  # The answers travel inside a task, so a retry does not ask again.
+                handle = tasks.broadcast(plan.carry_out(None, own, 0, self._targets[own], self._ask))
+            self._receipts.append((own, tasks.submit("count-reads", _count, handle, self._owners)))
+            items.append(handle)
+            sizes.append(len(own))
+        return Shards(items, sizes)
+
+    def tally(self) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct entries read in each row, and in each of the user's columns."""
+        by_row, by_column = np.zeros(self.n_rows, np.int32), np.zeros(self._owners.max() + 1, np.int64)
+        counted = tasks.gather([receipt for _, receipt in self._receipts])
+        for (rows, _), (reads, owners, times) in zip(self._receipts, counted, strict=True):
+            by_row[rows] += reads
+            by_column[owners] += times
+        return by_row, by_column
+
+    @property
+    def has_gaps(self) -> bool:
+        return bool(np.any((self.rates > 0) & (self.rates < 1)))
+
+    def rates_together(self, columns: np.ndarray) -> np.ndarray:
+        """For each two of these columns, the share of rows that have both."""
+        if not self.has_gaps:
+            return np.outer(self.rates[columns], self.rates[columns])
+        products = self._source.select(columns.tolist()).map("pair-masks", _mask_products)
+        return np.asarray(sum(products)) / self.n_rows
+
+    def _survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """How often each column is observed, and the targets' mean and variance where it is."""
+        counts = np.full(self.n_columns, float(self.n_rows))
+        means, variances = (np.full(self.n_columns, v) for v in (self._targets.mean(), self._targets.var()))
+        if isinstance(self._source, Table):
+            each = self._source.split(self._targets)
+            counts, sums, squares = np.sum(self._source.map("survey-masks", _mask_sums, each=each), axis=0)
+            gappy = (counts > 0) & (counts < self.n_rows)
+            means[gappy] = sums[gappy] / counts[gappy]
+            variances[gappy] = np.maximum(squares[gappy] / counts[gappy] - means[gappy] ** 2, 0)
+        return counts / self.n_rows, means, variances
+
+    def _ask(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        answer = self._source.read(rows.copy(), columns.copy())
+        return checked_answer(answer, "read(rows, columns)", "one value for each pair", rows, rows.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    lotteries: tuple[SamplingDesign, ...]
+    typical_chances: tuple[np.ndarray, ...]
+    seed: int
+
+    def carry_out(
+        self,
+        mask: tuple[np.ndarray, np.ndarray] | None,
+        rows: np.ndarray,
+        offset: int,
+        targets: np.ndarray,
+        fetch: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    ) -> Readings:
+        # No row is opened twice, so the first one names this read.
+        generator = np.random.default_rng([self.seed, 1, rows[0]])
+        rows, (indptr, indices) = rows - offset, mask or (rows[:0], None)
+        picks = []
+        for lottery, typical in zip(self.lotteries, self.typical_chances, strict=True):
+            columns, chances = sampling.pick(
+                indptr, indices, rows, lottery.priorities, lottery.count, generator
+            )
+            picks.append(
+                (columns, chances, np.where(columns != sampling.NOTHING, typical[columns] / chances, 0))
+            )
+        columns, chances, weights = (np.hstack(part) for part in zip(*picks, strict=True))
+        # Two lotteries may pick the same entry, which is fetched once.
+        filled, width = columns != sampling.NOTHING, len(self.typical_chances[0])
+        cells, places = np.unique((rows[:, None] * width + columns)[filled], return_inverse=True)
+        values = np.zeros(columns.shape)
+        values[filled] = fetch(*np.divmod(cells, width))[places]
+        return Readings(columns, values, chances, weights, targets)
+
+
+def _read_block(block: Block, rows: np.ndarray, offset: int, targets: np.ndarray, plan: _Plan) -> Readings:
+    fetch = partial(sampling.look_up, *block.arrays)
+    return plan.carry_out((block.indptr, block.indices), rows, offset, targets, fetch)
+
+
+def _count(readings: Readings, owners: np.ndarray) -> tuple[np.ndarray, ...]:
+    entries = np.sort(np.where(readings.filled, owners[readings.columns], -1), axis=1)
+    new = np.diff(entries, axis=1, prepend=-1) > 0
+    return new.sum(axis=1), *np.unique(entries[new], return_counts=True)
+
+
+def _mask_sums(block: Block, targets: np.ndarray) -> np.ndarray:
+    powers = targets[:, None] ** np.arange(3)
+    if len(block.indices) == block.n_rows * block.n_columns:
+        return np.repeat(powers.sum(axis=0)[:, None], block.n_columns, axis=1)
+    return (_mask(block).to_scipy().T @ powers).T
+
+
+def _mask_products(block: Block) -> np.ndarray:
+    mask, total = _mask(block).to_scipy(), np.zeros((block.n_columns, block.n_columns))
+    for start in range(0, block.n_rows, _MASK_ROWS_AT_ONCE):
+        dense = mask[start : start + _MASK_ROWS_AT_ONCE].toarray()
+        total += dense.T @ dense
+    return total
+
+
+def _mask(block: Block) -> Block:
+    return Block(block.indptr, block.indices, np.ones(len(block.indices), np.float32), block.n_columns)

@@ -1,1 +1,0 @@
-"""What every layer shares: errors, locations, blocks of rows, tasks, progress and saving."""

@@ -1,0 +1,134 @@
+"""The columns that a model was fitted on, and how any later table is matched to them."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from pvdask._loops.rows import column_counts
+from pvdask.data.block import Block
+from pvdask.data.names import match_names
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, name_some, warn
+
+# Each category becomes a feature of every row. Those beyond the most frequent count as missing.
+MOST_CATEGORIES = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    columns: Columns
+    # Whether training saw any value in a column. The others keep their place and have no influence.
+    seen: np.ndarray
+
+    @classmethod
+    def learn(cls, table: Table) -> "Schema":
+        columns = table.columns
+        counted = table.map("count-columns", _count, {j: len(c) for j, c in columns.categories.items()})
+        seen = np.sum([counts for counts, _ in counted], axis=0) > 0
+        if not seen.all() and not columns.ratings:
+            empty = name_some(map(columns.name, np.flatnonzero(~seen).tolist()))
+            warn(f"No training row has a value in column {empty}, which will have no influence.")
+        categories = {}
+        for position, labels in columns.categories.items():
+            counts = np.sum([by_category[position] for _, by_category in counted], axis=0)
+            ranked = sorted((-count, label) for count, label in zip(counts, labels, strict=True) if count)
+            categories[position] = tuple(sorted(label for _, label in ranked[:MOST_CATEGORIES]))
+        return cls(replace(columns, categories=categories), seen)
+
+    @property
+    def widths(self) -> np.ndarray:
+        """How many features each column becomes: one a category, and one for a number."""
+        widths = np.ones(self.columns.count, np.int64)
+        for position, labels in self.columns.categories.items():
+            widths[position] = max(len(labels), 1)
+        return widths
+
+    def features(self, table: Table, owner: str) -> Table:
+        """The table in this schema's order, with its categories one-hot and a missing category missing."""
+        places = self._places(table.columns, owner)
+        numbers = np.where((places >= 0) & self.seen[places], places, -1)
+        codes = self._category_codes(table.columns, numbers)
+        if not np.array_equal(numbers, np.arange(self.columns.count)):
+            table = table.then(partial(Block.renumber, numbers=numbers, n_columns=self.columns.count))
+        if codes:
+            table = table.then(partial(_one_hot, codes=codes, widths=self.widths))
+        return Table(table.parts, Columns(int(self.widths.sum()), ratings=self.columns.ratings))
+
+    def _places(self, given: Columns, owner: str) -> np.ndarray:
+        """For each given column, its place here, or -1."""
+        if given.names is None or self.columns.names is None:
+            if given.count != self.columns.count:
+                raise InputError(
+                    f"X has {given.count} features, but {owner} is expecting "
+                    f"{self.columns.count} features as input."
+                )
+            return np.arange(given.count)
+        places = pd.Index(self.columns.names).get_indexer(pd.Index(given.names))
+        absent = np.setdiff1d(np.arange(self.columns.count), places)
+        if len(absent) and not (given.ratings or self.columns.ratings):
+            raise InputError(
+                f"The data has no column {name_some(map(self.columns.name, absent))}, which the model was "
+                "fitted on. Add it, empty if its values are unknown."
+            )
+        return places
+
+    def _category_codes(self, given: Columns, numbers: np.ndarray) -> dict[int, dict[float, int]]:
+        """For each categorical column here, what the given values stand for."""
+        codes: dict[int, dict[float, int]] = {place: {} for place in self.columns.categories}
+        for position in np.flatnonzero(numbers >= 0).tolist():
+            labels, known = given.categories.get(position), self.columns.categories.get(numbers[position])
+            if known is None:
+                if labels:
+                    raise InputError(
+                        f"Column {given.name(position)!r} held numbers in training, but now holds text: "
+                        f"{name_some(labels)}. Correct those values or make them missing."
+                    )
+            elif labels is None:  # Categories such as "1" and "2" may come back as numbers.
+                values = pd.to_numeric(pd.Series(known, dtype=object), errors="coerce").dropna()
+                codes[numbers[position]] = {float(value): code for code, value in values.items()}
+            else:
+                found = match_names(labels, known)  # A spreadsheet saves True as TRUE.
+                codes[numbers[position]] = {
+                    float(old): found[label] for old, label in enumerate(labels) if label in found
+                }
+        return codes
+
+
+def _count(block: Block, sizes: dict[int, int]) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    by_category = {}
+    for position, size in sizes.items():
+        codes = block.column(position)
+        by_category[position] = np.bincount(codes[~np.isnan(codes)].astype(np.int64), minlength=size)
+    return column_counts(block.indices, block.n_columns), by_category
+
+
+def _one_hot(block: Block, codes: dict[int, dict[float, int]], widths: np.ndarray) -> Block:
+    starts = np.cumsum(widths) - widths
+    plain = ~np.isin(block.indices, list(codes))
+    rows, features, values = [block.entry_rows[plain]], [starts[block.indices[plain]]], [block.values[plain]]
+    for position, meaning in codes.items():
+        column = pd.Series(block.column(position)).map(meaning).to_numpy(np.float64)
+        present, categories = np.flatnonzero(~np.isnan(column)), np.arange(widths[position])
+        rows.append(np.repeat(present, len(categories)))
+        features.append(np.tile(starts[position] + categories, len(present)))
+        values.append((column[present, None] == categories).ravel().astype(block.values.dtype))
+    entries = np.concatenate(values), (np.concatenate(rows), np.concatenate(features))
+    return Block.from_scipy(scipy.sparse.csr_array(entries, (block.n_rows, int(widths.sum()))))
+
+
+def feature_columns(schema: Schema) -> Columns:
+    """The features by name: a number column's own, and "column=category" for the others."""
+    names: list[str] = []
+    for position in range(schema.columns.count):
+        name, labels = schema.columns.name(position), schema.columns.categories.get(position)
+        names.extend([f"{name}={label}" for label in labels] if labels else [name])
+    return Columns(len(names), tuple(names))
+
+
+def column_shares(schema: Schema, amounts: np.ndarray) -> np.ndarray:
+    """Add up an amount for each feature into one for each column, as shares of the whole."""
+    sums = np.add.reduceat(amounts, np.cumsum(schema.widths) - schema.widths)
+    return sums / (sums.sum() or 1)

@@ -1,0 +1,184 @@
+"""A table with gaps, as a recipe for blocks that workers load for themselves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.parallel import tasks
+
+Step = Callable[[Block], Block]
+
+
+def rows_per_block(n_rows: int, n_columns: int) -> int:
+    """About 64 blocks. It follows from the shape alone, so that no result depends on layout or workers."""
+    largest = 65_536 if n_columns <= 256 else 8_192
+    return int(np.clip(2 ** int(n_rows // 64).bit_length(), 1_024, largest))
+
+
+def block_sizes(n_rows: int, size: int) -> tuple[int, ...]:
+    return tuple(min(size, n_rows - start) for start in range(0, n_rows, size))
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the columns are called and what they hold."""
+
+    count: int
+    names: tuple[str, ...] | None = None
+    # A categorical column's values are positions in its tuple. The key is the column's position.
+    categories: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    # In ratings, columns are items: a source may lack some or bring new ones.
+    ratings: bool = False
+
+    def select(self, kept: Sequence[int]) -> "Columns":
+        names = None if self.names is None else tuple(self.names[old] for old in kept)
+        categories = {new: self.categories[old] for new, old in enumerate(kept) if old in self.categories}
+        return Columns(len(kept), names, categories, self.ratings)
+
+    def name(self, position: int) -> str:
+        return str(position) if self.names is None else self.names[position]
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One block: a Block, a picklable function that loads it, or a task's handle; then steps to apply."""
+
+    source: Any
+    n_rows: int
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def is_held(self) -> bool:
+        return not (self.steps or isinstance(self.source, Block) or callable(self.source))
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    parts: tuple[Part, ...]
+    columns: Columns
+
+    @classmethod
+    def of_block(cls, block: Block, columns: Columns | None = None) -> "Table":
+        sizes = block_sizes(block.n_rows, rows_per_block(block.n_rows, block.n_columns))
+        stops = np.cumsum(sizes, dtype=int)
+        parts = (Part(block.take(np.arange(b - n, b)), n) for n, b in zip(sizes, stops, strict=True))
+        return cls(tuple(parts), columns or Columns(block.n_columns))
+
+    @property
+    def n_rows(self) -> int:
+        return sum(part.n_rows for part in self.parts)
+
+    @property
+    def n_columns(self) -> int:
+        return self.columns.count
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Each block's first row, then the number of rows."""
+        return np.cumsum([0, *(part.n_rows for part in self.parts)])
+
+    def split(self, values: np.ndarray) -> list[np.ndarray]:
+        """Cut an array with one entry a row at the blocks' borders."""
+        return np.split(values, self.offsets[1:-1]) if self.parts else []
+
+    def then(self, step: Step, columns: Columns | None = None) -> "Table":
+        """Apply a step that keeps the rows to every block, when it is loaded."""
+        parts = tuple(replace(part, steps=(*part.steps, step)) for part in self.parts)
+        return Table(parts, columns or self.columns)
+
+    def take(self, chosen: np.ndarray) -> "Table":
+        """The rows at which the boolean array `chosen` is true."""
+        parts = []
+        for part, rows in zip(self.parts, map(np.flatnonzero, self.split(chosen)), strict=True):
+            if len(rows) == part.n_rows:
+                parts.append(part)
+            elif len(rows):
+                parts.append(Part(part.source, len(rows), (*part.steps, partial(Block.take, rows=rows))))
+        return Table(tuple(parts), self.columns)
+
+    def select(self, kept: Sequence[int]) -> "Table":
+        """These columns, in this order. The others' values and masks are both gone."""
+        numbers = np.full(self.n_columns, -1, np.int32)
+        numbers[list(kept)] = np.arange(len(kept))
+        step = partial(Block.renumber, numbers=numbers, n_columns=len(kept))
+        return self.then(step, self.columns.select(kept))
+
+    def submit(
+        self, name: str, function: Callable[..., Any], *shared: Any, each: Sequence[Any] | None = None
+    ) -> list[tasks.Handle]:
+        """Start function(block, *shared), or function(block, each[i], *shared), for every block."""
+        own = [()] * len(self.parts) if each is None else [(item,) for item in each]
+        return [
+            tasks.submit(name, _Apply(part.steps, function), part.source, *extra, *shared)
+            for part, extra in zip(self.parts, own, strict=True)
+        ]
+
+    def map(
+        self, name: str, function: Callable[..., Any], *shared: Any, each: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """`submit`, then the results in block order."""
+        return tasks.gather(self.submit(name, function, *shared, each=each), name.replace("-", " "))
+
+    def handles(self) -> list[tasks.Handle]:
+        # Dask would count a second handle of a block as a second block, and spill too soon.
+        return [
+            part.source if part.is_held else tasks.submit("load-rows", _Apply(part.steps, _same), part.source)
+            for part in self.parts
+        ]
+
+    def persist(self) -> "Table":
+        """The same table, loaded once and held by the workers while the result is referenced."""
+        held = zip(self.handles(), self.parts, strict=True)
+        return Table(tuple(Part(handle, part.n_rows) for handle, part in held), self.columns)
+
+    def regroup(self, sizes: Sequence[int]) -> "Table":
+        """The same rows, cut into blocks of these sizes and held by the workers."""
+        if [part.n_rows for part in self.parts] == list(sizes):
+            return self.persist()
+        handles, offsets = self.handles(), self.offsets
+        parts, start = [], 0
+        for size in sizes:
+            first = int(np.searchsorted(offsets, start, "right")) - 1
+            last = int(np.searchsorted(offsets, start + size, "left"))
+            cut = tasks.submit("regroup-rows", _cut, handles[first:last], start - offsets[first], size)
+            parts.append(Part(cut, size))
+            start += size
+        return Table(tuple(parts), self.columns)
+
+    def collect(self) -> Block:
+        """All rows in this process: for samples and other small tables."""
+        blocks = tasks.gather(self.handles())
+        return Block.stack(blocks or [Block.from_dense(np.empty((0, self.n_columns)))])
+
+    def column(self, position: int) -> np.ndarray:
+        """One column as float64, with NaN where it is missing."""
+        return np.concatenate([np.empty(0), *self.map("read-column", Block.column, position)])
+
+
+@dataclass(frozen=True, eq=False)
+class _Apply:
+    steps: tuple[Step, ...]
+    function: Callable[..., Any]
+
+    def __call__(self, source: Any, *arguments: Any) -> Any:
+        block = source if isinstance(source, Block) else source()
+        for step in self.steps:
+            block = step(block)
+        return self.function(block, *arguments)
+
+
+def _same(block: Block) -> Block:
+    return block
+
+
+def _cut(blocks: list[Block], start: int, size: int) -> Block:
+    if len(blocks) == 1:  # A view would keep the whole block alive.
+        return blocks[0].take(np.arange(start, start + size))
+    last_rows = start + size - sum(block.n_rows for block in blocks[:-1])
+    return Block.stack(
+        [blocks[0].rows(start, blocks[0].n_rows), *blocks[1:-1], blocks[-1].rows(0, last_rows)]
+    )

@@ -1,1 +1,0 @@
-"""The scikit-learn surface: parameters, validation, fitted state and saving."""

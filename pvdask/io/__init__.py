@@ -1,0 +1,1 @@
+"""Locations, the store, readers of files and frames, and the saved format of models."""

@@ -1,0 +1,115 @@
+"""Joining what a reader found, and what the store held if this is a batch, into the store's next version."""
+
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask.data.table import Columns
+from pvdask.exceptions import InputError
+from pvdask.io.readers.parsed import FoundRatings, FoundTable
+from pvdask.io.store import ids
+from pvdask.io.store.build import Contents, build, merge_ids
+from pvdask.io.store.manifest import Manifest
+from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.respill import respill_ratings, respill_table
+from pvdask.io.store.shuffle import Entries, RepeatedEntryError, spill
+from pvdask.io.store.store import Store
+from pvdask.io.store.versions import Draft
+from pvdask.parallel import tasks
+
+
+def assemble(
+    found: FoundRatings | FoundTable | Store,
+    earlier: Store | None,
+    draft: Draft,
+    layout: str | None,
+    options: ReadOptions,
+    sources: list[str],
+) -> Manifest:
+    if isinstance(found, Store):
+        options = found.options
+        found = _as_found(found, earlier, draft)
+    if earlier is not None and earlier.columns.ratings != isinstance(found, FoundRatings):
+        raise InputError(
+            f"Of the store {earlier.location} and this batch, one holds ratings and the other a table. "
+            "Check --format, or replace the store instead of appending."
+        )
+    if isinstance(found, FoundTable):
+        return build(_table_contents(found, earlier, draft), draft.folder, layout, options.to_dict(), sources)
+    contents = _ratings_contents(found, earlier, draft)
+    try:
+        return build(contents, draft.folder, layout, options.to_dict(), sources)
+    except RepeatedEntryError as error:
+        user, item = str(contents.row_labels[error.args[0]]), contents.columns.name(error.args[1])
+        first, second = found.places(user, item)
+        raise InputError(
+            f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
+            "Remove one, or give --duplicates last or --duplicates mean."
+        ) from None
+
+
+def _ratings_contents(found: FoundRatings, earlier: Store | None, draft: Draft) -> Contents:
+    before = respill_ratings(earlier, draft.scratch / "earlier") if earlier else []
+    spills = [*before, *found.spills]
+    users = [table for table in (found.users, _users_of(earlier)) if table is not None]
+    if found.users is not None:
+        # A user whose attribute is empty is there to be predicted, even without ratings.
+        unknown = reduce(pc.or_, (pc.equal(column, "") for column in found.users.columns[1:]))
+        listed, nothing = found.users["user"].filter(unknown).combine_chunks(), np.empty(0, np.int32)
+        entries = Entries(
+            ids.encode(listed)[0], nothing, np.empty(0, np.int64), nothing, np.empty(0, np.float32)
+        )
+        spills.append(spill(entries, draft.scratch / "users"))
+    all_ids = merge_ids(spills)
+    rows, items = map(ids.as_text, tasks.gather([all_ids])[0])
+    if not len(rows) or not len(items):
+        raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
+    attributes = {}
+    if users:
+        table = pa.concat_tables(users).combine_chunks()
+        table = table.take(pc.index_in(rows, table["user"].combine_chunks()))
+        attributes = {name: table[name].combine_chunks() for name in table.column_names[1:]}
+    titles = (earlier.titles if earlier else {}) | found.titles
+    columns = Columns(len(items), tuple(items.to_pylist()), ratings=True)
+    return Contents(spills, all_ids, rows, columns, len(before), titles, attributes, found.fields)
+
+
+def _table_contents(found: FoundTable, earlier: Store | None, draft: Draft) -> Contents:
+    spills, row_ids, n_rows = found.spills, found.row_ids, found.n_rows
+    if earlier is not None:
+        if (row_ids is None) != (earlier.options.id_column is None):
+            raise InputError(
+                f"The store {earlier.location} was read with{'out' * (row_ids is not None)} --id, and "
+                "its batches must be too."
+            )
+        kept = np.ones(earlier.n_rows, bool)
+        if row_ids is not None:  # A row of the batch replaces, whole, those with its id.
+            before = earlier.files.texts("row")
+            kept = ~pc.is_in(before, row_ids).to_numpy(zero_copy_only=False)
+            row_ids = pa.concat_arrays([before.filter(kept), row_ids])
+        spills = respill_table(earlier, draft.scratch / "earlier", kept, found.columns) + spills
+        n_rows += int(kept.sum())
+    labels = ids.as_text(np.arange(n_rows)) if row_ids is None else row_ids
+    return Contents(spills, merge_ids(spills), labels, found.columns)
+
+
+def _as_found(store: Store, earlier: Store | None, draft: Draft) -> FoundRatings | FoundTable:
+    scratch = draft.scratch / "source"
+    if store.columns.ratings:
+        return FoundRatings(
+            respill_ratings(store, scratch), lambda user, item: [], (), store.titles, _users_of(store)
+        )
+    if earlier is not None:
+        raise InputError(
+            f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."
+        )
+    spills = respill_table(store, scratch, np.ones(store.n_rows, bool), store.columns)
+    return FoundTable(spills, store.columns, store.n_rows, store.files.texts("row"))
+
+
+def _users_of(store: Store | None) -> pa.Table | None:
+    if store is None or not store.manifest.attributes:
+        return None
+    return pa.table({"user": store.files.texts("row"), **store.attribute_texts()})

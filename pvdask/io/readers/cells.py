@@ -1,0 +1,154 @@
+"""What a column's cells are (missing, numbers, dates, times or words) and what they are worth.
+
+1,234 and 01/02/2024 have two readings. Both are kept until the rest of the column shows which holds.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask._loops.numerals import (
+    COMMA,
+    COMMA_OR_THOUSANDS,
+    EMPTY,
+    POINT,
+    POINT_OR_THOUSANDS,
+    WHOLE,
+    WORD,
+    scan_numbers,
+)
+from pvdask.io.readers.dates import (
+    DATE,
+    DATE_OR_TIME,
+    DAY_FIRST,
+    EITHER_ORDER,
+    MONTH_FIRST,
+    TIME,
+    read_moment,
+)
+from pvdask.io.store.ids import text_buffers
+
+# NA is missing among numbers and dates, but among words it may be Namibia.
+NOT_AVAILABLE = DATE_OR_TIME + 1
+N_SPELLINGS = NOT_AVAILABLE + 1
+NUMBERS = [WHOLE, POINT, COMMA, POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS]
+DATES = [DATE, DAY_FIRST, MONTH_FIRST, EITHER_ORDER, DATE_OR_TIME]
+
+_ALWAYS_MISSING = {"", "?", "nan", "-nan", "null", "#n/a", "n/a", "<na>", "nat", "\\n"}
+_CURRENCY = re.compile(r"^([+-]?)[$€£¥₹]\s*|\s*[$€£¥₹]$")
+_SPACED = re.compile(r"[+-]?[1-9]\d{0,2}([ '’\u00a0\u202f\u2009]\d{3})+([.,]\d*)?", re.ASCII)
+_GROUPED = {
+    POINT: (re.compile(r"[+-]?[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d*)?", re.ASCII), ","),
+    COMMA: (re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?", re.ASCII), "."),
+}
+_PLAIN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_LONGEST_VALUE = 64
+
+
+@dataclass(frozen=True)
+class Cells:
+    spellings: np.ndarray
+    values: np.ndarray  # with a lone mark as decimal, the day first, and 10.03.04 as a date
+    others: np.ndarray | None  # the other reading of dates that have two
+
+
+def read_cells(column: pa.Array, missing: tuple[str, ...]) -> Cells:
+    cells = _read_text(column, missing) if column.type == pa.string() else _read_typed(column)
+    plain = (cells.spellings >= WHOLE) & (cells.spellings <= COMMA)
+    for number in missing_numbers(missing):
+        cells.spellings[plain & (cells.values == number)] = EMPTY
+    return cells
+
+
+@lru_cache
+def missing_numbers(missing: tuple[str, ...]) -> tuple[float, ...]:
+    found = filter(None, (_read_number(token.strip()) for token in missing))
+    return tuple(value for _, value in found)
+
+
+def spelling_of(text: str, missing: tuple[str, ...] = ()) -> int:
+    return _read_word(text, missing)[0]
+
+
+def _read_text(column: pa.Array, missing: tuple[str, ...]) -> Cells:
+    values, spellings = scan_numbers(*text_buffers(column))
+    unread = np.flatnonzero(np.isnan(values) & (spellings != EMPTY))
+    if len(long := unread[spellings[unread] != WORD]):
+        exact = pc.replace_substring(column.take(long), ",", ".").cast(pa.float64()).to_numpy()
+        values[long] = exact
+        spellings[long[np.isinf(exact)]] = WORD
+    if not len(words := unread[spellings[unread] == WORD]):
+        return Cells(spellings, values, None)
+    encoded = column.take(words).dictionary_encode()
+    readings = _read_words(encoded.dictionary, missing)[encoded.indices.to_numpy()]
+    others = np.full(len(values), np.nan)
+    spellings[words], values[words], others[words] = readings.T
+    return Cells(spellings, values, others)
+
+
+def _read_words(words: pa.Array, missing: tuple[str, ...]) -> np.ndarray:
+    if not missing and pc.all(pc.match_substring_regex(words, r"^\d{4}-\d\d-\d\d")).as_py():
+        try:
+            days = _read_typed(words.cast(pa.timestamp("us"))).values
+            return np.column_stack([np.full(len(days), DATE), days, days])
+        except pa.ArrowInvalid:
+            pass  # A zone, a gap or an impossible date: those are read one by one.
+    return np.array([_read_word(word, missing) for word in words.to_pylist()])
+
+
+def _read_word(text: str, missing: tuple[str, ...]) -> tuple[int, float, float]:
+    folded = text.casefold()
+    if folded in _ALWAYS_MISSING or any(folded == token.strip().casefold() for token in missing):
+        return EMPTY, np.nan, np.nan
+    if folded == "na":
+        return NOT_AVAILABLE, np.nan, np.nan
+    if len(text) <= _LONGEST_VALUE:
+        if number := _read_number(text):
+            return *number, np.nan
+        if moment := read_moment(text):
+            return moment
+    return WORD, np.nan, np.nan
+
+
+def _read_number(text: str) -> tuple[int, float] | None:
+    """As a spreadsheet may show it: with thousands marks, a currency, a percent sign or brackets."""
+    text = text.replace("\u2212", "-")
+    if text.startswith("(") and text.endswith(")"):
+        text = f"-{text[1:-1]}"
+    power = "e-2" if text.endswith("%") else ""
+    text = _CURRENCY.sub(r"\1", text.removesuffix("%").rstrip())
+    if _SPACED.fullmatch(text):
+        text = re.sub(r"[^\d.,+-]", "", text)
+    spelling = POINT if "." in text else COMMA if "," in text else WHOLE
+    if _EITHER.fullmatch(text) and not power:
+        spelling += POINT_OR_THOUSANDS - POINT
+    elif not _PLAIN.fullmatch(text):
+        spelling = next((mark for mark, (pattern, _) in _GROUPED.items() if pattern.fullmatch(text)), WORD)
+        if spelling == WORD:
+            return None
+        text = text.replace(_GROUPED[spelling][1], "")
+    if power and "e" in text.lower():
+        return None
+    value = float(text.replace(",", ".") + power)
+    return (spelling, value) if np.isfinite(value) else None
+
+
+def _read_typed(column: pa.Array) -> Cells:
+    """A Parquet column of numbers, dates or times."""
+    spelling, unit = WHOLE, 1.0
+    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+        column = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+        spelling, unit = DATE, 86_400e6
+    elif pa.types.is_temporal(column.type):
+        kind = pa.time64("us") if pa.types.is_time(column.type) else pa.duration("us")
+        column = column.cast(kind, safe=False).cast(pa.int64())
+        spelling, unit = TIME, 3_600e6
+    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False) / unit
+    spellings = np.full(len(values), spelling, np.uint8)
+    spellings[np.isnan(values)], spellings[np.isinf(values)] = EMPTY, WORD
+    return Cells(spellings, values, None)

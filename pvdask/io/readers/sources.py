@@ -1,0 +1,132 @@
+"""Which files of a source hold the data, which hold titles or users' attributes, and which are neither."""
+
+import hashlib
+import posixpath
+import re
+from dataclasses import dataclass
+
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.readers.files import File, file_at, list_files
+from pvdask.io.readers.unpack import is_plain, unpack
+from pvdask.io.store.files import VERSIONS
+from pvdask.io.store.manifest import MANIFEST, digest
+from pvdask.io.store.options import ReadOptions
+from pvdask.parallel import tasks
+
+_PRIZE_TITLES = ("movie_titles.csv", "movie_titles.txt")
+_TITLES = (*_PRIZE_TITLES, "u.item", "movies.dat", "movies.csv")
+_USERS = ("u.user", "users.dat")
+# The publishers' names for ratings, the most complete first, each with the files that describe them.
+_RATINGS = {
+    re.compile(r"combined_data_\d+\.txt"): _PRIZE_TITLES,
+    re.compile(r"mv_\d+\.txt"): _PRIZE_TITLES,
+    re.compile(r"u\.data"): ("u.item", "u.user"),
+    re.compile(r"ratings\.dat"): ("movies.dat", "users.dat"),
+    re.compile(r"ratings\.csv"): ("movies.csv",),
+}
+_SPLIT = re.compile(r"u[1-5ab]\.(base|test)")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|index|checksums?)(\.(txt|html?))?|(probe|qualifying)\.txt|simulated\.json"
+    r"|thumbs\.db|desktop\.ini|[._~].*"
+    r"|.*\.(names|md|rst|pdf|html?|json|ya?ml|pl|py|sh|ipynb|md5|sha256|crc|png|jpg)"
+)
+_ARCHIVE = re.compile(r".*\.(zip|tar|tgz)")
+_HIDDEN_FOLDER = re.compile(r"/(\.[^./]|_temporary/|__MACOSX/)")
+_SAMPLED_FILES = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """Plain files, in the order in which they count."""
+
+    data: list[File]
+    titles: File | None
+    users: File | None
+    named_as_ratings: bool
+
+
+def find_files(source: Location) -> list[File]:
+    """The files that will be read, as they lie: a folder's choice, or a file and those that describe it."""
+    files = list_files(source)
+    if not source.info():
+        if not (chosen := choose(files)):
+            raise InputError(f"{source} holds no data. Give a file, or the folder that holds the files.")
+        if source.name != "training_set" or any(file.short_name in _TITLES for file in chosen):
+            return chosen
+        files = chosen
+    folder = source.parent.parent if source.parent.name == "training_set" else source.parent
+    beside = (file_at(folder / name) for name in _companions(files[0]))
+    return [*files, *filter(None, beside)]
+
+
+def choose(files: list[File]) -> list[File]:
+    stores = tuple(
+        {file.name.removesuffix(MANIFEST) for file in files if file.short_name == MANIFEST}
+        | {file.name.partition(VERSIONS)[0] for file in files if f"/{VERSIONS}/" in file.name}
+    )
+    names = {file.name for file in files}
+    # Folders above those of the source may have any name.
+    depth = len(posixpath.commonpath([name.removeprefix("s3://") for name in names] or [""]))
+    files = [
+        file
+        for file in files
+        if not (_NOT_DATA.fullmatch(file.short_name) or file.name.startswith(stores))
+        and not _HIDDEN_FOLDER.search(file.name.removeprefix("s3://"), depth)
+        and not (file.name.endswith(".gz") and file.name.removesuffix(".gz") in names)
+    ]
+    files.sort(key=_natural_order)
+    for pattern, companions in _RATINGS.items():
+        if ratings := [file for file in files if pattern.fullmatch(file.short_name)]:
+            return ratings + [file for file in files if file.short_name in companions]
+    loose = [file for file in files if not _ARCHIVE.fullmatch(file.short_name)]
+    # An archive beside data is most likely the download that the data came from.
+    return loose if any(file.short_name not in _TITLES + _USERS for file in loose) else files
+
+
+def open_source(files: list[File], scratch: Location, options: ReadOptions) -> Source:
+    """Unpack what needs it into `scratch`."""
+    # Of thousands of files with names of one pattern, a few show whether they are plain.
+    alike = len({re.sub(r"\d+", "", file.name) for file in files}) < _SAMPLED_FILES
+    sample = files[:: max(len(files) // _SAMPLED_FILES, 1)] + files[-2:] if alike else files
+    if not all(is_plain(file, options) for file in sample):
+        calls = [(file, scratch / f"unpacked-{place}", options, choose) for place, file in enumerate(files)]
+        opened = [plain for found in tasks.run_each("unpack-files", unpack, calls) for plain in found]
+        if not opened:
+            raise InputError(f"{files[0].name} holds no data. Check what was packed into it.")
+        files = opened
+    data = [file for file in files if file.short_name not in _TITLES + _USERS] or files
+    others = [file for file in files if file.short_name in _TITLES + _USERS] if data is not files else []
+    if len(data) > 1 and not _companions(data[0]) and others:
+        data, others = files, []
+    titles = next((file for file in others if file.short_name in _TITLES), None)
+    users = next((file for file in others if file.short_name in _USERS), None)
+    return Source(data, titles, users, bool(_companions(data[0])))
+
+
+def listing_digest(files: list[File]) -> str:
+    """It changes whenever a file is touched, and costs no reading."""
+    return digest([(file.name, file.size, file.stamp) for file in files])
+
+
+def content_digest(files: list[File]) -> str:
+    shares = [(files[start::_SAMPLED_FILES],) for start in range(min(len(files), _SAMPLED_FILES))]
+    return digest(tasks.run_each("hash-files", _hash, shares))
+
+
+def _hash(files: list[File]) -> str:
+    content = hashlib.sha256()
+    for file in files:
+        for chunk in file.chunks():
+            content.update(chunk)
+    return content.hexdigest()
+
+
+def _companions(file: File) -> tuple[str, ...]:
+    name = "u.data" if _SPLIT.fullmatch(file.short_name) else file.short_name
+    return next((companions for pattern, companions in _RATINGS.items() if pattern.fullmatch(name)), ())
+
+
+def _natural_order(file: File) -> tuple[str, str]:
+    """part-2 comes before part-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name

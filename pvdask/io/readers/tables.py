@@ -1,0 +1,238 @@
+"""Tables: a row for each line, and columns of numbers, dates or categories. They keep their own order."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask.data.block import Block
+from pvdask.data.names import match_names
+from pvdask.data.table import Columns
+from pvdask.exceptions import InputError, name_some, warn
+from pvdask.io.location import Location
+from pvdask.io.readers.cells import N_SPELLINGS, read_cells
+from pvdask.io.readers.conventions import Convention, column_convention
+from pvdask.io.readers.parquet import as_text
+from pvdask.io.readers.parsed import FoundTable
+from pvdask.io.readers.pieces import read_pieces
+from pvdask.io.readers.tabular import Format, Piece, Tabular
+from pvdask.io.readers.type_inference import Judge, Survey, sentinels
+from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.shuffle import Entries, Spill, spill
+from pvdask.parallel import progress
+
+_UNNAMED = re.compile(r"(Unnamed: \d+)?")
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """Columns are known by their positions in the source."""
+
+    options: ReadOptions
+    read: list[int]
+    labelled: set[int]
+    identifier: int | None
+
+
+def read_table(
+    table: Tabular,
+    options: ReadOptions,
+    scratch: Location,
+    earlier: Columns | None = None,
+    first_row: int = 0,
+) -> FoundTable:
+    """A batch for a store with the columns `earlier` gets those columns, and their categories too."""
+    names, unnamed = _names(table, options)
+    plan = _plan(table, names, unnamed, options, earlier)
+    surveys, sizes, row_ids = _survey(table, plan)
+    if not sum(sizes):
+        raise InputError(f"{table.name} has no rows. Check that it was saved whole.")
+    declared = plan.labelled
+    if earlier is None:
+        unasked = unnamed - set(match_names(options.named_columns, names).values())
+        spare = [j for j in plan.read if j in unasked and surveys[j].is_blank()]
+        numeric = set(match_names(options.numeric, names).values())
+        worded = {j for j in plan.read if j not in numeric and surveys[j].holds_words()}
+        plan = replace(plan, read=_without_spare(plan.read, spare, table), labelled=declared | worded)
+    if not plan.read:
+        raise InputError(_no_columns(table, names, options))
+    if again := [j for j in plan.read if j in plan.labelled and not surveys[j].has_all_labels]:
+        surveys |= _survey(table, replace(plan, read=again, identifier=None))[0]
+    readings = _decide(table, plan, names, surveys, declared)
+    if earlier is not None:
+        readings = _after(earlier, readings)
+
+    starts = (first_row + np.cumsum([0, *sizes])).tolist()
+    each = [(form, starts[n], scratch / f"piece-{n}") for n, form in enumerate(table.formats)]
+    spills = read_pieces("read-rows", _spill_piece, table.pieces, readings, options.missing, each=each)
+    categories = {place: kind for place, kind in enumerate(readings.values()) if isinstance(kind, tuple)}
+    kept = earlier.names if earlier else tuple(names[j] for j in plan.read)
+    return FoundTable(spills, Columns(len(plan.read), kept, categories), sum(sizes), row_ids)
+
+
+def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
+    """Columns without a name are called by their position, from 1. A model's columns keep its spelling."""
+    if options.by_position:
+        blank = set(range(table.formats[0].least, table.width))
+        return [str(j) for j in range(table.width)], blank
+    header = [" ".join(name.splitlines()) for name in table.header or [""] * table.width][: table.width]
+    unnamed, taken = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}, set(header)
+    for j in unnamed:
+        header[j] = f"unnamed {j + 1}" if str(j + 1) in taken else str(j + 1)
+    for name, j in match_names(options.only or (), header).items():
+        if name not in taken and header[j] not in (options.only or ()):
+            header[j] = name
+    return header, unnamed
+
+
+def _plan(
+    table: Tabular, names: list[str], unnamed: set[int], options: ReadOptions, earlier: Columns | None
+) -> _Plan:
+    def positions(wanted: tuple[str, ...], flag: str) -> set[int]:
+        found = match_names(wanted, names)
+        # What is among `only` is optional, and so is what would not be read anyway.
+        optional = wanted if options.only is not None and flag != "--id" else options.only or ()
+        if absent := [name for name in wanted if name not in found and name not in optional]:
+            hint = _hint(table, names, absent[0])
+            raise InputError(f"{table.name} has no column {absent[0]!r}, which {flag} names. {hint}")
+        return set(found.values())
+
+    identifier = min(positions((options.id_column,) if options.id_column else (), "--id"), default=None)
+    dropped = {names[j] for j in positions(options.drop, "--drop")}
+    read = [j for j, name in enumerate(names) if name not in dropped and j != identifier]
+    if options.only is not None:
+        wanted = set(options.only)
+        read = [j for j in read if names[j] in wanted]
+    # pandas and R write their row numbers under an empty name.
+    index = len(names) - 1 if table.separator is None else 0
+    unasked = unnamed - set(match_names(options.named_columns, names).values())
+    if index in read and index in unasked and len(unnamed) < len(names):
+        progress.note(
+            f"Left out the unnamed index column of {table.name}. To use it, give --id {names[index]!r}"
+        )
+        read.remove(index)
+    if repeated := [name for name, count in Counter(names[j] for j in read).items() if count > 1]:
+        raise InputError(
+            f"{table.name} has several columns named {name_some(repeated)}. Rename or --drop them."
+        )
+    if earlier is None:
+        return _Plan(options, read, positions(options.categorical, "--categorical"), identifier)
+    places = match_names(earlier.names or (), names)
+    extra = [names[j] for j in sorted(set(read) - set(places.values()) - unnamed)]
+    if differing := [*(name for name in earlier.names or () if name not in places), *extra]:
+        raise InputError(
+            f"{table.name} and the store differ in the column {name_some(differing)}. Give a batch with the "
+            "store's columns, or replace the store instead of appending."
+        )
+    read = list(places.values())
+    return _Plan(options, read, {read[place] for place in earlier.categories}, identifier)
+
+
+def _no_columns(table: Tabular, names: list[str], options: ReadOptions) -> str:
+    if options.only:
+        return f"{table.name} has no column {name_some(options.only)}. {_hint(table, names, options.only[0])}"
+    return f"{table.name} has no columns left to read. Check --drop and --id."
+
+
+def _hint(table: Tabular, names: list[str], wanted: str) -> str:
+    if table.header is None:
+        return f"Its columns are called {names[0]} to {names[-1]}, since no header was found. See --header."
+    close = get_close_matches(wanted, names)
+    return f"Close names: {name_some(close)}." if close else f"It has {name_some(names, 12)}."
+
+
+def _without_spare(read: list[int], spare: list[int], table: Tabular) -> list[int]:
+    """Leave out empty columns that have no name. Without a header, only the last ones are left-overs."""
+    if table.header is not None:
+        return sorted(set(read) - set(spare))
+    last = max(set(read) - set(spare), default=table.width)
+    return [j for j in read if j <= last]
+
+
+def _survey(table: Tabular, plan: _Plan) -> tuple[dict[int, Survey], list[int], pa.Array | None]:
+    results = read_pieces(
+        "survey-columns", _survey_piece, table.pieces, plan, each=list(enumerate(table.formats))
+    )
+    surveys = results[0][0]
+    for later, _, _ in results[1:]:
+        for position, survey in surveys.items():
+            survey.absorb(later[position])
+    row_ids = None if plan.identifier is None else pa.concat_arrays([found for _, _, found in results])
+    if row_ids is not None and len(distinct := row_ids.value_counts()) < len(row_ids):
+        repeated = distinct.field("values").filter(pc.greater(distinct.field("counts"), 1))
+        warn(
+            f"Several rows of {table.name} have the id {name_some(repeated.to_pylist(), 3)}. Each is "
+            "kept as a row of its own."
+        )
+    return surveys, [size for _, size, _ in results], row_ids
+
+
+def _survey_piece(
+    piece: Piece, own: tuple[int, Format], plan: _Plan
+) -> tuple[dict[int, Survey], int, pa.Array | None]:
+    number, form = own
+    rows = form.read(piece)
+    row_ids = None if plan.identifier is None else as_text(rows.column(form.order[plan.identifier]))
+    if row_ids is not None and (empty := pc.index(row_ids, "").as_py()) >= 0:
+        raise rows.fault(
+            empty, f"the id in column {plan.options.id_column!r} is empty. Give every row an id."
+        )
+    surveys = {
+        j: Survey.of(rows.column(form.order[j]), number, rows.lines, plan.options, j in plan.labelled)
+        for j in plan.read
+    }
+    return surveys, len(rows), row_ids
+
+
+def _decide(
+    table: Tabular, plan: _Plan, names: list[str], surveys: dict[int, Survey], declared: set[int]
+) -> dict[int, Convention | tuple[str, ...]]:
+    """For each column, the convention of its values or its categories."""
+    options, judge = plan.options, Judge(table.pieces, plan.options)
+    valued = {j: surveys[j] for j in plan.read if j not in plan.labelled}
+    everywhere = sum((survey.counts for survey in valued.values()), np.zeros(N_SPELLINGS, int))
+    readings: dict[int, Convention | tuple[str, ...]] = {}
+    for j, survey in valued.items():
+        given = Convention(options.decimal, options.dates)
+        readings[j] = convention = column_convention(given, survey.counts, everywhere, table.separator)
+        judge.check_values(names[j], survey, convention)
+    for j in plan.labelled.intersection(plan.read):
+        readings[j] = judge.labels(names[j], surveys[j], j in declared)
+    for value, where in sentinels({names[j]: survey for j, survey in valued.items()}).items():
+        warn(
+            f"{value:.0f} stands apart from the other numbers in column {name_some(where, 3)}. "
+            f"If it means missing, give --missing {value:.0f}."
+        )
+    return {j: readings[j] for j in plan.read}
+
+
+def _after(
+    earlier: Columns, readings: dict[int, Convention | tuple[str, ...]]
+) -> dict[int, Convention | tuple[str, ...]]:
+    return {
+        j: tuple(sorted({*earlier.categories[place], *kind})) if isinstance(kind, tuple) else kind
+        for place, (j, kind) in enumerate(readings.items())
+    }
+
+
+def _spill_piece(
+    piece: Piece,
+    own: tuple[Format, int, Location],
+    readings: dict[int, Convention | tuple[str, ...]],
+    missing: tuple[str, ...],
+) -> Spill:
+    form, first_row, location = own
+    rows = form.read(piece)
+    dense = np.empty((len(readings), len(rows)))
+    for place, (position, reading) in enumerate(readings.items()):
+        column = rows.column(form.order[position])
+        if isinstance(reading, Convention):
+            dense[place] = reading.values(read_cells(column, missing), missing)
+        else:
+            codes = pc.index_in(as_text(column), pa.array(reading, pa.string()))
+            dense[place] = codes.to_numpy(zero_copy_only=False)
+    return spill(Entries.of_block(Block.from_dense(dense.T), first_row + np.arange(len(rows))), location)

@@ -1,0 +1,205 @@
+"""Turning archives, compressed files, workbooks and wide encodings into text that can be read in pieces.
+
+What comes out is packed end to end into numbered scratch files, so no name in an archive is ever a path.
+"""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.readers import limits
+from pvdask.io.readers.files import File
+from pvdask.io.readers.workbook import check_extent, sheet_text
+from pvdask.io.store.options import ReadOptions
+
+PARQUET_MARK = b"PAR1"
+
+_PACK_BYTES, _CHUNK = 2**26, 2**20
+_COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
+    (b"\x1f\x8b",): gzip.open,
+    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
+    (b"\xfd7zXZ",): lzma.open,
+    (b"\x28\xb5\x2f\xfd",): partial(pa.CompressedInputStream, compression="zstd"),
+}
+_ZIP, _OLD_WORKBOOK = (b"PK\x03\x04", b"PK\x05\x06"), b"\xd0\xcf\x11\xe0"
+_WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+_BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError, UnicodeError)
+
+
+def is_plain(file: File, options: ReadOptions) -> bool:
+    head = file.read(0, 512)
+    packed = head.startswith((*_ZIP, _OLD_WORKBOOK)) or _is_tar(head) or _decompressor(head)
+    return not (packed or _encoding(head, options))
+
+
+def unpack(
+    file: File, scratch: Location, options: ReadOptions, choose: Callable[[list[File]], list[File]]
+) -> list[File]:
+    """The plain files in this one. `choose` picks those of an archive's members that are of use."""
+    unpacker = _Unpacker(scratch, options, choose, file.name)
+    files = unpacker.open(file, 0)
+    unpacker.flush()
+    return files
+
+
+class _Unpacker:
+    def __init__(
+        self, scratch: Location, options: ReadOptions, choose: Callable[[list[File]], list[File]], name: str
+    ) -> None:
+        self._scratch, self._options, self._choose, self._name = scratch, options, choose, name
+        self._pack, self._n_packs = bytearray(), 0
+        self._consumed = self._expanded = self._n_members = 0
+
+    def open(self, file: File, depth: int) -> list[File]:
+        if is_plain(file, self._options):
+            return [file]
+        if depth > limits.DEEPEST_NESTING:
+            raise InputError(
+                f"{self._name} has archives nested more than {limits.DEEPEST_NESTING} deep. Unpack it first."
+            )
+        head = file.read(0, 512)
+        try:
+            with file.open() as stream:
+                if head.startswith(_OLD_WORKBOOK) or (head.startswith(_ZIP) and self._is_workbook(file)):
+                    return [
+                        self._keep(file.name, sheet_text(stream, file.name, self._options), is_sheet=True)
+                    ]
+                if not (head.startswith(_ZIP) or _is_tar(head) or _decompressor(head)):
+                    return [self._keep(file.name, _as_utf8(file, _encoding(head, self._options) or ""))]
+                members = list(self._members(file, stream, head, depth))
+        except _DAMAGE as error:
+            raise InputError(
+                f"{file.name} is damaged or cut short ({error}). Get a whole copy of it."
+            ) from error
+        self.flush()
+        chosen = members if [member.name for member in members] == [file.name] else self._choose(members)
+        return [plain for member in chosen for plain in self.open(member, depth + 1)]
+
+    def flush(self) -> None:
+        if self._pack:
+            (self._scratch / str(self._n_packs)).write(self._pack)  # type: ignore[arg-type]
+            self._pack, self._n_packs = bytearray(), self._n_packs + 1
+
+    def _members(self, file: File, stream: IO[bytes], head: bytes, depth: int) -> Iterator[File]:
+        def expand(name: str, source: IO[bytes]) -> File:
+            return self._keep(name, self._metered(source, stream if depth == 0 else None))
+
+        if head.startswith(_ZIP):
+            with zipfile.ZipFile(stream) as archive:
+                for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
+                    if not info.is_dir():
+                        yield expand(f"{file.name}/{info.filename}", _open_member(archive, info, file))
+            return
+        decompress = _decompressor(head) or (lambda plain: plain)
+        if not _is_tar(decompress(file.open()).read(512)):
+            yield expand(file.name, decompress(stream))
+            return
+        content = _Metered(self._metered(decompress(stream), stream if depth == 0 else None))
+        with tarfile.open(fileobj=content, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
+            for member in tar:
+                if member.isfile() and not member.issparse():
+                    chunks = iter(partial(tar.extractfile(member).read, _CHUNK), b"")
+                    yield self._keep(f"{file.name}/{member.name.removeprefix('./')}", chunks)
+        while content.read(_CHUNK):  # The compression's checksum comes at the very end.
+            pass
+
+    def _metered(self, source: IO[bytes], outermost: IO[bytes] | None) -> Iterator[bytes]:
+        while chunk := source.read(_CHUNK):
+            if outermost is not None and not outermost.closed:
+                self._consumed = outermost.tell()
+            self._expanded += len(chunk)
+            self._check_expansion(self._expanded, self._consumed)
+            yield chunk
+
+    def _check_expansion(self, expanded: int, consumed: int) -> None:
+        if expanded > max(limits.FREE_EXPANSION, limits.MOST_EXPANSION * consumed):
+            raise InputError(
+                f"{self._name} expands to more than {limits.MOST_EXPANSION} times its size, which is the "
+                "limit for an archive. If you trust it, unpack it and give what it holds."
+            )
+
+    def _is_workbook(self, file: File) -> bool:
+        with zipfile.ZipFile(file.open()) as archive:
+            if _WORKBOOK_PARTS.isdisjoint(archive.namelist()):
+                return False
+            self._check_expansion(sum(info.file_size for info in archive.infolist()), file.size)
+            check_extent(archive, file.name)
+            return True
+
+    def _keep(self, name: str, chunks: Iterable[bytes], is_sheet: bool = False) -> File:
+        self._n_members += 1
+        if self._n_members > limits.MOST_MEMBERS:
+            raise InputError(
+                f"{self._name} holds more than {limits.MOST_MEMBERS:,} files. Join them into fewer."
+            )
+        extents, start = [], len(self._pack)
+        for chunk in chunks:
+            self._pack += chunk
+            if len(self._pack) >= _PACK_BYTES:
+                extents.append((self._scratch / str(self._n_packs), start, len(self._pack)))
+                self.flush()
+                start = 0
+        extents.append((self._scratch / str(self._n_packs), start, len(self._pack)))
+        return File(name, tuple(extents), is_sheet=is_sheet)
+
+
+class _Metered:
+    """Chunks as a stream, for tarfile."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._held = chunks, memoryview(b"")
+
+    def read(self, size: int) -> bytes:
+        self._held = self._held or memoryview(next(self._chunks, b""))
+        taken, self._held = self._held[:size], self._held[size:]
+        return bytes(taken)
+
+
+def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File) -> IO[bytes]:
+    try:
+        return archive.open(info)
+    except RuntimeError as error:
+        raise InputError(
+            f"{file.name} needs a password, or has a compression that Python lacks. Unpack it first."
+        ) from error
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:263] in (b"ustar\0", b"ustar ")
+
+
+def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
+    return next((opener for marks, opener in _COMPRESSIONS.items() if head.startswith(marks)), None)
+
+
+def _encoding(head: bytes, options: ReadOptions) -> str | None:
+    """None where the bytes can be read as they lie."""
+    if head.startswith(PARQUET_MARK):
+        return None
+    marked = next((name for marks, name in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), None)
+    return options.encoding or marked
+
+
+def _as_utf8(file: File, encoding: str) -> Iterator[bytes]:
+    try:
+        b"a".decode(encoding, "ignore")  # This refuses codecs that are not of text.
+        yield from (text.encode() for text in codecs.iterdecode(file.chunks(), encoding))
+    except LookupError as error:
+        raise InputError(f"{encoding!r} is not an encoding. Give --encoding one such as cp1250.") from error
+    except UnicodeError as error:
+        raise InputError(f"{file.name} is not in {encoding}. Name its encoding with --encoding.") from error

@@ -1,0 +1,190 @@
+"""Objects as a folder of arrays and versioned JSON. Loading runs no code from the folder.
+
+Arrays are named by their checksum and the JSON is written last, so a save that fails leaves the
+earlier one whole. The fields of every `saved_as` class are part of the format.
+"""
+
+import dataclasses
+import hashlib
+import io
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.data.schema import Schema
+from pvdask.data.table import Columns, Part, Table
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+
+FORMAT_VERSION = 1
+MANIFEST = "model.json"
+
+Class = TypeVar("Class", bound=type)
+
+_ARRAY_FILE = re.compile(r"arrays/[0-9a-f]{64}\.npy")
+_PARTIAL_FILE = re.compile(r"(arrays/)?\..*\.partial")
+_classes: dict[str, type] = {"block": Block, "columns": Columns, "schema": Schema}
+
+
+def saved_as(name: str) -> Callable[[Class], Class]:
+    """Let a dataclass or an estimator be saved. The name stays, wherever the class moves."""
+
+    def register(cls: Class) -> Class:
+        _classes[name] = cls
+        return cls
+
+    return register
+
+
+def holds_only_saved_files(folder: Location) -> bool:
+    return folder.info() is None and all(
+        file.name == MANIFEST or _ARRAY_FILE.fullmatch(file.name) or _PARTIAL_FILE.fullmatch(file.name)
+        for file in folder.files()
+    )
+
+
+def save(value: Any, folder: Location) -> None:
+    """Workers write the blocks of any Table in `value`."""
+    content = _encode(value, folder)
+    manifest = {"format_version": FORMAT_VERSION, "checksum": _checksum_of(content), "content": content}
+    _commit(json.dumps(manifest, allow_nan=False), folder)
+
+
+def copy(source: Location, folder: Location) -> None:
+    """Like a save, it leaves what was there whole until the last step."""
+    text = (source / MANIFEST).read().decode()
+    for name in set(_ARRAY_FILE.findall(text)):
+        (source / name).copy_to(folder / name)
+    _commit(text, folder)
+
+
+def _commit(text: str, folder: Location) -> None:
+    (folder / MANIFEST).write(text.encode())
+    needed = set(_ARRAY_FILE.findall(text))
+    for file in folder.files():
+        if _PARTIAL_FILE.fullmatch(file.name) or (
+            _ARRAY_FILE.fullmatch(file.name) and file.name not in needed
+        ):
+            (folder / file.name).remove()
+
+
+def load(folder: Location) -> Any:
+    if (folder / MANIFEST).info() is None:
+        raise InputError(f"{folder} holds no {MANIFEST}. Give the 'model' folder of a run, or a registry.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read())
+        newer = manifest["format_version"] > FORMAT_VERSION
+        intact = newer or manifest["checksum"] == _checksum_of(manifest["content"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, MANIFEST, "cannot be read") from error
+    if newer:
+        raise InputError(
+            f"The model in {folder} has format version {manifest['format_version']}, and this pvdask "
+            f"reads up to {FORMAT_VERSION}. Upgrade pvdask."
+        )
+    if not intact:
+        raise _damaged(folder, MANIFEST, "does not match its checksum")
+    return _decode(manifest["content"], folder)
+
+
+def _checksum_of(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _damaged(folder: Location, name: str, problem: str) -> InputError:
+    return InputError(f"The model in {folder} is damaged: {name} {problem}. Restore a copy or fit it again.")
+
+
+def _encode(value: Any, folder: Location) -> Any:
+    def each(items: Any) -> list[Any]:
+        return [_encode(item, folder) for item in items]
+
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, tuple):
+        return {"tuple": each(value)}
+    if isinstance(value, dict):
+        return {"keys": each(value), "values": each(value.values())}
+    if isinstance(value, np.ndarray):
+        return {"objects": each(value)} if value.dtype == object else {"array": _write_array(value, folder)}
+    if isinstance(value, Table):
+        return {"blocks": value.map("save-rows", _encode, folder), "columns": _encode(value.columns, folder)}
+    if isinstance(value, np.random.RandomState):
+        return None
+    name = next((name for name, cls in _classes.items() if cls is type(value)), None)
+    if name is None:
+        raise InputError(
+            f"A {type(value).__name__} cannot be saved. Use numbers or text for labels and settings."
+        )
+    if dataclasses.is_dataclass(value):
+        arguments, state = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, {}
+    else:
+        arguments = value.get_params(deep=False)
+        state = {key: item for key, item in vars(value).items() if key.endswith("_")}
+    return {
+        "class": name,
+        "arguments": dict(zip(arguments, each(arguments.values()), strict=True)),
+        "state": dict(zip(state, each(state.values()), strict=True)),
+    }
+
+
+def _decode(node: Any, folder: Location) -> Any:
+    def each(items: Any) -> list[Any]:
+        return [_decode(item, folder) for item in items]
+
+    match node:
+        case list():
+            return each(node)
+        case {"float": text}:
+            return float(text)
+        case {"tuple": items}:
+            return tuple(each(items))
+        case {"keys": keys, "values": values}:
+            return dict(zip(each(keys), each(values), strict=True))
+        case {"objects": items}:
+            return np.array(each(items), dtype=object)
+        case {"array": name}:
+            return _read_array(name, folder)
+        case {"blocks": blocks, "columns": columns}:
+            return Table(tuple(Part(block, block.n_rows) for block in each(blocks)), _decode(columns, folder))
+        case {"class": name, "arguments": arguments, "state": state}:
+            if name not in _classes:
+                raise InputError(
+                    f"The model in {folder} holds a {name!r}, which is unknown here. Upgrade pvdask."
+                )
+            value = _classes[name](**dict(zip(arguments, each(arguments.values()), strict=True)))
+            vars(value).update(zip(state, each(state.values()), strict=True))
+            return value
+    return node
+
+
+def _write_array(array: np.ndarray, folder: Location) -> str:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    name = _array_name(buffer.getvalue())
+    (folder / name).write(buffer.getvalue())
+    return name
+
+
+def _read_array(name: str, folder: Location) -> np.ndarray:
+    if not _ARRAY_FILE.fullmatch(name) or (folder / name).info() is None:
+        raise _damaged(folder, name, "is missing")
+    content = (folder / name).read()
+    if _array_name(content) != name:
+        raise _damaged(folder, name, "does not match its checksum")
+    return np.load(io.BytesIO(content), allow_pickle=False)
+
+
+def _array_name(content: bytes) -> str:
+    return f"arrays/{hashlib.sha256(content).hexdigest()}.npy"

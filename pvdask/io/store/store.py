@@ -1,0 +1,138 @@
+"""A store that is complete, and what can be read from it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Part, Table, block_sizes
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.location import Location
+from pvdask.io.store import layers, versions
+from pvdask.io.store.files import Files
+from pvdask.io.store.layouts import Grid, block_files, load_block
+from pvdask.io.store.manifest import MANIFEST, Manifest
+from pvdask.io.store.options import ReadOptions
+from pvdask.parallel import tasks
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_CHECKING_TASKS = 16
+
+
+class Store:
+    def __init__(self, location: Location, manifest: Manifest) -> None:
+        self.location, self.manifest = location, manifest
+        self.layout, self.fingerprint, self.has_dates = (
+            manifest.layout,
+            manifest.fingerprint,
+            manifest.has_dates,
+        )
+        self.n_rows, self.n_entries = manifest.n_rows, manifest.n_entries
+        self.grid = Grid(
+            self.layout, self.n_rows, manifest.n_columns, manifest.rows_per_block, manifest.value_type
+        )
+
+    @classmethod
+    def open(cls, location: Location) -> "Store":
+        return cls(location, Manifest.read(location))
+
+    @property
+    def files(self) -> Files:
+        return Files(self.location, self.manifest.version, self.manifest.files)
+
+    @property
+    def options(self) -> ReadOptions:
+        return ReadOptions.from_dict(self.manifest.options)
+
+    @cached_property
+    def columns(self) -> Columns:
+        names = tuple(self.files.texts("column").to_pylist())
+        categories = {int(place): tuple(labels) for place, labels in self.manifest.categories.items()}
+        return Columns(len(names), names, categories, self.manifest.ratings)
+
+    @cached_property
+    def column_counts(self) -> np.ndarray:
+        """How many entries each column has."""
+        return self.files.array("column_count")
+
+    @cached_property
+    def titles(self) -> dict[str, str]:
+        if "title/zarr.json" not in self.manifest.files:
+            return {}
+        titles = self.files.texts("title").to_pylist()
+        return {self.columns.name(place): title for place, title in enumerate(titles) if title}
+
+    def row_ids(self) -> np.ndarray:
+        return self.files.texts("row").to_numpy(zero_copy_only=False)
+
+    def attribute_texts(self) -> dict[str, pa.Array]:
+        return {
+            name: self.files.texts(f"attributes/{place}")
+            for place, name in enumerate(self.manifest.attributes)
+        }
+
+    def attributes(self) -> "pd.DataFrame":
+        """What is known of each row besides its entries, as text. Empty text means missing."""
+        import pandas as pd
+
+        texts = {
+            name: values.to_numpy(zero_copy_only=False) for name, values in self.attribute_texts().items()
+        }
+        return pd.DataFrame(texts, index=pd.RangeIndex(self.n_rows), dtype=object)
+
+    def table(self, hide: Sequence[str] = (), dates: bool = False) -> Table:
+        """The entries, less those of the layers in `hide`. With `dates`, they hold days since 1970."""
+        if dates and not self.has_dates:
+            raise InputError(f"The store {self.location} has no dates. Ingest ratings that have them.")
+        if unknown := set(hide) - set(self.manifest.layers):
+            known = name_some(self.manifest.layers) or "none"
+            raise InputError(f"The store {self.location} has no layer {name_some(unknown)}. It has {known}.")
+        field, files, grid = "date" if dates else "value", self.files, self.grid
+        parts = []
+        for number, size in enumerate(block_sizes(self.n_rows, grid.rows_per_block)):
+            hidden = [layers.block_share(files, self.manifest.layers[name], grid, number) for name in hide]
+            own = block_files(files, grid, number, field)
+            parts.append(Part(partial(_load, own, grid, number, field, hidden), size))
+        return Table(tuple(parts), self.columns)
+
+    def add_layer(self, name: str, rows: np.ndarray, columns: np.ndarray) -> None:
+        """Keep these pairs of positions under a name, in place of any that it had."""
+        keys = layers.layer_keys(name, rows, columns, self.grid)
+        layer = layers.describe(name, keys, self.grid)
+        if self.manifest.layers.get(name) == layer:
+            return
+        checksums = layers.save_layer(versions.home(self.location, self.manifest.version), layer, keys)
+
+        def with_layer(manifest: Manifest) -> Manifest:
+            return replace(manifest, files=manifest.files | checksums, layers=manifest.layers | {name: layer})
+
+        while True:
+            text = (self.location / MANIFEST).read()
+            latest = Manifest.from_bytes(text, self.location)
+            if latest.version != self.manifest.version:
+                raise versions.changed_meanwhile(self.location)
+            if (self.location / MANIFEST).swap(text, with_layer(latest).to_bytes()):
+                self.manifest = with_layer(self.manifest)
+                return
+
+    def verify(self) -> None:
+        """Read every file, and raise an error that names those which are lost, truncated or altered."""
+        names = list(self.manifest.files)
+        shares = [(self.files.only(names[start::_CHECKING_TASKS]),) for start in range(_CHECKING_TASKS)]
+        faults = sorted(chain(*tasks.run_each("check-files", Files.faults, shares)))
+        if faults:
+            raise self.files.damaged(faults)
+
+
+def _load(files: Files, grid: Grid, number: int, field: str, hidden: Sequence[layers.Hidden]) -> Block:
+    block = load_block(files, grid, number, field)
+    for layer in hidden:
+        block = layer.apply(block)
+    return block

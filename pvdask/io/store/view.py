@@ -1,0 +1,57 @@
+"""A store as a lazy xarray Dataset, the same for either layout."""
+
+import os
+from typing import Any
+
+import dask.array
+import numpy as np
+import xarray
+
+from pvdask.data.block import Block
+from pvdask.io.location import Location
+from pvdask.io.store.layouts import strip_of
+from pvdask.io.store.store import Store
+
+
+def open_store(path: str | os.PathLike[str]) -> xarray.Dataset:
+    """Open a store, on a disk or at an s3:// address, without loading its entries.
+
+    The dimensions `row` and `column` are labelled with your own ids, as text. `observed` is true where an
+    entry is present, and `value` is NaN elsewhere. A column of categories holds positions in
+    `attrs["categories"][name]`. Where the source had them, there are also `date` (days since 1970), `title`
+    and the users' attributes. Chunks are checked against the manifest as they are read.
+    """
+    store = Store.open(Location.of(path))
+    columns, dimensions = store.columns, ("row", "column")
+    values = _lazy(store, dates=False)
+    variables = {"value": (dimensions, values), "observed": (dimensions, ~dask.array.isnan(values))}
+    if store.has_dates:
+        variables["date"] = (dimensions, _lazy(store, dates=True))
+    labels: dict[str, Any] = {"row": store.row_ids(), "column": np.array(columns.names, object)}
+    if store.titles:
+        labels["title"] = (
+            "column",
+            np.array([store.titles.get(name, "") for name in labels["column"]], object),
+        )
+    for name, texts in store.attribute_texts().items():
+        labels[name] = ("row", texts.to_numpy(zero_copy_only=False))
+    categories = {columns.name(place): list(names) for place, names in columns.categories.items()}
+    return xarray.Dataset(variables, labels, {"fingerprint": store.fingerprint, "categories": categories})
+
+
+def _lazy(store: Store, dates: bool) -> dask.array.Array:
+    parts, strips = store.table(dates=dates).parts, store.grid.strips
+    name = f"store-{'date' if dates else 'value'}-{store.manifest.version}"
+    graph: dict[Any, Any] = {}
+    for number, part in enumerate(parts):
+        graph[f"load-{name}", number] = (part.source,)
+        for place, strip in enumerate(strips):
+            graph[name, number, place] = (_dense_strip, (f"load-{name}", number), strip)
+    chunks = tuple(part.n_rows for part in parts), tuple(strip.stop - strip.start for strip in strips)
+    return dask.array.Array(
+        graph, name, chunks, meta=np.empty((0, 0), "f4" if dates else store.grid.value_type)
+    )
+
+
+def _dense_strip(block: Block, strip: slice) -> np.ndarray:
+    return strip_of(block, strip).to_dense()

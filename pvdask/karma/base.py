@@ -1,0 +1,174 @@
+"""What the KARMA estimators share: choose a kernel and a loss, then solve."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.exceptions import ConvergenceWarning
+
+from pvdask.base import Model, check_choice, check_number
+from pvdask.data.schema import column_shares
+from pvdask.data.table import Table
+from pvdask.exceptions import InputError, name_some
+from pvdask.karma import reuse, sizing
+from pvdask.karma.fitting import fit_predictor
+from pvdask.karma.importance import feature_effects
+from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
+from pvdask.karma.predictor import KernelPredictor
+from pvdask.karma.prepared import Prepared
+from pvdask.karma.problem import Problem
+from pvdask.karma.sample import FLOAT32_RIDGE
+from pvdask.karma.scaling import Scaling
+from pvdask.karma.selection import POOL_ROWS, Choice, Request, choose, limits_of
+from pvdask.karma.sizing import SolverPlan
+from pvdask.parallel import checkpoint, progress, tasks
+from pvdask.preprocessing.moments import ColumnMoments
+
+SOLVERS = ("auto", "exact", "nystrom", "online")
+
+# A warm start keeps the earlier choice until the rows that a search would see differ by this factor.
+STALE_FACTOR = 1.5
+
+
+class KarmaModel(Model):
+    degree: int | None
+    kernel: str | dict[str, Any]
+    solver: str
+    centres: int | None
+    effort: float
+    tol: float
+    max_iter: int
+    warm_start: bool
+
+    def _fit(self, X: Any, y: Any, losses: tuple[str, ...], C: float | None, epsilon: float | None) -> None:
+        self._check_settings()
+        parts, literal = self._pinned_parts(), self.kernel == "paper"
+        table, y = self._training_data(X, y)
+        targets = self._encode(y)
+        moments = reuse.once("moments", None, partial(ColumnMoments.of, table))
+        plan = self._plan(moments)
+        if self.solver == "auto" and table.n_rows > sizing.ONE_TASK_ROWS:
+            detail = f", with {plan.centres:,} centres" if plan.solver == "nystrom" else ""
+            progress.note(
+                f"Solver for {table.n_rows:,} rows at effort {self.effort:g}: {plan.solver}{detail}"
+            )
+        whole = plan.in_one_task(table.n_rows)
+        online = plan.solver == "online"
+        request = Request(
+            parts, losses, C, epsilon, is_classifier(self), literal, online, whole, self.effort, plan.seed
+        )
+        # Only the choices are carried over: starting from the earlier function costs more than it saves.
+        if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
+            self._choice_: Choice = checkpoint.step(
+                "kernel search", lambda: choose(table, targets, moments, request)
+            )
+            self._searched_: tuple[Any, ...] = (request.key, *targets.shape)
+        choice = self._choice_
+
+        prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan)
+        prepared = reuse.once("prepared rows", (choice.recipe, plan), prepare)
+        loss = replace(choice.loss, C=choice.loss.C * prepared.kernel.divisor) if literal else choice.loss
+        single = not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10)
+        # An offset would only cost precision: the intercept takes it back.
+        offset = 0.0 if is_classifier(self) else float(targets.mean())
+        problem = Problem.of(targets - offset, loss)
+        function, solution = fit_predictor(prepared, "float32" if single else "float64", problem, plan)
+        if not solution.converged:
+            message = (
+                f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
+                f"{solution.gap:.2g}. Raise max_iter or tol, or regularise more (a lower C, a higher alpha)."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+
+        intercepts = function.intercepts + offset
+        baseline = None if literal else self._baseline(targets)
+        limits = None if literal or is_classifier(self) else limits_of(targets)
+        ends = {"intercepts": intercepts, "baseline": baseline, "link": choice.link, "limits": limits}
+        self._function_: KernelPredictor = replace(function, views=prepared.views, **ends)
+        effects = feature_effects(prepared, function.kernel, solution.coefficients)
+        self.column_importances_ = column_shares(self._schema_, effects)
+        self.kernel_ = asdict(choice.recipe)
+        self.solver_ = plan.solver
+        self.n_iter_ = solution.rounds
+        self.duality_gap_ = solution.gap
+        self.chosen_params_ = {
+            **self._loss_params(),
+            "kernel": "paper" if literal else self.kernel_,
+            "degree": choice.recipe.degree,
+            "solver": plan.solver,
+        }
+
+    def _encode(self, y: np.ndarray) -> np.ndarray:
+        """The solver's targets, lines × rows."""
+        return y[None]
+
+    def _baseline(self, targets: np.ndarray) -> np.ndarray:
+        return targets.mean(axis=1)
+
+    def _loss_params(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _submit_scores(self, features: Table) -> list[tasks.Handle]:
+        return self._function_.submit(features)
+
+    def _check_settings(self) -> None:
+        check_choice("solver", self.solver, SOLVERS)
+        check_number("centres", self.centres, 1, 16_384, whole=True)
+        check_number("effort", self.effort or 0, 1e-3)
+        check_number("tol", self.tol or 0, 0, strict=True)
+        check_number("max_iter", self.max_iter or 0, 1, whole=True)
+
+    def _pinned_parts(self) -> dict[str, Any]:
+        if isinstance(self.kernel, dict):
+            parts = dict(self.kernel)
+        else:
+            check_choice("kernel", self.kernel, ("auto", "paper"))
+            parts = (
+                {}
+                if self.kernel == "auto"
+                else {k: v for k, v in asdict(KernelParams()).items() if k != "degree"}
+            )
+        if self.degree is not None:
+            parts["degree"] = self.degree
+        known = [field.name for field in fields(KernelParams)]
+        if unknown := [name for name in parts if name not in known]:
+            raise InputError(f"The kernel has no part {name_some(unknown)}. Its parts: {', '.join(known)}.")
+        parts = {name: value for name, value in parts.items() if value is not None}
+        for name, value in parts.items():
+            if name in CHOICES:
+                check_choice(name, value, CHOICES[name])
+            elif name in ("degree", "power"):
+                check_number(name, value, 1, MOST_DEGREE, whole=True)
+            else:
+                check_number(
+                    name, value, 0, 1 if name in ("cosine", "rarity", *VIEWS) else 1e6, strict=name == "gamma"
+                )
+        return {name: type(getattr(KernelParams, name))(value) for name, value in parts.items()}
+
+    def _plan(self, moments: ColumnMoments) -> SolverPlan:
+        """It refuses what the workers cannot hold."""
+        solver, unweighted = self.solver, Scaling.of(KernelParams(), moments)
+        if solver == "auto":
+            solver = sizing.choose_solver(moments.n_rows, unweighted, self.effort)
+        centres = self.centres or sizing.default_centres(self.effort)
+        plan = SolverPlan(solver, centres, self.tol, self.max_iter, self._seed())
+        plan.check_room(moments.n_rows, unweighted)
+        return plan
+
+    def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
+        key, n_lines, n_rows = self._searched_
+        growth = min(targets.shape[1], POOL_ROWS) / min(n_rows, POOL_ROWS)
+        return key == request.key and n_lines == len(targets) and 1 / STALE_FACTOR <= growth <= STALE_FACTOR
+
+
+def score_together(models: Sequence[KarmaModel], X: Table) -> list[np.ndarray]:
+    """Of models with the same training rows and seed. A kernel that they share is computed once."""
+    functions = [model._function_ for model in models]
+    if len(models) < 2 or not all(map(functions[0].covers, functions[1:])):
+        return [model._scores(X) for model in models]
+    handles = functions[0].submit(models[0]._features(X), functions[1:])
+    return np.split(np.concatenate(tasks.gather(handles, "predict")), len(models), axis=1)

@@ -1,0 +1,47 @@
+"""How much each feature matters to a fitted kernel function."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pvdask._loops.multiply import sum_by_column
+from pvdask.data.block import Block
+from pvdask.karma.kernel import Kernel
+from pvdask.karma.linear_part import LinearRows
+from pvdask.karma.prepared import Prepared
+from pvdask.parallel import tasks
+from pvdask.preprocessing.moments import FACTORS, PATTERNS, STEPS, VALUES
+
+
+def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray) -> np.ndarray:
+    """How far each feature's value and presence move the function's first-order term, over training rows."""
+    table, moments, views, formula = prepared.table, prepared.moments, prepared.views, kernel.formula
+    slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
+    first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
+    shared, each = tasks.broadcast(replace(kernel, formula=first_order)), table.split(coefficients.T)
+    sums = zip(*table.map("weigh-columns", _sums, shared, each=each), strict=True)
+    weights, squares = (np.sum(parts, axis=0)[: table.n_columns] for parts in sums)
+    squares[:, 1] *= 1 - moments.rates
+    effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
+    found = effects[own]
+    if views.factors is not None:
+        derived, norms = moments.kinds == FACTORS, np.sqrt(moments.squares)[:, None]
+        found[:, 0] += norms[own] * views.factors.on_columns(
+            effects[derived, 0] / np.maximum(norms[derived], 1e-300)
+        )
+    if views.steps is not None:
+        np.add.at(found[:, 0], views.steps[0].astype(int), effects[moments.kinds == STEPS, 0])
+    if views.patterns is not None:
+        # Were a row's coordinates linear in its mask, these would be the mask's effects.
+        spread = views.patterns.weights * np.sqrt(moments.counts[own] * (1 - moments.rates[own]))
+        along, total = spread[:, None] * views.patterns.axes, effects[moments.kinds == PATTERNS, 0]
+        found[:, 1] += along / np.maximum(np.linalg.norm(along, axis=0), 1e-300) @ total
+    return np.sqrt((found**2).sum(axis=(1, 2)))
+
+
+def _sums(block: Block, coefficients: np.ndarray, kernel: Kernel) -> tuple[np.ndarray, np.ndarray]:
+    rows = LinearRows.of(block, kernel)
+    scaled = rows.scaled
+    by_row = np.ascontiguousarray(rows.scales[:, :2, None] ** 2)
+    squares = sum_by_column(scaled.indptr, scaled.indices, scaled.values**2, by_row, scaled.n_columns)
+    return rows.accumulate(coefficients.T).astype(float), squares[:, :, 0].astype(float)

@@ -1,0 +1,174 @@
+"""A recipe with its constants set from training rows: the kernel that solvers evaluate."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from dask.sizeof import sizeof
+from numpy.polynomial.polynomial import polyval
+
+from pvdask._loops import karma as loops
+from pvdask._loops.panels import Index, Panel
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.io.serialization import saved_as
+from pvdask.karma.params import KernelParams
+from pvdask.karma.scaling import Scaling
+from pvdask.parallel import tasks
+
+# Added to squared norms, as a share of their mean, so that the cosine does not blow up a row of near zeros.
+_SOFT_NORM = 0.05
+
+sizeof.register(Panel, lambda panel: panel.nbytes)
+
+
+@saved_as("karma-formula")
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """P(o)·(B(g) + a·o + b·r·r′), where g is the scaled product, or a `decay` with distance."""
+
+    overlap_polynomial: np.ndarray
+    base_polynomial: np.ndarray
+    channel_weights: np.ndarray
+    decay: str | None = None
+    gamma: float = 0.0
+
+    def write(
+        self,
+        products: np.ndarray,
+        overlaps: np.ndarray,
+        x: np.ndarray,
+        z: np.ndarray,
+        out: np.ndarray,
+        corner: tuple[int, int] = (0, 0),
+    ) -> None:
+        """`x` and `z` are the summaries of the two sides' rows."""
+        if self.decay:
+            decayed = np.empty((x.shape[1], z.shape[1]), out.dtype)
+            loops.exponents(
+                products, x, z, np.array([self.gamma], out.dtype), self.decay == "laplace", decayed
+            )
+            # The floor keeps out subnormal numbers, on which every later product would crawl.
+            products = np.exp(np.maximum(decayed, -40, out=decayed), out=decayed)
+        constants = (self.overlap_polynomial, self.base_polynomial, self.channel_weights)
+        factor, base, channels = (constant.astype(out.dtype) for constant in constants)
+        loops.combine(products, overlaps, x, z, factor, base, channels, not self.decay, out, *corner)
+
+    def diagonal(self, summary: np.ndarray, own_overlaps: np.ndarray) -> np.ndarray:
+        o = own_overlaps * summary[loops.OVERLAP_SCALE] ** 2
+        base = polyval(1.0 if self.decay else summary[loops.SQUARED_NORM], self.base_polynomial)
+        mask_weight, mean_weight = self.channel_weights
+        channels = mask_weight * o + mean_weight * summary[loops.ROW_MEAN] ** 2
+        return polyval(o, self.overlap_polynomial) * (base + channels)
+
+    @property
+    def linear_part(self) -> "Formula":
+        """The terms that are linear in the values, the mask and the mean. The rest is a kernel too."""
+        slope = 0.0 if self.decay else self.base_polynomial[1]
+        return Formula(self.overlap_polynomial[:1], np.array([0, slope]), self.channel_weights)
+
+    @property
+    def is_linear(self) -> bool:
+        return len(self.overlap_polynomial) == 1 and len(self.base_polynomial) == 2 and not self.decay
+
+
+@saved_as("karma-kernel")
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    recipe: KernelParams
+    scaling: Scaling
+    formula: Formula
+    dtype: str
+    # Training means that bring g, o and r to unit size.
+    mean_square: float = 1.0
+    value_unit: float = 1.0
+    overlap_unit: float = 1.0
+    mean_unit: float = 1.0
+    # The recipe's formula on the scaled rows, divided by this, is what the kernel computes.
+    divisor: float = 1.0
+
+    @classmethod
+    def fit(cls, recipe: KernelParams, scaling: Scaling, totals: np.ndarray, dtype: str) -> "Kernel":
+        """Scale to a mean diagonal of 1. `totals` are the training rows', from Scaling.apply."""
+        squares, overlaps, means = totals
+        mean_square = _positive(squares.mean())
+        value_unit = _positive(np.mean(squares * (squares / mean_square + _SOFT_NORM) ** -recipe.cosine))
+        overlap_unit = _positive(overlaps.mean())
+        # The kernel holds counts over their mean, so the polynomial's coefficients carry the mean's powers.
+        typical = 1.0 if recipe.overlap == "cosine" else overlap_unit / scaling.least_overlap_weight
+        channels = np.array([recipe.mask_weight, recipe.mean_weight], float)
+        decay = recipe.base if recipe.base in ("rbf", "laplace") else None
+        formula = Formula(typical ** np.arange(recipe.degree), _base(recipe), channels, decay, recipe.gamma)
+        kernel = cls(
+            recipe, scaling, formula, dtype, mean_square, value_unit, overlap_unit, _positive(means.std())
+        )
+        size = _positive(kernel.diagonal(totals).mean())
+        formula = replace(formula, overlap_polynomial=formula.overlap_polynomial / size)
+        return replace(kernel, formula=formula, divisor=size * value_unit)
+
+    def summary(self, totals: np.ndarray) -> np.ndarray:
+        squares, overlaps, means = totals
+        value_scale = (squares / self.mean_square + _SOFT_NORM) ** -self.recipe.cosine / self.value_unit
+        own = (
+            np.maximum(overlaps, 1)
+            if self.recipe.overlap == "cosine"
+            else np.full_like(overlaps, self.overlap_unit)
+        )
+        return np.stack([np.sqrt(value_scale), squares * value_scale, own**-0.5, means / self.mean_unit])
+
+    def diagonal(self, totals: np.ndarray) -> np.ndarray:
+        return self.formula.diagonal(self.summary(totals), totals[1])
+
+    def panel(self, block: Block) -> Panel:
+        scaled, totals = self.scaling.apply(block, self.dtype)
+        return self.scaling.tiers.panel(scaled.arrays, self.summary(totals))
+
+    def index(self, tile: Panel) -> Index:
+        return self.scaling.tiers.index(tile)
+
+    def tile(self, x: Panel, z: Index, *, beyond_linear: bool = False) -> np.ndarray:
+        """Kernel entries, a line for each row of the tile x. `beyond_linear` omits the linear part."""
+        out = np.empty((len(x), len(z.tile)), self.dtype)
+        compared = *z.compare(x), x.summary, z.tile.summary
+        self.formula.write(*compared, out)
+        if beyond_linear:
+            linear = np.empty_like(out)
+            self.formula.linear_part.write(*compared, linear)
+            out -= linear
+        return out
+
+    def matrix(self, x: Panel, z: Panel, *, beyond_linear: bool = False) -> np.ndarray:
+        """All entries between two panels. Given one panel twice, it computes half of them."""
+        out = np.empty((len(x), len(z)), self.dtype)
+        x_tiles = list(x.tiles())
+        for number, (columns, z_tile) in enumerate(z.tiles()):
+            index = self.index(z_tile)
+            for rows, x_tile in x_tiles[number if x is z else 0 :]:
+                out[rows, columns] = tile = self.tile(x_tile, index, beyond_linear=beyond_linear)
+                if x is z:
+                    out[columns, rows] = tile.T
+        return out
+
+
+def submit_panels(table: Table, shared_kernel: tasks.Handle) -> list[tasks.Handle]:
+    return table.submit("prepare-rows", _panel, shared_kernel)
+
+
+def _panel(block: Block, kernel: Kernel) -> Panel:
+    return kernel.panel(block)
+
+
+def _positive(unit: float) -> float:
+    """A unit to divide by, even if the data has no spread."""
+    return float(unit) if unit > 1e-150 else 1.0
+
+
+def _base(recipe: KernelParams) -> np.ndarray:
+    """Scaled so that two unrelated rows of unit norm score 1 less than a row with itself."""
+    if recipe.base == "poly":
+        terms = np.array(
+            [0] + [math.comb(recipe.power, k) * recipe.gamma**k for k in range(1, recipe.power + 1)]
+        )
+        return terms / terms.sum()
+    apart = {"linear": np.inf, "rbf": 2, "laplace": math.sqrt(2)}[recipe.base]
+    return np.array([0, 1 / -math.expm1(-recipe.gamma * apart)])

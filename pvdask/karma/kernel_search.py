@@ -1,0 +1,176 @@
+"""Choosing a member of the kernel family, and its ridge, by leave-one-out error on a sample.
+
+It starts from the best of a few recipes that suit different data, and then moves one part at a time. A
+move must gain more than chance would, so that a small table keeps a sound recipe and not a lucky one.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pvdask.karma.linear_systems import Cholesky
+from pvdask.karma.params import KernelParams
+from pvdask.karma.sample import N_FOLDS, Products, Sample, clearly_lower, dtype_for
+from pvdask.karma.search_space import moves
+from pvdask.parallel import progress, tasks
+
+_RELEVANCES = (0, 0.3, 1, 4, 16)
+_MOST_SWEEPS = 5
+# A low ridge, at which a start that suits noiseless data can show it.
+_QUIET_LEVEL = -5.0
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    recipe: KernelParams
+    # log₂ of the ridge over the kernel's spread, which changes less from kernel to kernel than the ridge.
+    level: float
+    alpha: float
+    scores: np.ndarray
+    losses: np.ndarray
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
+
+
+@dataclass(frozen=True)
+class FixedParams:
+    parts: dict[str, Any]
+    alpha: float | None
+    # Whether `alpha` is for the paper's kernel, before it is scaled to a unit diagonal.
+    literal: bool
+    least_alpha: float
+
+
+class KernelSearch:
+    def __init__(self, sample: Sample, pins: FixedParams) -> None:
+        self._sample, self._pins = tasks.broadcast(sample), pins
+        # In standard errors. On many rows a lucky move costs little, and true gains are small.
+        self._confidence = 1.0 if sample.rows.n_rows < 1200 else 0.5
+        self._products: dict[tuple[object, ...], tasks.Handle] = {}
+        self._trials: dict[tuple[KernelParams, float], Trial] = {}
+
+    def run(self, starts: list[KernelParams], sparse: bool) -> Trial:
+        first, *others = dict.fromkeys(replace(recipe, **self._pins.parts) for recipe in starts)
+        # The best ridge follows the data's noise more than the kernel, so one start finds it for all.
+        best = self._tune(self._try([(first, 0.0)])[0])
+        if others:
+            rivals = self._try([(recipe, level) for recipe in others for level in (best.level, _QUIET_LEVEL)])
+            best = self._best_clear_gain([self._tune(min(rivals, key=_loss))], best)
+        closed = set(self._pins.parts)
+        for sweep in range(_MOST_SWEEPS):
+            progress.advance("choose kernel", sweep + 1, _MOST_SWEEPS + 1)
+            self._products = {k: v for k, v in self._products.items() if k[:-1] == best.recipe.preparation}
+            tried = list(moves(best.recipe, closed, sparse))
+            trials = self._try([(replace(best.recipe, **dict([move])), best.level) for move in tried])
+            ranked = sorted(zip(tried, trials, strict=True), key=lambda pair: -pair[1].loss)
+            gains = dict(move for move, trial in ranked if self._gains(trial, best))
+            if not gains:
+                break
+            # Parts whose moves all lost clearly stay as they are, unless the base has changed under them.
+            hopeful = {part for (part, _), t in ranked if not clearly_lower(best.losses, t.losses, 1.5)}
+            closed = set(self._pins.parts) | (
+                set() if "base" in gains else closed | (dict(tried).keys() - hopeful)
+            )
+            together = self._try([(replace(best.recipe, **gains), best.level)])
+            best = self._tune(self._best_clear_gain([*trials, *together], best))
+        progress.advance("choose kernel", _MOST_SWEEPS + 1, _MOST_SWEEPS + 1)
+        # Among ridges that do equally well, the strongest is the safest, and the quickest to solve.
+        near = self._try([(best.recipe, best.level + step) for step in (2, 1, 0.5, 0, -0.5)])
+        return next(trial for trial in near if trial.loss <= 1.0005 * min(map(_loss, near)))
+
+    def weigh_columns(self, best: Trial, relevances: list[np.ndarray]) -> Trial:
+        """Relevance is learnt from targets, so here a fold is predicted with what the other folds gave."""
+        free = "relevance" not in self._pins.parts
+        for strength in _RELEVANCES if free else [self._pins.parts["relevance"]]:
+            recipe = replace(best.recipe, relevance=strength)
+            arguments = self._sample, recipe, best.level, self._pins
+            folds = [(*arguments, fold, relevances[fold]) for fold in range(N_FOLDS)]
+            results = tasks.gather([tasks.submit("try-relevance", _hold_out, *call) for call in folds])
+            alphas, scores, losses = zip(*results, strict=True)
+            trial = Trial(
+                recipe, best.level, float(np.mean(alphas)), np.sum(scores, axis=0), np.sum(losses, axis=0)
+            )
+            if strength and free and not clearly_lower(trial.losses, best.losses, self._confidence / 2):
+                break
+            best = trial
+        return best
+
+    def _gains(self, trial: Trial, present: Trial) -> bool:
+        return clearly_lower(trial.losses, present.losses, self._confidence)
+
+    def _best_clear_gain(self, trials: list[Trial], present: Trial) -> Trial:
+        return min((trial for trial in trials if self._gains(trial, present)), key=_loss, default=present)
+
+    def _tune(self, best: Trial) -> Trial:
+        """Walk the ridge downhill, in growing strides. A weaker ridge must gain by more than luck."""
+        strides = [-1.0, 1.0]
+        while strides:
+            found = zip(
+                strides, self._try([(best.recipe, best.level + stride) for stride in strides]), strict=True
+            )
+            strides = []
+            for stride, trial in found:
+                if clearly_lower(trial.losses, best.losses, self._confidence * (stride < 0)):
+                    best, strides = trial, [math.copysign(min(abs(stride) + 0.5, 4), stride)]
+        return best
+
+    def _try(self, wanted: list[tuple[KernelParams, float]]) -> list[Trial]:
+        lowest = np.log2(self._pins.least_alpha)
+        keys = [(r, 0.0 if self._pins.alpha else float(np.clip(level, lowest, 12))) for r, level in wanted]
+        new = [key for key in dict.fromkeys(keys) if key not in self._trials]
+        handles = [
+            tasks.submit("try-kernel", _leave_one_out, self._sample, self._shared(*key), *key, self._pins)
+            for key in new
+        ]
+        self._trials.update(zip(new, tasks.gather(handles), strict=True))
+        return [self._trials[key] for key in keys]
+
+    def _shared(self, recipe: KernelParams, level: float) -> tasks.Handle:
+        key = *recipe.preparation, _dtype(level, self._pins)
+        if key not in self._products:
+            self._products[key] = tasks.submit(
+                "share-products", Sample.products, self._sample, recipe, key[-1]
+            )
+        return self._products[key]
+
+
+def _loss(trial: Trial) -> float:
+    return trial.loss
+
+
+def _dtype(level: float, pins: FixedParams) -> str:
+    return "float64" if pins.literal else dtype_for(pins.alpha or 2**level / 4)
+
+
+def _regularised(
+    products: Products, recipe: KernelParams, level: float, pins: FixedParams
+) -> tuple[np.ndarray, float]:
+    gram, kernel = products.gram(recipe)
+    if pins.alpha:
+        return gram, pins.alpha / (kernel.divisor if pins.literal else 1)
+    spread = gram.diagonal().mean(dtype=float) - gram.mean(axis=1).mean(dtype=float)
+    return gram, max(2**level * spread, pins.least_alpha)
+
+
+def _leave_one_out(
+    sample: Sample, products: Products, recipe: KernelParams, level: float, pins: FixedParams
+) -> Trial:
+    gram, alpha = _regularised(products, recipe, level, pins)
+    scores = Cholesky(gram).leave_one_out(sample.targets, alpha)
+    return Trial(recipe, level, alpha, scores, sample.losses(scores))
+
+
+def _hold_out(
+    sample: Sample, recipe: KernelParams, level: float, pins: FixedParams, fold: int, relevance: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The ridge, and scores and losses that are zero outside the fold."""
+    gram, alpha = _regularised(sample.products(recipe, _dtype(level, pins), relevance), recipe, level, pins)
+    held = sample.folds == fold
+    against = gram[~held]
+    a, fitted = Cholesky(against[:, ~held]).solve(sample.targets[:, ~held], alpha)
+    scores = a.astype(gram.dtype) @ against + (sample.targets[:, ~held] - fitted).mean(axis=1, keepdims=True)
+    return alpha, scores * held, sample.losses(scores) * held

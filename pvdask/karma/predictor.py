@@ -1,0 +1,101 @@
+"""A fitted kernel function, and its values on new rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from pvdask._loops.panels import Panel
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.io.serialization import saved_as
+from pvdask.karma.calibration import Link
+from pvdask.karma.feature_maps import FeatureMaps
+from pvdask.karma.kernel import Kernel, submit_panels
+from pvdask.karma.linear_part import LinearRows
+from pvdask.parallel import tasks
+
+# Rows are scored this many at a time, since their views can be several times their size.
+_SLAB_ROWS = 8192
+
+
+@saved_as("karma-expansion")
+@dataclass(frozen=True, eq=False)
+class KernelPredictor:
+    """Σ coefficient·k(row, x) + intercept, for each line of coefficients.
+
+    With `linear` weights, they carry the kernel's linear part, and the rows only the rest of it.
+    """
+
+    kernel: Kernel
+    rows: Table
+    # The rows' positions among the training rows.
+    support: np.ndarray
+    coefficients: np.ndarray
+    intercepts: np.ndarray
+    linear: np.ndarray | None = None
+    # What a row with no entries gets instead.
+    baseline: np.ndarray | None = None
+    link: Link | None = None
+    limits: tuple[float, float] | None = None
+    views: FeatureMaps = field(default_factory=FeatureMaps)
+
+    def covers(self, other: "KernelPredictor") -> bool:
+        """Whether its kernel entries serve another function, which has the same training rows and seed."""
+        return bool(
+            (self.kernel.recipe, self.kernel.dtype) == (other.kernel.recipe, other.kernel.dtype)
+            and (self.linear is None) == (other.linear is None)
+            and np.array_equal(self.kernel.scaling.columns, other.kernel.scaling.columns)
+            and np.isin(other.support, self.support).all()
+        )
+
+    def submit(self, table: Table, covered: Sequence["KernelPredictor"] = ()) -> list[tasks.Handle]:
+        """For each block, a task that gives its scores, rows × lines: its own, then those of `covered`."""
+        functions = []
+        for function in (self, *covered):
+            coefficients = np.zeros((len(function.coefficients), len(self.support)))
+            coefficients[:, np.searchsorted(self.support, function.support)] = function.coefficients
+            # The rows travel apart, as panels.
+            functions.append(replace(function, rows=Table((), self.rows.columns), coefficients=coefficients))
+        panels = submit_panels(self.rows, tasks.broadcast(self.kernel))
+        return table.submit("predict-kernel", _scores, panels, tasks.broadcast(tuple(functions)))
+
+    def _finished(self, sums: np.ndarray, empty: np.ndarray) -> np.ndarray:
+        scores = sums + self.intercepts
+        scores = scores if self.link is None else self.link(scores)
+        if self.baseline is not None:
+            scores[empty] = self.baseline
+        return scores if self.limits is None else np.clip(scores, *self.limits)
+
+
+def weighted_sums(
+    panel: Panel, kernel: Kernel, others: list[Panel], coefficients: np.ndarray, beyond_linear: bool = False
+) -> np.ndarray:
+    """coefficients @ K(others, panel), one tile at a time."""
+    sums, own_tiles = np.zeros((len(panel), len(coefficients))), list(panel.tiles())
+    tiles = [tile for other in others for _, tile in other.tiles()]
+    pieces = np.split(coefficients.T.astype(kernel.dtype), np.cumsum([len(tile) for tile in tiles]))
+    for tile, piece in zip(tiles, pieces[:-1], strict=True):
+        # The side without the index sets the cost, and rows to predict tend to have the fewer entries.
+        index = kernel.index(tile)
+        for rows, own in own_tiles:
+            sums[rows] += kernel.tile(own, index, beyond_linear=beyond_linear) @ piece
+    return np.ascontiguousarray(sums.T)
+
+
+def _scores(block: Block, others: list[Panel], functions: tuple[KernelPredictor, ...]) -> np.ndarray:
+    if block.n_rows > _SLAB_ROWS:
+        starts = range(0, block.n_rows, _SLAB_ROWS)
+        return np.vstack([_scores(block.rows(at, at + _SLAB_ROWS), others, functions) for at in starts])
+    kernel, coefficients = functions[0].kernel, np.vstack([function.coefficients for function in functions])
+    linear = [function.linear for function in functions if function.linear is not None]
+    empty, block = block.row_counts == 0, functions[0].views.extend(block)
+    sums = np.zeros((len(coefficients), block.n_rows))
+    if others:
+        sums += weighted_sums(kernel.panel(block), kernel, others, coefficients, bool(linear))
+    if linear:
+        sums += LinearRows.of(block, kernel).multiply(np.concatenate(linear, axis=2))
+    lines = np.split(sums, np.cumsum([len(function.coefficients) for function in functions])[:-1])
+    return np.hstack(
+        [function._finished(own.T, empty) for function, own in zip(functions, lines, strict=True)]
+    )

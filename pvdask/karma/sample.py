@@ -1,0 +1,84 @@
+"""The rows on which settings are tried, and the products that all tries share."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from dask.sizeof import sizeof
+
+from pvdask.data.block import Block
+from pvdask.karma.kernel import Kernel
+from pvdask.karma.params import KernelParams
+from pvdask.karma.scaling import Scaling
+from pvdask.preprocessing.moments import ColumnMoments
+
+N_FOLDS = 5
+# Below this ridge, on a kernel of unit diagonal, float32's rounding would show.
+FLOAT32_RIDGE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Products:
+    """All that recipes with one preparation need of the data."""
+
+    scaling: Scaling
+    totals: np.ndarray
+    products: np.ndarray
+    overlaps: np.ndarray
+
+    def gram(self, recipe: KernelParams) -> tuple[np.ndarray, Kernel]:
+        kernel = Kernel.fit(recipe, self.scaling, self.totals, self.products.dtype.name)
+        summary = kernel.summary(self.totals).astype(kernel.dtype)
+        gram = np.empty_like(self.products)
+        for start in range(0, len(gram), 64):
+            rows = slice(start, start + 64)
+            own = np.ascontiguousarray(summary[:, rows])
+            kernel.formula.write(self.products[rows], self.overlaps[rows], own, summary, gram, (start, 0))
+        return gram, kernel
+
+
+sizeof.register(Products, lambda shared: 2 * shared.products.nbytes)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    rows: Block
+    targets: np.ndarray
+    folds: np.ndarray
+    # Of all training rows.
+    moments: ColumnMoments
+    # Predictions beyond these count as being at them.
+    limits: tuple[float, float]
+
+    def kernel(self, recipe: KernelParams) -> Kernel:
+        scaling = Scaling.of(recipe, self.moments)
+        return Kernel.fit(recipe, scaling, scaling.apply(self.rows, "float64")[1], "float64")
+
+    def products(self, recipe: KernelParams, dtype: str, relevance: np.ndarray | None = None) -> Products:
+        scaling = Scaling.of(recipe, self.moments, relevance)
+        scaled, totals = scaling.apply(self.rows, dtype)
+        tiles = list(scaling.tiers.panel(scaled.arrays, totals).tiles())
+        both = np.empty((2, scaled.n_rows, scaled.n_rows), dtype)
+        for number, (columns, tile) in enumerate(tiles):
+            index = scaling.tiers.index(tile)
+            for rows, other in tiles[number:]:
+                for whole, part in zip(both, index.compare(other), strict=True):
+                    whole[rows, columns] = part[:, : len(tile)]
+                    whole[columns, rows] = part[:, : len(tile)].T
+        return Products(scaling, totals, *both)
+
+    def losses(self, scores: np.ndarray) -> np.ndarray:
+        """Each row's squared error."""
+        losses = ((np.clip(scores, *self.limits) - self.targets) ** 2).sum(axis=0)
+        return np.where(np.isfinite(losses), losses, np.inf)
+
+
+def dtype_for(ridge: float) -> str:
+    return "float32" if ridge >= FLOAT32_RIDGE else "float64"
+
+
+def clearly_lower(losses: np.ndarray, rival: np.ndarray, standard_errors: float) -> bool:
+    """Whether paired losses beat their rival's by more than chance and a trifle."""
+    if not np.isfinite(rival).all() or not np.isfinite(losses).all():
+        return bool(np.isfinite(losses).all())
+    gains = rival - losses
+    return bool(gains.mean() > standard_errors * gains.std() / np.sqrt(len(gains)) + 2e-4 * rival.mean())

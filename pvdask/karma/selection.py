@@ -1,0 +1,174 @@
+"""Everything that is chosen before the final solve: the kernel, the loss, and for classes the calibration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Table, block_sizes
+from pvdask.io.serialization import saved_as
+from pvdask.karma import loss_search, reuse
+from pvdask.karma.calibration import Link, calibrate, fit_mean_link
+from pvdask.karma.feature_maps import FeatureMaps, useful_views
+from pvdask.karma.kernel_search import FixedParams, KernelSearch, Trial
+from pvdask.karma.params import VIEWS, KernelParams
+from pvdask.karma.problem import Loss
+from pvdask.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, clearly_lower, dtype_for
+from pvdask.karma.scaling import learn_relevance
+from pvdask.karma.search_space import starts
+from pvdask.karma.sizing import sample_rows
+from pvdask.model_selection.splitters import draw_rows
+from pvdask.parallel import tasks
+from pvdask.preprocessing.moments import ColumnMoments
+
+# On so few rows a try costs less than scheduling it, and the whole search is one task.
+_ONE_TASK_ROWS = 700
+# The search learns columns' scales and relevance from at most this many rows.
+POOL_ROWS = 32_768
+_POOL_BLOCK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user has pinned. None is searched."""
+
+    parts: dict[str, Any]
+    losses: tuple[str, ...]
+    C: float | None
+    epsilon: float | None
+    classes: bool
+    # The paper's kernel: C is for it as it is, not scaled to a unit diagonal.
+    literal: bool
+    online: bool
+    float64: bool
+    effort: float
+    seed: int
+
+    @property
+    def key(self) -> str:
+        """Equal for requests that one choice can serve."""
+        return repr(
+            (sorted(self.parts.items()), self.losses, self.C, self.epsilon, self.online, self.float64)
+        )
+
+
+@saved_as("karma-choice")
+@dataclass(frozen=True, eq=False)
+class Choice:
+    recipe: KernelParams
+    loss: Loss
+    # Of the softmax, for classes.
+    slope: float = 1.0
+    link: Link | None = None
+
+
+def limits_of(targets: np.ndarray) -> tuple[float, float]:
+    """An end of the targets' range is taken as the end of their scale if several rows sit on it."""
+    enough = max(3, 0.005 * targets.size)
+    low, high = (float(end) for end in (targets.min(), targets.max()))
+    has_floor, has_ceiling = ((targets == end).sum() >= enough for end in (low, high))
+    return low if has_floor else -np.inf, high if has_ceiling else np.inf
+
+
+def choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request) -> Choice:
+    pinned = len(request.parts) == len(fields(KernelParams)) and request.C and request.epsilon is not None
+    if (pinned and not request.classes and not request.parts["link"]) or table.n_rows < N_FOLDS:
+        loss = Loss(request.losses[0], request.C or 1.0, request.epsilon or 0.0)
+        return Choice(replace(KernelParams(scaling="standard"), **request.parts), loss)
+    if table.n_rows <= _ONE_TASK_ROWS:
+        return tasks.run(
+            "choose-kernel", _choose_here, table.handles(), table.columns, targets, moments, request
+        )
+    return _choose(table, targets, moments, request)
+
+
+def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choice:
+    return _choose(Table.of_block(Block.stack(blocks), columns), *arguments)
+
+
+def _choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request) -> Choice:
+    useful, recipes = useful_views(moments), starts(moments, table.columns.ratings)
+    sparse = moments.is_sparse
+    wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
+    unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not sparse)]
+    request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
+    pool = partial(_pool, table, targets, moments, wanted, request.seed)
+    table, targets, moments = reuse.once("search pool", (wanted, request.seed), pool)
+    drawn = draw_rows(table.n_rows, sample_rows(request.effort), request.seed)
+    folds = np.full(table.n_rows, -1)
+    folds[drawn] = np.random.default_rng(request.seed).permutation(drawn.sum()) % N_FOLDS
+    limits = (-np.inf, np.inf) if request.literal and not request.classes else limits_of(targets)
+    sample = Sample(table.take(drawn).collect(), targets[:, drawn], folds[drawn], moments, limits)
+    alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
+    pins = FixedParams(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
+    search, relevances = KernelSearch(sample, pins), []
+    best = search.run(recipes, sparse)
+    if request.parts.get("relevance", True):
+        relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]
+        best = search.weigh_columns(best, relevances)
+    return _choose_loss(sample, best, relevances, request)
+
+
+def _pool(
+    table: Table, targets: np.ndarray, moments: ColumnMoments, views: list[str], seed: int
+) -> tuple[Table, np.ndarray, ColumnMoments]:
+    if table.n_rows > POOL_ROWS:
+        pooled = draw_rows(table.n_rows, POOL_ROWS, seed)
+        table, targets = table.take(pooled).persist(), targets[:, pooled]
+        moments = ColumnMoments.of(table)
+    sizes = block_sizes(table.n_rows, _POOL_BLOCK_ROWS)
+    table, moments = FeatureMaps.learn(table, moments, views, seed).extended(table, moments, sizes)
+    return table, targets, moments
+
+
+def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], request: Request) -> Choice:
+    divisor = sample.kernel(best.recipe).divisor if request.literal else 1.0
+    C, linked = request.C and request.C * divisor, request.parts.get("link")
+    noise = float(np.sqrt(best.loss / len(sample.targets))) or 1e-9
+
+    def validate(groups: list[list[Loss]], weightings: Sequence[np.ndarray | None]) -> dict[Loss, np.ndarray]:
+        shared = tasks.broadcast(sample), best.recipe, dtype_for(0 if request.literal else best.alpha)
+        grams = [tasks.submit("share-kernel", _gram, *shared, relevance) for relevance in weightings]
+        seed = request.seed if request.online else None
+        return loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed)
+
+    def error(scores: np.ndarray) -> float:
+        if request.classes:
+            return calibrate(scores, sample.targets, linked is not False).log_loss
+        return float(sample.losses(scores).mean())
+
+    groups = [[Loss("squared", C or 0.5 / best.alpha)]]
+    if request.losses != ("squared",) or request.online:
+        groups = loss_search.candidates(request.losses, C, request.epsilon, best.alpha, noise, request.online)
+    loss = groups[0][0]
+    if sum(map(len, groups)) > 1:
+        # Without the columns' relevance all folds share one kernel, and the best C is much the same.
+        loss = min(validate(groups, [None]).items(), key=lambda found: error(found[1]))[0]
+    link, slope = None, 1.0
+    if request.classes or linked is not False:
+        scores = validate([[loss]], relevances if best.recipe.relevance else [None])[loss]
+        if request.classes:
+            calibration = calibrate(scores, sample.targets, linked is not False)
+            link, slope = calibration.link, calibration.slope
+        elif linked or _link_helps(sample, scores[0]):
+            link = fit_mean_link(scores[0], sample.targets[0])
+    return Choice(
+        replace(best.recipe, link=link is not None),
+        replace(loss, C=request.C or loss.C / divisor),
+        slope,
+        link,
+    )
+
+
+def _link_helps(sample: Sample, scores: np.ndarray) -> bool:
+    bent = scores.copy()
+    for held in sample.folds == np.arange(N_FOLDS)[:, None]:
+        bent[held] = fit_mean_link(scores[~held], sample.targets[0, ~held])(scores[held])
+    return clearly_lower(sample.losses(bent[None]), sample.losses(scores[None]), 1.5)
+
+
+def _gram(sample: Sample, recipe: KernelParams, dtype: str, relevance: np.ndarray | None) -> np.ndarray:
+    return sample.products(recipe, dtype, relevance).gram(recipe)[0]

@@ -1,0 +1,102 @@
+"""What a kernel solve costs, which solver that calls for, and whether the workers can hold it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from dask.utils import format_bytes
+
+from pvdask._loops.panels import TILE_ROWS
+from pvdask.data.table import block_sizes
+from pvdask.exceptions import InputError
+from pvdask.karma.scaling import Scaling
+from pvdask.parallel import tasks
+
+# Up to here one task holds the kernel, in float64, and factorises it.
+ONE_TASK_ROWS = 4096
+
+# At an effort of 1, the exact solver takes on this many rows, and this many core-seconds for one kernel.
+_EXACT_ROWS = 32_768
+_EXACT_SECONDS = 30
+# What an entry costs besides its products and overlap.
+_FINISH_NANOSECONDS = 1.5
+# A worker with its libraries loaded, and one task's scratch space.
+_IDLE_BYTES = 400 * 2**20
+
+
+def kernel_seconds(n_entries: float, scaling: Scaling) -> float:
+    """Core-seconds to compute this many entries of the kernel, on a processor with AVX2."""
+    return n_entries * (scaling.tiers.entry_nanoseconds + _FINISH_NANOSECONDS) / 1e9
+
+
+def exact_rows(effort: float) -> int:
+    """The most rows that the exact solver takes on of its own accord."""
+    return int(_EXACT_ROWS * effort**0.5)
+
+
+def choose_solver(n_rows: int, scaling: Scaling, effort: float) -> str:
+    affordable = n_rows <= exact_rows(effort)
+    quick = kernel_seconds(n_rows**2 / 2, scaling) <= effort * _EXACT_SECONDS
+    return "exact" if n_rows <= ONE_TASK_ROWS or (affordable and quick) else "nystrom"
+
+
+def default_centres(effort: float) -> int:
+    return round(1024 * effort**0.5)
+
+
+def sample_rows(effort: float) -> int:
+    """The rows on which settings are tried. A try costs their cube."""
+    return min(round(2048 * effort ** (1 / 3)), ONE_TASK_ROWS)
+
+
+def row_bytes(n_rows: int, scaling: Scaling) -> int:
+    """The rows as given, and again as prepared for the kernel."""
+    return int(n_rows * (20 * scaling.frequencies.sum() + 64))
+
+
+def spare_bytes(worker: tasks.Worker, data_bytes: int) -> int:
+    """Room for kernel blocks. Dask starts to spill at 60% of the limit in results, or 70% in all."""
+    return max(int(min(0.55 * worker.memory, 0.68 * worker.memory - _IDLE_BYTES)) - data_bytes, 0)
+
+
+def require_room(solver: str, on_each: int, shared: int = 0, otherwise: str = "") -> None:
+    """Refuse a solve unless there are `on_each` bytes on every worker and `shared` bytes among them."""
+    workers = tasks.workers()
+    needed = on_each + shared // len(workers)
+    # Dask pauses a worker at 80% of its limit.
+    limit, least = min(worker.memory for worker in workers), (needed + _IDLE_BYTES // 2) / 0.8
+    if limit < least:
+        raise InputError(
+            f"The {solver} solver needs about {format_bytes(int(least))} on each of {len(workers)} workers, "
+            f"which have {format_bytes(limit)}. "
+            f"Use --memory-limit {least * 1.25 / 1e9 + 0.05:.1f}GB{otherwise}."
+        )
+
+
+_MOST_GROUP_ROWS = 32_768
+
+
+@dataclass(frozen=True)
+class SolverPlan:
+    solver: str
+    centres: int
+    tol: float
+    max_iter: int
+    seed: int
+
+    def in_one_task(self, n_rows: int) -> bool:
+        return self.solver == "exact" and n_rows <= ONE_TASK_ROWS
+
+    def group_sizes(self, n_rows: int) -> tuple[int, ...]:
+        """Whole tiles, and about 16 groups until those would grow too large."""
+        size = np.clip(-(-n_rows // (16 * TILE_ROWS)) * TILE_ROWS, 4 * TILE_ROWS, _MOST_GROUP_ROWS)
+        return block_sizes(n_rows, int(size))
+
+    def check_room(self, n_rows: int, scaling: Scaling) -> None:
+        rows = row_bytes(n_rows, scaling)
+        if self.in_one_task(n_rows):
+            require_room("exact", 2 * 8 * n_rows**2 + rows)
+        elif self.solver == "nystrom":
+            scratch = 8 * self.centres * (self.group_sizes(n_rows)[0] + 3 * min(n_rows, self.centres))
+            require_room("nystrom", scratch, rows, ", or more --workers")
+        else:
+            require_room(self.solver, rows, 0, ", or --solver nystrom")

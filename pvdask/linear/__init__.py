@@ -1,0 +1,1 @@
+"""Linear models for rows with gaps, by parameter-averaged SGD."""

@@ -1,0 +1,70 @@
+"""What pairs of columns tell: their covariance despite gaps, and whether the gaps are independent."""
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Table
+from pvdask.linear.design import Design
+from pvdask.preprocessing.moments import ColumnMoments
+
+# A row's conditional mean costs the cube of its entries. Wider tables fill gaps with column means.
+MOST_COLUMNS = 500
+# A link is plain when it is this strong, and also this many standard errors from none.
+_PLAIN_CORRELATION = 0.1
+_PLAIN_ERRORS = 6
+_ROWS_AT_ONCE = 4096
+
+
+def study_gaps(
+    table: Table, targets: np.ndarray, design: Design, moments: ColumnMoments, columns: Columns
+) -> tuple[np.ndarray | None, str | None]:
+    """The covariance of the design's features on complete rows, and the plainest dependence among gaps."""
+    rates, n_rows = moments.rates, table.n_rows
+    spreads = np.sqrt(rates * (1 - rates))
+    # A mask that is nearly always on, or off, is too far from normal for the test.
+    weights = np.divide(1, spreads, out=np.zeros(len(rates)), where=n_rows * spreads**2 >= 10)
+    scaled = table.split(targets / (targets.std() or 1))
+    sums = np.sum(table.map("relate-gaps", _mask_sums, rates, each=scaled), axis=0)
+    links = [(sums[1:] * weights / n_rows, "gaps in column {} go with the target")]
+    covariance = None
+    if table.n_columns <= MOST_COLUMNS:
+        products, pairs, mixed = np.sum(table.map("pair-columns", _pair_sums, design), axis=0)
+        covariance = _definite_covariance(products, pairs)
+        masks = np.triu(pairs / n_rows - np.outer(rates, rates), 1) * np.outer(weights, weights)
+        links.append((masks, "columns {} and {} go missing together, or in turn"))
+        links.append((mixed * weights[:, None] / n_rows, "gaps in column {} go with the values of {}"))
+    correlations, words = max(links, key=lambda link: np.abs(link[0]).max())
+    if np.abs(correlations).max() > max(_PLAIN_CORRELATION, _PLAIN_ERRORS / np.sqrt(n_rows)):
+        places = np.unravel_index(np.abs(correlations).argmax(), correlations.shape)
+        return covariance, words.format(*(repr(columns.name(int(place))) for place in places))
+    if sums[0] > (2 * n_rows + 100) * np.square(spreads).sum():
+        return covariance, "some rows have far more entries than others"
+    return covariance, None
+
+
+def _mask_sums(block: Block, targets: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """The squared deviations of the rows' lengths, then the targets' sum under each mask."""
+    under_masks = np.bincount(block.indices, targets[block.entry_rows], block.n_columns)
+    return np.concatenate([[np.square(block.row_counts - rates.sum()).sum()], under_masks])
+
+
+def _pair_sums(block: Block, design: Design) -> np.ndarray:
+    sums = np.zeros((3, block.n_columns, block.n_columns))
+    for start in range(0, block.n_rows, _ROWS_AT_ONCE):
+        features = design.features(block.rows(start, start + _ROWS_AT_ONCE))
+        values = features.toarray()
+        features.data = np.ones_like(features.data)
+        masks = features.toarray()
+        sums += values.T @ values, masks.T @ masks, masks.T @ values
+    return sums
+
+
+def _definite_covariance(products: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+    """Shrink correlations that rest on few rows, then lift the eigenvalues that noise pushed down."""
+    covariance = products / np.maximum(pairs, 1)
+    deviations = np.sqrt(np.where(np.diag(covariance) > 0, np.diag(covariance), 1))
+    correlations = covariance / np.outer(deviations, deviations) * pairs / (pairs + np.sqrt(len(pairs)))
+    np.fill_diagonal(correlations, 1)
+    eigenvalues, vectors = np.linalg.eigh(correlations)
+    lifted = np.maximum(eigenvalues, max(-eigenvalues.min(), 1e-6))
+    return (vectors * lifted) @ vectors.T * np.outer(deviations, deviations)

@@ -1,0 +1,213 @@
+"""A linear model for rows with gaps, by parameter-averaged SGD."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+
+from pvdask._loops.linear_features import expected_rest
+from pvdask.base import Model, check_choice, check_number
+from pvdask.data.block import Block
+from pvdask.data.schema import column_shares, feature_columns
+from pvdask.data.table import Table
+from pvdask.exceptions import warn
+from pvdask.io.serialization import saved_as
+from pvdask.linear.covariance import study_gaps
+from pvdask.linear.design import Design, has_alike_columns, make_shards
+from pvdask.linear.sgd import FOLDS, NO_FOLD, Descent, Problem, Span, descend
+from pvdask.parallel import tasks
+from pvdask.preprocessing.moments import ColumnMoments
+
+# alpha is searched as these ratios of noise to signal, times a row's length, over the number of rows.
+_NOISE_RATIOS = np.geomspace(2.0**-16, 2.0**12, 57)
+_SEARCH_TOLERANCE = 3e-4
+_ENOUGH_HELD_OUT_ROWS = 4000
+# A search on fewer entries than this runs as one task, since its rounds cost less than scheduling them.
+_SMALL_SEARCH = 2**21
+
+
+@saved_as("averaged-sgd-regressor")
+class AveragedSGDRegressor(RegressorMixin, Model):
+    """Minimise mean((prediction − y)²) + alpha·‖w‖², with w the weights of the standardised columns.
+
+    Parameters
+    ----------
+    gradient : "observed" or "debiased"
+        "observed" fits rows as they are seen, and learns from which entries are there. "debiased" fits the
+        complete rows behind them, if entries go missing independently and at random.
+    alpha : float or None
+        None chooses it by validation inside the training rows.
+    tol : float
+        Stop after two rounds running that lower the objective by less than this share.
+    max_iter : int
+        The most rounds.
+    warm_start : bool
+        Refit from the present weights, and with a searched alpha scaled to the number of rows. Columns are
+        matched by name, or else by position.
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    coef_, intercept_
+        The prediction for a complete row, in the units of X and y. A category has a coefficient of its own.
+    column_importances_
+        Each column's share of the weights, by how much they move a prediction.
+    chosen_params_, n_iter_
+    """
+
+    def __init__(
+        self,
+        gradient: str = "observed",
+        *,
+        alpha: float | None = None,
+        tol: float = 1e-5,
+        max_iter: int = 100,
+        warm_start: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.gradient = gradient
+        self.alpha = alpha
+        self.tol = tol
+        self.max_iter = max_iter
+        self.warm_start = warm_start
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> "AveragedSGDRegressor":
+        check_choice("gradient", self.gradient, ("observed", "debiased"))
+        check_number("alpha", self.alpha, 0)
+        check_number("tol", self.tol, 0)
+        check_number("max_iter", self.max_iter, 1, whole=True)
+        earlier_names = (
+            feature_columns(self._schema_).names if self.warm_start and hasattr(self, "coef_") else None
+        )
+        table, targets = self._training_data(X, y)
+        table, mean = table.persist(), float(targets.mean())
+        moments = ColumnMoments.of(table)
+        forms, seed = self._forms(table, moments), self._seed()
+
+        def pose(form: str) -> tuple[Design, Problem]:
+            design = Design.of(form, moments)
+            shards = make_shards(table, targets - mean, design, moments.block_entries, seed)
+            corrections = (1 - moments.rates).astype(np.float32) if form == "debiased" else None
+            return design, Problem(shards, design.n_features, corrections, seed)
+
+        if earlier_names is not None and self._design_.form in forms:
+            design, problem = pose(self._design_.form)
+            start = self._earlier_weights(earlier_names, design)
+            span = Span.empty(problem, NO_FOLD).with_move(problem, start)
+            # The loss is a mean, so the same prior weighs less against more rows.
+            alpha = self.chosen_params_["alpha"] * self._n_rows_ / table.n_rows
+        else:
+            searches = (self._search(*pose(form), moments, rivals=len(forms) > 1) for form in forms)
+            _, alpha, span, design, problem = min(searches, key=lambda found: found[0])
+        # Should the debiased loss need more than was chosen, the stronger alphas stand by.
+        alphas = (
+            np.array([self.alpha]) if self.alpha is not None else max(alpha, 1e-12) * 2.0 ** np.arange(60)
+        )
+        descent = descend("sgd-fit", problem, [span], alphas, self.tol, self.max_iter)
+        if not descent.converged:
+            message = f"SGD had not converged after {descent.rounds} rounds. Raise max_iter, tol or alpha."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        self._keep(descent, descent.choice(alphas)[0], design, moments, mean)
+        self._covariance_: np.ndarray | None = None
+        if self.gradient == "debiased":
+            self._study_gaps(table, targets - mean, moments)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        return self._scores(X)
+
+    def _submit_scores(self, features: Table) -> list[tasks.Handle]:
+        model = tasks.broadcast((self._design_, self._weights_, self._covariance_, self._mean_))
+        return features.submit("predict-linear", _predict, model)
+
+    def _forms(self, table: Table, moments: ColumnMoments) -> list[str]:
+        """The designs worth trying."""
+        if self.gradient == "debiased":
+            return ["debiased"]
+        if not moments.has_gaps:
+            return ["complete"]
+        if table.columns.ratings and moments.rates.mean() < 0.1:
+            return ["ratings"]
+        return ["masked", "ratings"] if table.columns.ratings or has_alike_columns(moments) else ["masked"]
+
+    def _search(
+        self, design: Design, problem: Problem, moments: ColumnMoments, rivals: bool
+    ) -> tuple[float, float, Span, Design, Problem]:
+        """The held-out loss, the alpha that gave it, a span to go on from, and what was searched."""
+        unit = design.typical_length / moments.n_rows
+        if moments.n_rows < FOLDS or (self.alpha is not None and not rivals):
+            return 0.0, unit, Span.empty(problem, NO_FOLD), design, problem
+        alphas = unit * _NOISE_RATIOS if self.alpha is None else np.array([self.alpha])
+        folds = min(FOLDS, -(-_ENOUGH_HELD_OUT_ROWS * FOLDS // moments.n_rows))
+        settings = replace(problem, shards=replace(problem.shards, items=())), design.form, folds, alphas
+        arguments = list(problem.shards.items), *settings, self.max_iter
+        if moments.counts.sum() < _SMALL_SEARCH:
+            loss, alpha, span = tasks.run("choose-alpha", _validate, *arguments)
+        else:
+            loss, alpha, span = _validate(*arguments)
+        return loss, alpha, span, design, problem
+
+    def _earlier_weights(self, earlier_names: tuple[str, ...], design: Design) -> np.ndarray:
+        """The present model's weights, moved to the new columns and their scales."""
+        earlier, weights = self._design_, np.zeros(design.n_features)
+        by_name = dict(zip(earlier_names, range(len(earlier_names)), strict=True))
+        places = np.array([by_name.get(name, -1) for name in feature_columns(self._schema_).names or ()])
+        kept = (places >= 0) & (design.scales > 0)
+        by_column = design.by_column(weights)
+        by_column[places >= 0] = earlier.by_column(self._weights_)[places[places >= 0]]
+        by_column[kept, 0] *= earlier.scales[places[kept]] / design.scales[kept]
+        weights[by_column.size :] = self._weights_[earlier.by_column(self._weights_).size :]
+        return weights
+
+    def _keep(
+        self, descent: Descent, alpha: float, design: Design, moments: ColumnMoments, mean: float
+    ) -> None:
+        weights = descent.spans[0].weights(alpha)
+        spreads = np.sqrt([moments.rates, moments.rates * (1 - moments.rates)]).T
+        by_column = design.by_column(weights)
+        effects = np.linalg.norm(by_column * spreads[:, : by_column.shape[1]], axis=1)
+        if design.form == "debiased":  # Complete rows need no correction for their gaps.
+            weights = weights * moments.rates
+        self._design_, self._weights_, self._mean_, self._n_rows_ = design, weights, mean, moments.n_rows
+        self.coef_, offset = design.on_complete_rows(weights, moments.counts > 0)
+        self.intercept_ = mean + offset
+        self.column_importances_ = column_shares(self._schema_, effects)
+        self.n_iter_ = descent.rounds
+        self.chosen_params_: dict[str, Any] = {
+            "gradient": self.gradient,
+            "features": design.form,
+            "alpha": alpha,
+        }
+
+    def _study_gaps(self, table: Table, targets: np.ndarray, moments: ColumnMoments) -> None:
+        columns = feature_columns(self._schema_)
+        self._covariance_, dependence = study_gaps(table, targets, self._design_, moments, columns)
+        if dependence:
+            warn(
+                f"Entries are not missing independently and at random: {dependence}. The debiased "
+                "coefficients may be biased. To predict such rows, use gradient='observed'."
+            )
+
+
+def _validate(
+    items: list[Any], problem: Problem, form: str, folds: int, alphas: np.ndarray, most_rounds: int
+) -> tuple[float, float, Span]:
+    """The shards come apart from their problem, because only handles in a list reach a task as values."""
+    problem = replace(problem, shards=replace(problem.shards, items=items))
+    spans = [Span.empty(problem, fold) for fold in range(folds)]
+    descent = descend(f"sgd-search-{form}", problem, spans, alphas, _SEARCH_TOLERANCE, most_rounds)
+    alpha, loss = descent.choice(alphas)
+    return loss, alpha, descent.spans[0].pooled()
+
+
+def _predict(block: Block, model: tuple[Design, np.ndarray, np.ndarray | None, float]) -> np.ndarray:
+    design, weights, covariance, mean = model
+    features, _ = design.expand(block, np.arange(block.n_rows))
+    deviations = features.to_scipy() @ weights
+    if covariance is not None:
+        deviations += expected_rest(*features.arrays, covariance, weights)
+    return mean + np.where(block.row_counts > 0, deviations, 0)

@@ -1,0 +1,1 @@
+"""Metrics and splitters: one notion of better, and one of held out."""

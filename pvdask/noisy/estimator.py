@@ -1,0 +1,252 @@
+"""Learning a function of clean rows from noisy copies of them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import RegressorMixin
+
+from pvdask.base import Model, check_choice, check_number
+from pvdask.data.block import Block
+from pvdask.data.schema import Schema
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, warn
+from pvdask.io.serialization import saved_as
+from pvdask.noisy.copies import collect_copies, draw_copies
+from pvdask.noisy.fit import Fetch, Function, fit_function
+from pvdask.noisy.plan import Plan
+from pvdask.noisy.series import Series
+from pvdask.noisy.solve import Search
+from pvdask.parallel import tasks
+from pvdask.parallel.tasks import one_blas_thread
+from pvdask.validation import checked_shape
+
+MOST_FEATURES = 2048
+_GAUSSIAN_GAMMAS = (0.05, 0.2, 0.8)
+
+
+@saved_as("noisy-kernel-regressor")
+class NoisyKernelRegressor(RegressorMixin, Model):
+    """Kernel regression on clean rows that are never seen, from independent copies with zero-mean noise.
+
+    Parameters
+    ----------
+    kernel : "auto", "poly", "exp", "rbf" or "linear"
+        (1 + γ⟨x, z⟩)^degree, exp(γ⟨x, z⟩), exp(−γ‖x − z‖²) or 1 + γ⟨x, z⟩, on standardised columns over
+        √columns. "auto" chooses between "linear" and "exp".
+    gamma, degree, alpha : number or None
+        None is searched. The series of "exp" and "rbf" end at `degree`. `alpha` weighs the function's norm.
+    p : float
+        Above 1. A random number of copies N has P(N ≥ n) = p⁻ⁿ: a larger p takes fewer, and needs more rows.
+    estimator : "fixed" or "random"
+        "fixed" takes the low degrees from `copies` copies, and is random only in an endless series' tail.
+        "random" is the published estimator, in which every number of copies is random.
+    copies : int
+        What "fixed" draws of each row, before any tail. More are drawn if `degree` needs them.
+    loss : "squared" or "poisson"
+        "poisson" is for counts, and predicts exp(f).
+    random_state : int, RandomState or None
+
+    Attributes
+    ----------
+    copies_
+        How many copies of each example were drawn or stored.
+    chosen_params_
+    """
+
+    def __init__(
+        self,
+        kernel: str = "auto",
+        *,
+        gamma: float | None = None,
+        degree: int | None = None,
+        alpha: float | None = None,
+        p: float = 2.0,
+        estimator: str = "fixed",
+        copies: int = 24,
+        loss: str = "squared",
+        random_state: Any = None,
+    ) -> None:
+        self.kernel = kernel
+        self.gamma = gamma
+        self.degree = degree
+        self.alpha = alpha
+        self.p = p
+        self.estimator = estimator
+        self.copies = copies
+        self.loss = loss
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> "NoisyKernelRegressor":
+        """X is an object with `shape` and `sample(rows)`, or an array of rows × copies × columns, or a table
+        whose rows are copies of one example where `groups` is the same. Such rows' targets are averaged.
+        """
+        self._check_parameters()
+        # Data frames have a `sample` method too, which means something else.
+        is_source = callable(getattr(X, "sample", None)) and not hasattr(type(X), "columns")
+        if groups is not None and (is_source or getattr(X, "ndim", 2) == 3):
+            raise InputError(
+                "groups goes with a table of rows × columns. This X tells its copies apart itself."
+            )
+        fetch, targets, stored = self._from_source(X, y) if is_source else self._from_stored(X, y, groups)
+        width = int(self._schema_.widths.sum())
+        if width > MOST_FEATURES:
+            raise InputError(
+                f"X has {width:,} columns and categories, and noisy copies can have up to {MOST_FEATURES:,}. "
+                "Drop some, or first project the copies on fewer directions."
+            )
+        if self.loss == "poisson" and (targets.min() < 0 or targets.max() == 0):
+            raise InputError(
+                "loss='poisson' needs targets of at least 0, and some above. Use loss='squared'."
+            )
+
+        plan = self._plan(stored)
+        with one_blas_thread():
+            fitted = fit_function(fetch, targets, width, plan, self._search(plan, width), self._seed())
+        if stored is not None and fitted.topped_up:
+            warn(self._shortfall(stored, fitted.topped_up, plan))
+        chosen = fitted.chosen
+        self._function_, self.copies_ = fitted.function, fitted.needed if stored is None else stored
+        self.chosen_params_ = {
+            "kernel": self.kernel if self.kernel != "auto" else "linear" if chosen.degree == 1 else "exp",
+            "degree": chosen.degree,
+            "gamma": chosen.gamma,
+            "alpha": chosen.alpha,
+            "features": len(fitted.function.weights),
+        }
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """X holds clean rows. A gap counts as its column's mean."""
+        return self._scores(X)
+
+    def _submit_scores(self, features: Table) -> list[tasks.Handle]:
+        return features.submit("predict-kernel", _predict, tasks.broadcast(self._function_))
+
+    def _check_parameters(self) -> None:
+        check_choice("kernel", self.kernel, ("auto", "poly", "exp", "rbf", "linear"))
+        check_choice("estimator", self.estimator, ("fixed", "random"))
+        check_choice("loss", self.loss, ("squared", "poisson"))
+        check_number("gamma", self.gamma, 0, strict=True)
+        check_number("alpha", self.alpha, 0, strict=True)
+        check_number("degree", self.degree, 1, 20, whole=True)
+        check_number("copies", 0 if self.copies is None else self.copies, 2, whole=True)
+        _check_p(self.p)
+
+    def _from_source(self, source: Any, y: Any) -> tuple[Fetch, np.ndarray, None]:
+        n_rows, n_columns = checked_shape(source)
+        targets = self._checked_targets(y, n_rows)
+        self._set_schema(Schema(Columns(n_columns), np.ones(n_columns, bool)))
+        return partial(draw_copies, source), targets, None
+
+    def _from_stored(self, X: Any, y: Any, groups: Any) -> tuple[Fetch, np.ndarray, np.ndarray]:
+        if getattr(X, "ndim", 2) == 3:
+            n_rows, n_copies, n_columns = X.shape
+            y, groups = (
+                np.repeat(self._checked_targets(y, n_rows), n_copies),
+                np.arange(n_rows).repeat(n_copies),
+            )
+            X = (X.data if hasattr(X, "dims") else X).reshape(n_rows * n_copies, n_columns)
+        table, y = self._training_data(X, y)
+        groups = np.arange(len(y)) if groups is None else np.asarray(groups)
+        if groups.shape != y.shape or pd.isna(groups).any():
+            raise InputError(
+                f"groups must name an example for each of the {len(y):,} labelled rows, with no gaps."
+            )
+        examples = pd.factorize(groups)[0]
+        counts = np.bincount(examples)
+        return (
+            lambda blocks, _: collect_copies(table, examples, blocks),
+            np.bincount(examples, y) / counts,
+            counts,
+        )
+
+    @property
+    def _pinned_degree(self) -> int | None:
+        return 1 if self.kernel == "linear" else self.degree
+
+    def _plan(self, stored: np.ndarray | None) -> Plan:
+        plan_for = partial(Plan.of, self.kernel, self.loss, self.estimator, self.p, self._pinned_degree)
+        if stored is not None:
+            for count in int(stored.min()), int(np.median(stored)):
+                if (plan := plan_for(min(count, self.copies))).suits(count, self.loss, self._pinned_degree):
+                    return plan
+        return plan_for(self.copies)
+
+    def _search(self, plan: Plan, width: int) -> Search:
+        if self.gamma is not None or self.kernel == "linear":
+            gammas: Sequence[float] = [self.gamma or 1.0]
+        else:  # With many columns, each has a small share of a row's length, so gamma may need to be large.
+            gammas = _GAUSSIAN_GAMMAS if self.kernel == "rbf" else np.geomspace(0.5, 2 * width, 3).tolist()
+        degrees = [plan.degree] if self._pinned_degree else range(1, plan.degree + 1)
+        return Search(self.kernel, self.loss, degrees, gammas, self.alpha)
+
+    def _shortfall(self, stored: np.ndarray, topped_up: int, plan: Plan) -> str:
+        if stored.max() == 1:
+            return (
+                "Every example has one copy, so the noise cannot be measured and nothing can be unbiased: "
+                "rows are fitted as if they were clean. Two copies each make a linear model unbiased."
+            )
+        typical = int(np.median(stored))
+        exact = f"Under any noise, degree n takes 2n complete copies, and the typical example has {typical}"
+        exact += f": enough for degree={typical // 2}." if typical > 1 else "."
+        if plan.is_random:
+            exact = "These settings take a random number of copies, which only sample(rows) can always give."
+        return (
+            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree {plan.degree}. They "
+            f"are unbiased only if the noise is Gaussian and alike in all examples. {exact}"
+        )
+
+
+def estimate_function_of_mean(
+    sample: Callable[..., Any],
+    coefficients: Sequence[float] | Callable[[int], float],
+    *,
+    p: float = 2.0,
+    random_state: Any = None,
+) -> Any:
+    """One unbiased estimate of f(E[X]), for f(a) = Σ coefficients[n]·aⁿ. Average many for a precise one.
+
+    `sample()` returns a fresh copy of X; or, if it needs an argument, `sample(n)` returns n copies. Arrays
+    are treated elementwise. `coefficients` is a sequence, or a function of n for an endless series, which
+    must converge absolutely at E[|X|]. An estimate takes 1/(p − 1) copies on average.
+
+    `random_state` sets the number of copies. Across calls, pass None, one Generator, or different seeds.
+    """
+    _check_p(p)
+    series = Series(0, p)
+    counts = series.draw(1, np.random.default_rng(random_state))
+    degree = int(counts[0])
+    coefficient = (
+        coefficients(degree)
+        if callable(coefficients)
+        else (coefficients[degree] if degree < len(coefficients) else 0)
+    )
+    factors = _draw(sample, degree) if coefficient and degree else np.empty(0)
+    return coefficient * series.weights(counts, degree)[0, degree] * prod(factors)
+
+
+def _draw(sample: Callable[..., Any], count: int) -> np.ndarray:
+    try:
+        needs_count = any(
+            p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+            for p in inspect.signature(sample).parameters.values()
+        )
+    except ValueError:  # Some compiled functions have no signature.
+        needs_count = False
+    copies = np.asarray(sample(count) if needs_count else [sample() for _ in range(count)], float)
+    if copies.shape[:1] != (count,) or not np.isfinite(copies).all():
+        raise InputError(f"sample must give finite numbers, here {count} copies, but gave {copies!r:.200}.")
+    return copies
+
+
+def _check_p(p: float) -> None:
+    check_number("p", np.nan if p is None else p, 1, strict=True)
+
+
+def _predict(block: Block, function: Function) -> np.ndarray:
+    return function.predict(block)

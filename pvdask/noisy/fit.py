@@ -1,0 +1,120 @@
+"""From copies to a fitted function: plan the copies, fetch them, find the frame and the basis, and solve."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import xlogy
+
+from pvdask.data.block import Block
+from pvdask.io.serialization import saved_as
+from pvdask.noisy.basis import Basis
+from pvdask.noisy.estimates import Estimates
+from pvdask.noisy.frame import Frame, find_frame
+from pvdask.noisy.plan import Plan
+from pvdask.noisy.solve import Candidate, Search, solve
+from pvdask.parallel import tasks
+from pvdask.parallel.averaging import Shards
+
+# Given each block's examples and the copies that they need, a handle of Copies for each block.
+Fetch = Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], list[tasks.Handle]]
+
+_HELD_OUT_ONE_IN = 5
+_BLOCK_VALUES, _MOST_BLOCK_ROWS = 2**23, 8192
+_FEWEST_MONOMIALS, _MOST_MONOMIALS, _ROWS_A_MONOMIAL = 50, 400, 20
+_PREDICTED_AT_ONCE = 4096
+
+
+@saved_as("noisy-kernel-function")
+@dataclass(frozen=True, eq=False)
+class Function:
+    """level + unit·f, or unit·exp(f) for the Poisson loss, with f = exp(−decay·‖x‖²)·⟨weights, monomials⟩."""
+
+    frame: Frame
+    basis: Basis
+    weights: np.ndarray
+    decay: float
+    loss: str
+    level: float
+    unit: float
+
+    def predict(self, block: Block) -> np.ndarray:
+        starts = range(0, block.n_rows, _PREDICTED_AT_ONCE)
+        parts = (block.take(np.arange(at, min(at + _PREDICTED_AT_ONCE, block.n_rows))) for at in starts)
+        scores = np.concatenate([self._scores(part.to_dense()) for part in parts])
+        return self.level + self.unit * (np.exp(scores) if self.loss == "poisson" else scores)
+
+    def _scores(self, rows: np.ndarray) -> np.ndarray:
+        if self.basis.degrees[-1] > 1:  # A polynomial runs wild outside the range that it was fitted on.
+            rows = np.clip(rows, self.frame.lowest, self.frame.highest)
+        rows = np.nan_to_num(rows - self.frame.centre) @ self.frame.turn
+        return np.exp(-self.decay * np.square(rows).sum(axis=1)) * (self.basis.features(rows) @ self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    function: Function
+    chosen: Candidate
+    needed: np.ndarray  # copies, for each example
+    topped_up: int  # examples
+
+
+def fit_function(
+    fetch: Fetch, y: np.ndarray, n_columns: int, plan: Plan, search: Search, seed: int
+) -> Fitted:
+    generator = np.random.default_rng(seed)
+    training, held_out = _blocks(len(y), n_columns * max(plan.fixed_copies, 8), generator)
+    blocks, sizes = training + held_out, [len(rows) for rows in training + held_out]
+    draws = [plan.draw(size, generator) for size in sizes]
+    copies = fetch(blocks, [each.copies for each in draws])
+
+    standard = (y - y.mean()) / (y.std() or 1)
+    level, unit = (0.0, y.mean()) if search.loss == "poisson" else (y.mean(), y.std() or 1.0)
+    items, cut = (
+        [[handle, standard[rows]] for handle, rows in zip(copies, blocks, strict=True)],
+        len(training),
+    )
+    frame, relevance, noise_root = find_frame(Shards(items[:cut], sizes[:cut]), Shards(items, sizes))
+    most = np.clip(len(y) // _ROWS_A_MONOMIAL, _FEWEST_MONOMIALS, _MOST_MONOMIALS)
+    basis = Basis.of(relevance, plan.degree, int(most))
+
+    shared = tasks.broadcast(frame), tasks.broadcast(noise_root)
+    shards = [
+        tasks.submit(
+            "arrange-copies",
+            Estimates.of,
+            handle,
+            (y[rows] - level) / unit,
+            plan,
+            own,
+            *shared,
+            (seed, 1, rows[0]),
+        )
+        for handle, rows, own in zip(copies, blocks, draws, strict=True)
+    ]
+    del copies, items
+    if search.loss == "poisson":
+        search = replace(search, least_loss=float(np.mean(y / unit - xlogy(y / unit, y / unit))))
+    chosen = solve(Shards(shards[:cut], sizes[:cut]), Shards(shards[cut:], sizes[cut:]), basis, search)
+    basis, decay = basis.up_to(chosen.degree), chosen.gamma * (search.kernel == "rbf")
+    weights = chosen.weights[: len(basis.factors)]
+    needed = np.empty(len(y), np.int32)
+    needed[np.concatenate(blocks)] = np.concatenate([each.copies for each in draws])
+    topped_up = sum(Shards(shards, sizes).each("count-copies", _topped_up))
+    function = Function(frame, basis, weights, decay, search.loss, float(level), float(unit))
+    return Fitted(function, chosen, needed, topped_up)
+
+
+def _blocks(n_rows: int, values_a_row: int, generator: np.random.Generator) -> tuple[list, list]:
+    """Ascending examples for each block of training rows, and of held-out rows."""
+    size = int(np.clip(_BLOCK_VALUES // values_a_row, 64, _MOST_BLOCK_ROWS))
+    held = generator.permutation(n_rows) < n_rows // _HELD_OUT_ONE_IN
+    training, held_out = (
+        np.array_split(rows, -(-len(rows) // size)) if len(rows) else []
+        for rows in (np.flatnonzero(~held), np.flatnonzero(held))
+    )
+    return training, held_out
+
+
+def _topped_up(block: Estimates) -> int:
+    return block.topped_up

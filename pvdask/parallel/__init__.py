@@ -1,0 +1,1 @@
+"""Tasks on Dask or on threads, with their progress, checkpoints and clusters."""

@@ -1,0 +1,62 @@
+"""Parameter averaging: every shard runs an epoch from the same parameters, and the results are averaged."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pvdask.parallel import tasks
+
+# Workers add up any more results than this, which spares the driver's memory.
+_GATHERED_AT_ONCE, _ADDED_AT_ONCE = 64, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """Groups of rows in the form that an epoch takes, or the handles of tasks that make them."""
+
+    items: Sequence[Any]
+    sizes: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def each(self, name: str, function: Callable[..., Any], *shared: Any) -> list[Any]:
+        """function(shard, *shared) for every shard."""
+        return tasks.gather(self._submit(name, function, shared))
+
+    def total(self, name: str, function: Callable[..., Any], *shared: Any) -> Any:
+        """The sum of function(shard, *shared), in an order that follows from the number of shards."""
+        handles = self._submit(name, function, shared)
+        while len(handles) > _GATHERED_AT_ONCE:
+            groups = (handles[at : at + _ADDED_AT_ONCE] for at in range(0, len(handles), _ADDED_AT_ONCE))
+            handles = [tasks.submit("add-up", sum, group) for group in groups]
+        return sum(tasks.gather(handles))
+
+    def average(
+        self, name: str, epoch: Callable[..., np.ndarray], seed: int, round_index: int, *shared: Any
+    ) -> np.ndarray:
+        """One round: the mean of epoch(shard, generator, *shared), weighted by rows."""
+        shared = self._sent_once(shared)
+        handles = [
+            tasks.submit(name, _seeded, epoch, (seed, round_index, place), item, *shared)
+            for place, item in enumerate(self.items)
+        ]
+        results = zip(tasks.gather(handles), self.sizes, strict=True)
+        return np.asarray(sum(result * (size / sum(self.sizes)) for result, size in results))
+
+    def _submit(self, name: str, function: Callable[..., Any], shared: tuple[Any, ...]) -> list[tasks.Handle]:
+        shared = self._sent_once(shared)
+        return [tasks.submit(name, function, item, *shared) for item in self.items]
+
+    def _sent_once(self, shared: tuple[Any, ...]) -> tuple[Any, ...]:
+        def is_bulky(value: Any) -> bool:
+            return isinstance(value, np.ndarray) and value.nbytes * (len(self.items) - 1) > 2**20
+
+        return tuple(tasks.broadcast(value) if is_bulky(value) else value for value in shared)
+
+
+def _seeded(epoch: Callable[..., np.ndarray], seed: Sequence[int], shard: Any, *shared: Any) -> np.ndarray:
+    # The generator is made here: one that travelled with the task would have moved on in a retry.
+    return epoch(shard, np.random.default_rng(seed), *shared)

@@ -1,0 +1,82 @@
+"""Joining a scheduler that is already running."""
+
+import asyncio
+import socket
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from distributed import Client, Security
+from distributed.comm import connect, get_address_host_port
+from distributed.versions import VersionMismatchWarning
+
+from pvdask.exceptions import InputError, RunError, warn
+from pvdask.parallel import progress
+from pvdask.parallel.cluster.settings import ClusterSettings
+from pvdask.parallel.cluster.versions import check_versions
+
+_ANSWER_SECONDS = 10
+
+
+@contextmanager
+def joined_client(settings: ClusterSettings) -> Iterator[Client]:
+    address, wanted = settings.where, settings.workers or 1
+    if settings.memory_limit or settings.dashboard_address:
+        warn(f"The cluster at {address} keeps its own --memory-limit and --dashboard-address.")
+    _check_listening(address)
+    with open_client(address) as client:
+        if len(client.nthreads()) < wanted:
+            progress.note(f"Waiting for {wanted} worker(s) at {address}")
+        if not wait_until(lambda: len(client.nthreads()) >= wanted, settings.startup_timeout):
+            raise RunError(
+                f"After {settings.startup_timeout:g} seconds the scheduler at {address} has "
+                f"{len(client.nthreads())} of {wanted} workers. Start more with `dask worker {address}`, "
+                "lower --workers or raise --startup-timeout."
+            )
+        check_versions(client, "Install the same versions on every machine.")
+        yield client
+
+
+def open_client(address: str) -> Client:
+    try:
+        # Dask's own timeout does not cover a server that accepts the call and says nothing.
+        asyncio.run(asyncio.wait_for(_shake_hands(address), _ANSWER_SECONDS))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", VersionMismatchWarning)  # check_versions says it more plainly.
+            return Client(address, timeout=_ANSWER_SECONDS)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise InputError(
+            f"What listens at {address} does not answer as a Dask scheduler ({str(error) or 'timed out'}). "
+            "Give --cluster the scheduler's own address, usually port 8786, not its dashboard's."
+        ) from error
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.25)
+    return True
+
+
+async def _shake_hands(address: str) -> None:
+    comm = await connect(address, **Security().get_connection_args("client"))
+    await comm.close()
+
+
+def _check_listening(address: str) -> None:
+    """Dask would retry a refused connection for half a minute."""
+    try:
+        host, port = get_address_host_port(address)
+        socket.create_connection((host, port), _ANSWER_SECONDS).close()
+    except (ValueError, OverflowError, NotImplementedError) as error:
+        raise InputError(
+            f"--cluster is {address!r}. Expected a scheduler's address, such as tcp://127.0.0.1:8786."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"No Dask scheduler answers at {address}: {error.strerror or error}. "
+            "Start one with `dask scheduler`, or correct --cluster."
+        ) from error

@@ -1,0 +1,184 @@
+"""The DaskCluster that a run asks for. dask-kubernetes's default one runs commands that no longer exist."""
+
+from pathlib import Path
+from typing import Any
+
+import dask
+import yaml
+
+from pvdask.exceptions import InputError
+from pvdask.parallel.cluster.kubernetes.api import DASK_API, Resource
+from pvdask.parallel.cluster.settings import DASK_CONFIG, WORKER_ENVIRONMENT, ClusterSettings
+
+COMM_PORT = 8786
+DASHBOARD_PORT = 8787
+
+_DEFAULT_WORKERS = 2
+_DEFAULT_MEMORY = 4 * 2**30
+_USER = 10001
+
+# The last resort, for a driver that was killed outright and is no Pod.
+IDLE_SECONDS = 900
+
+# deploy/base/network-policy.yaml selects this. The operator copies it to the Pods.
+_LABELS = {"app.kubernetes.io/name": "pvdask"}
+
+# Without it the operator scales and checks for idleness by sending code, which needs its Dask to match.
+_ROUTES = ("scheduler.api", "scheduler.prometheus", "scheduler.info", "scheduler.json", "health", "statics")
+_WITH_HTTP_API = {"distributed.scheduler.http.routes": [f"distributed.http.{name}" for name in _ROUTES]}
+
+
+def first_workers(settings: ClusterSettings) -> int:
+    return settings.workers or (1 if settings.max_workers else _DEFAULT_WORKERS)
+
+
+def dask_cluster(
+    name: str, settings: ClusterSettings, driver: Resource | None, *, forwarded: bool
+) -> Resource:
+    """`driver` is the Pod that runs this code, if there is one. It lends its image and owns the cluster."""
+    image = settings.image or (driver and driver["spec"]["containers"][0]["image"])
+    if not image:
+        raise InputError("--cluster k8s needs --image here: one built from deploy/Dockerfile, and pushed.")
+    more = _read_worker_spec(settings.worker_spec) if settings.worker_spec else {}
+    pull_secrets = more.pop("imagePullSecrets", driver["spec"].get("imagePullSecrets", []) if driver else [])
+    ports = {"tcp-comm": COMM_PORT, "http-dashboard": DASHBOARD_PORT}
+    return {
+        "apiVersion": DASK_API,
+        "kind": "DaskCluster",
+        "metadata": _metadata(name, driver and {"apiVersion": "v1", "kind": "Pod", **driver}),
+        "spec": {
+            "idleTimeout": IDLE_SECONDS,
+            "scheduler": {
+                "spec": _pod(_scheduler(ports, forwarded), image, pull_secrets),
+                "service": {
+                    "type": "ClusterIP",
+                    "selector": {"dask.org/cluster-name": name, "dask.org/component": "scheduler"},
+                    "ports": [{"name": key, "port": port, "targetPort": key} for key, port in ports.items()],
+                },
+            },
+            "worker": {
+                "replicas": first_workers(settings),
+                "spec": _merged(_worker_pod(name, settings, image, pull_secrets), more),
+            },
+        },
+    }
+
+
+def autoscaler(cluster: Resource, settings: ClusterSettings) -> Resource:
+    name = cluster["metadata"]["name"]
+    return {
+        "apiVersion": DASK_API,
+        "kind": "DaskAutoscaler",
+        "metadata": _metadata(name, cluster),
+        "spec": {"cluster": name, "minimum": first_workers(settings), "maximum": settings.max_workers},
+    }
+
+
+def _metadata(name: str, owner: Resource | None) -> Resource:
+    metadata: Resource = {"name": name, "labels": _LABELS}
+    if owner:
+        reference = {key: owner[key] for key in ("apiVersion", "kind")}
+        metadata["ownerReferences"] = [reference | {key: owner["metadata"][key] for key in ("name", "uid")}]
+    return metadata
+
+
+def _environment(more: dict[str, Any]) -> list[Resource]:
+    config = {
+        f"DASK_{key.upper().replace('.', '__').replace('-', '_')}": str(value)
+        for key, value in (DASK_CONFIG | more).items()
+    }
+    return [{"name": name, "value": value} for name, value in (WORKER_ENVIRONMENT | config).items()]
+
+
+def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
+    # A forwarded port arrives on the Pod's loopback, and workers on its own address.
+    host = dask.config.get("pvdask.scheduler-host", "0.0.0.0" if forwarded else "$(POD_IP)")
+    return {
+        "name": "scheduler",
+        "command": ["dask", "scheduler"],
+        "args": [
+            f"--host={host}",
+            f"--port={COMM_PORT}",
+            f"--dashboard-address={host}:{DASHBOARD_PORT}",
+        ],
+        "env": [
+            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+            *_environment(_WITH_HTTP_API),
+        ],
+        "ports": [{"name": key, "containerPort": port, "protocol": "TCP"} for key, port in ports.items()],
+        "readinessProbe": {"httpGet": {"path": "/health", "port": "http-dashboard"}, "periodSeconds": 2},
+        "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "4Gi"}},
+    }
+
+
+def _worker_pod(name: str, settings: ClusterSettings, image: str, pull_secrets: list[Resource]) -> Resource:
+    cpu, memory = settings.worker_cpu or 1, settings.memory_limit or _DEFAULT_MEMORY
+    container = {
+        "name": "worker",
+        "command": ["dask", "worker"],
+        "args": [
+            f"tcp://{name}-scheduler:{COMM_PORT}",
+            "--name=$(DASK_WORKER_NAME)",  # The operator sets this, and retires workers by it.
+            f"--nthreads={max(int(cpu), 1)}",
+            f"--memory-limit={memory}",
+            "--no-dashboard",
+        ],
+        "env": _environment({}),
+        "envFrom": [{"secretRef": {"name": secret}} for secret in settings.secrets],
+        "resources": {
+            "requests": {"cpu": f"{round(cpu * 1000)}m", "memory": str(memory)},
+            "limits": {"memory": str(memory)},
+        },
+    }
+    pod = _pod(container, image, pull_secrets)
+    for number, volume in enumerate(settings.volumes):
+        mount = {"name": f"claim-{number}", "mountPath": volume.path, "readOnly": volume.read_only}
+        pod["containers"][0]["volumeMounts"].append(mount)
+        pod["volumes"].append({"name": mount["name"], "persistentVolumeClaim": {"claimName": volume.claim}})
+    return pod
+
+
+def _pod(container: Resource, image: str, pull_secrets: list[Resource]) -> Resource:
+    """It meets the "restricted" Pod security standard, and can write only to /tmp."""
+    common = {
+        "image": image,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}],
+        "securityContext": {
+            "readOnlyRootFilesystem": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    return {
+        "containers": [container | common],
+        "volumes": [{"name": "scratch", "emptyDir": {}}],
+        "imagePullSecrets": pull_secrets,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 10,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "fsGroup": _USER,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def _read_worker_spec(path: str) -> Resource:
+    expected = "Expected a YAML mapping of Pod fields other than containers, such as nodeSelector."
+    try:
+        fields = yaml.safe_load(Path(path).read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"--worker-spec {path} cannot be read as YAML. {expected}") from error
+    if not isinstance(fields, dict) or "containers" in fields:
+        raise InputError(f"--worker-spec {path} does not fit. {expected}")
+    return fields
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Mappings are merged and lists joined. Otherwise the user's value wins."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+    return ours + theirs if isinstance(ours, list) and isinstance(theirs, list) else theirs

@@ -1,0 +1,118 @@
+"""Worker processes on this machine, reachable from this machine only."""
+
+import logging
+import signal
+import socket
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing import resource_tracker
+
+import dask
+from dask.system import CPU_COUNT
+from distributed import Client, LocalCluster, Nanny
+from distributed.core import Status
+
+from pvdask.exceptions import InputError, RunError
+from pvdask.parallel.cluster.settings import DASK_CONFIG, WORKER_ENVIRONMENT, ClusterSettings
+
+# A scheduler logs it as critical when a task ends just after its client has left.
+SILENT = logging.CRITICAL + 1
+
+LOCAL_CONFIG = DASK_CONFIG | {"distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT}
+
+_LOOPBACK = "127.0.0.1"
+_START_TRIES = 5
+
+
+class _Nanny(Nanny):
+    async def instantiate(self) -> Status:
+        """Dask restarts a worker that dies, unless it dies during its first start."""
+        for _ in range(_START_TRIES):
+            status = await super().instantiate()
+            if status != Status.stopped or self.status != Status.init:
+                return status
+        raise RunError(
+            f"A worker died {_START_TRIES} times while starting. See whether this machine is out of memory, "
+            "and use fewer with --workers."
+        )
+
+    async def kill(self, timeout: float = 5, reason: str = "nanny-kill") -> None:
+        """Tasks are pure and their writes atomic, so a closing cluster need not wait for any to finish."""
+        if self.status == Status.closing and self.process and self.process.is_alive():
+            await self.process.process.kill()
+            await self.process.stopped.wait()
+        else:
+            await super().kill(timeout, reason)
+
+
+@contextmanager
+def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
+    if settings.dashboard_address:
+        check_dashboard_free(settings.dashboard_address)
+    sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
+    with ExitStack() as stack:
+        stack.enter_context(dask.config.set(LOCAL_CONFIG))
+        with _start_explained(), _ctrl_c_withheld(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Port \d+ is already in use")
+            cluster = LocalCluster(
+                n_workers=settings.workers or CPU_COUNT,
+                threads_per_worker=1,
+                worker_class=_Nanny,
+                host=_LOOPBACK,
+                dashboard_address=settings.dashboard_address or f"{_LOOPBACK}:8787",
+                silence_logs=SILENT if quiet else False,
+                **sized,
+            )
+            stack.enter_context(cluster)
+        yield stack.enter_context(Client(cluster))
+
+
+def check_dashboard_free(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot serve the dashboard at {address}: {error.strerror}. "
+            "Give --dashboard-address a free port on this machine, or 0 for any."
+        ) from error
+
+
+@contextmanager
+def _start_explained() -> Iterator[None]:
+    """Dask wraps a nanny's error in one that says only that it failed."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error.__cause__, RunError):
+            raise error.__cause__ from None
+        raise
+
+
+@contextmanager
+def _ctrl_c_withheld() -> Iterator[None]:
+    """Threads started in here never see Ctrl-C, nor do the processes that they start.
+
+    A terminal sends it to the whole process group, and each worker would print a traceback.
+    """
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    _start_resource_tracker()  # Starting it later would lift the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_resource_tracker() -> None:
+    """It removes the lock that numba leaves in a killed worker, and need not warn of that."""
+    sys.warnoptions.append("ignore")  # Its process inherits these.
+    try:
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.pop()

@@ -1,0 +1,95 @@
+"""Whether workers see the same files as this process. A local cluster's always do."""
+
+import hashlib
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from distributed import Client, LocalCluster
+
+from pvdask.exceptions import InputError, RunError
+from pvdask.io.location import Location
+
+_SAMPLE_BYTES = 2**16
+
+_SHARE_THE_DISK = (
+    "Give an s3:// address instead, or mount this disk on every worker at the same path (on k8s, --volume)."
+)
+_GIVE_KEYS = "Give workers the same AWS_* environment variables as here (on k8s, in a --secret)."
+
+
+def check_reach(client: Client, readable: Sequence[Location], writable: Sequence[Location]) -> None:
+    """Raise unless workers can read the files or folders in `readable`, and write in those of `writable`."""
+    if isinstance(client.cluster, LocalCluster):
+        return
+    for verb, locations, find_problem in [("read", readable, _reading), ("write to", writable, _writing)]:
+        for location in locations:
+            if problem := find_problem(client, location):
+                remedy = _SHARE_THE_DISK if location.is_local else _GIVE_KEYS
+                raise InputError(f"Workers cannot {verb} {location}. {problem} {remedy}")
+
+
+def visible_to_workers(client: Client, location: Location) -> bool:
+    """For a file or folder that exists here."""
+    return isinstance(client.cluster, LocalCluster) or not _reading(client, location)
+
+
+def _reading(client: Client, location: Location) -> str | None:
+    below = [] if location.info() else location.files()
+    files = [location / file.name for file in below[:1] + below[-1:]] or [location]
+    return _first_problem(client, _compare, {file: _sample(file) for file in files})
+
+
+def _writing(client: Client, location: Location) -> str | None:
+    with _probe_folder(location) as folder:
+        token = folder / "driver"
+        token.write(folder.name.encode())
+        return _reading(client, token) or _first_problem(client, _leave_mark, folder)
+
+
+def _first_problem(client: Client, check: Callable[[Any], str | None], argument: Any) -> str | None:
+    for worker, problem in sorted(client.run(_attempt, check, argument).items()):
+        if problem:
+            return f"On {worker}: {problem}"
+    return None
+
+
+def _attempt(check: Callable[[Any], str | None], argument: Any) -> str | None:
+    try:
+        return check(argument)
+    except (InputError, RunError, OSError) as error:
+        return f"{str(error).split('. ')[0]}."  # The remedy that follows is meant for the driver.
+
+
+def _sample(file: Location) -> tuple[int, str] | None:
+    info = file.info()
+    return (info.size, hashlib.sha256(file.read(0, _SAMPLE_BYTES)).hexdigest()) if info else None
+
+
+def _compare(samples: dict[Location, tuple[int, str] | None]) -> str | None:
+    for file, expected in samples.items():
+        found = _sample(file)
+        if found != expected:
+            return "The files there are not those here." if found else "The files here are not there."
+    return None
+
+
+def _leave_mark(folder: Location) -> None:
+    mark = folder / uuid.uuid4().hex
+    mark.write(b"")
+    mark.remove()
+
+
+@contextmanager
+def _probe_folder(location: Location) -> Iterator[Location]:
+    """It leaves no trace, not even the folders that had to be made to hold it."""
+    folder = location / f".probe-{uuid.uuid4().hex}"
+    made = [path for path in folder.path.parents if not path.exists()] if location.is_local else []
+    try:
+        yield folder
+    finally:
+        with suppress(OSError, InputError, RunError):
+            folder.remove()
+            for path in made:
+                path.rmdir()

@@ -1,0 +1,238 @@
+"""Run pure tasks on the active Dask client or, with none, on threads in this process.
+
+A handle stands for a task's result, which stays where it was computed for as long as the handle lives.
+Handles may be passed to later tasks as arguments, or in a list that is an argument.
+"""
+
+import asyncio
+import concurrent.futures
+import os
+import sys
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import dask
+import psutil
+from dask.system import CPU_COUNT
+from dask.utils import parse_timedelta
+from threadpoolctl import ThreadpoolController
+
+from pvdask.exceptions import RunError
+from pvdask.parallel import progress
+
+Handle = Any
+
+_POLL_SECONDS = 0.25
+_ROLL_CALL_SECONDS = 1.0
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Worker:
+    address: str
+    threads: int
+    memory: int
+
+
+def active_client() -> Any:
+    """The Dask client that tasks go to. Inside a task there is none: nested work runs in place."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None or _in_task():
+        return None
+    try:
+        return distributed.default_client()
+    except ValueError:
+        return None
+
+
+def submit(name: str, function: Callable[..., Any], *arguments: Any, near: str | None = None) -> Handle:
+    """Start a task. `name` is words-with-hyphens for the dashboard; `near` prefers a worker's address."""
+    client = active_client()
+    if client is None:
+        if not _in_task():
+            return _pool(os.getpid()).submit(_run_on_thread, function, arguments)
+        handle: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        handle.set_result(_run_on_thread(function, arguments))
+        return handle
+    placement = {"workers": [near], "allow_other_workers": True} if near else {}
+    with warnings.catch_warnings():
+        # Data travels inside its task on purpose: unlike a scatter, it then survives its worker.
+        warnings.filterwarnings("ignore", "Sending large graph")
+        return client.submit(_run, function, *arguments, key=f"{name}-{uuid.uuid4().hex}", **placement)
+
+
+def broadcast(value: Any) -> Handle:
+    """Send a value once, for many tasks to use."""
+    return submit("broadcast", _Constant(value))
+
+
+def gather(handles: Sequence[Handle], label: str | None = None) -> list[Any]:
+    """Wait for results, in the order of `handles`. With a `label`, report progress meanwhile."""
+    client = active_client()
+    try:
+        results = _gather_dask(client, handles, label) if client else _gather_threads(handles, label)
+    except BaseException:
+        _cancel(client, handles)
+        raise
+    if label:
+        progress.advance(label, len(handles), len(handles))
+    return results
+
+
+def run(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    return gather([submit(name, function, *arguments)])[0]
+
+
+def run_each(name: str, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> list[Any]:
+    """One task for each tuple of arguments, with progress."""
+    return gather([submit(name, function, *arguments) for arguments in calls], name.replace("-", " "))
+
+
+def workers() -> list[Worker]:
+    """Who can work now: at least one, since it waits for one.
+
+    It may decide where things run and what is kept, never what is computed.
+    """
+    client = active_client()
+    machine = psutil.virtual_memory().total
+    if client is None:
+        return [Worker("", 1 if _in_task() else CPU_COUNT, machine // 2)]
+    started = time.monotonic()
+    while not (found := client.scheduler_info(n_workers=-1)["workers"]):
+        _check_deadline(time.monotonic() - started)
+        time.sleep(_POLL_SECONDS)
+    return [
+        Worker(address, info["nthreads"], info["memory_limit"] or machine // len(found))
+        for address, info in sorted(found.items())
+    ]
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """Hides a value from Dask, which would otherwise search containers for keys."""
+
+    value: Any
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+@cache
+def _pool(process_id: int) -> concurrent.futures.ThreadPoolExecutor:
+    """One pool a process: a forked child does not inherit its parent's threads."""
+    return concurrent.futures.ThreadPoolExecutor(CPU_COUNT, f"pvdask-{process_id}")
+
+
+def _in_task() -> bool:
+    return getattr(_this_thread, "in_task", False)
+
+
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    outer, _this_thread.in_task = _in_task(), True
+    try:
+        with one_blas_thread():
+            return function(*arguments)
+    finally:
+        _this_thread.in_task = outer
+
+
+def _run_on_thread(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    # The pool starts tasks in order, so whatever this one waits for is already running.
+    return _run(function, *map(_resolve, arguments))
+
+
+def _resolve(argument: Any) -> Any:
+    if isinstance(argument, concurrent.futures.Future):
+        return argument.result()
+    return [_resolve(item) for item in argument] if type(argument) is list else argument
+
+
+def _report(handles: Sequence[Handle], label: str | None) -> None:
+    if label:
+        progress.advance(label, sum(handle.done() for handle in handles), len(handles))
+
+
+def _gather_threads(handles: Sequence[Handle], label: str | None) -> list[Any]:
+    results = []
+    for handle in handles:
+        while concurrent.futures.wait([handle], _POLL_SECONDS).not_done:
+            _report(handles, label)
+        results.append(handle.result())
+    return results
+
+
+def _gather_dask(client: Any, handles: Sequence[Handle], label: str | None) -> list[Any]:
+    from distributed import KilledWorker
+
+    async def fetch() -> list[Any]:
+        return await client.gather(list(handles), asynchronous=True)
+
+    pending = asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
+    workers_seen = time.monotonic()
+    try:
+        while concurrent.futures.wait([pending], _POLL_SECONDS).not_done:
+            _report(handles, label)
+            if time.monotonic() - workers_seen > _ROLL_CALL_SECONDS and client.nthreads():
+                workers_seen = time.monotonic()
+            _check_deadline(time.monotonic() - workers_seen - _ROLL_CALL_SECONDS)
+        return pending.result()
+    except KilledWorker as error:
+        raise RunError(
+            f"Task {error.task.rpartition('-')[0]} lost every worker that tried it, most likely for lack of "
+            "memory. Give workers more with --memory-limit."
+        ) from error
+    finally:
+        pending.cancel()
+
+
+def _check_deadline(seconds_without_workers: float) -> None:
+    deadline = parse_timedelta(dask.config.get("pvdask.worker-deadline", "300s"))
+    if seconds_without_workers > deadline:
+        raise RunError(
+            f"The cluster has had no workers for {deadline:g} seconds. Start workers and repeat the "
+            "command, or wait longer by setting DASK_PVDASK__WORKER_DEADLINE (for example to 30m)."
+        )
+
+
+def _cancel(client: Any, handles: Sequence[Handle]) -> None:
+    if client is None:
+        for handle in handles:
+            handle.cancel()
+    elif client.status == "running":
+        client.cancel(list(handles))
+
+
+_lock = threading.Lock()
+_limit = ExitStack()
+_holders = 0
+
+
+@cache
+def _controller() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be loaded to be found.
+
+    return ThreadpoolController()
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The limit is process-wide, so it is lifted only when its last holder leaves."""
+    global _holders
+    with _lock:
+        if _holders == 0:
+            _limit.enter_context(_controller().limit(limits=1, user_api="blas"))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if _holders == 0:
+                _limit.close()

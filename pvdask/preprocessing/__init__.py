@@ -1,0 +1,1 @@
+"""Statistics and encodings of columns."""

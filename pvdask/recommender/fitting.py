@@ -1,0 +1,167 @@
+"""Choosing the settings and the blend on pairs that nothing was learnt from, and fitting with them."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+from scipy.optimize import nnls
+
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.parallel import checkpoint, progress, tasks
+from pvdask.recommender.biases import fit_item_biases, less_item_biases, user_biases
+from pvdask.recommender.gibbs import Schedule, sample_factors
+from pvdask.recommender.pool import Pool
+from pvdask.recommender.predictor import FACTORS, KARMA, Predictor, map_pairs
+from pvdask.recommender.ratings import Ratings
+from pvdask.recommender.ridges import Ridges, Setting, fit_ridges
+
+_POOL, _MOST_RATERS = 4096, 768
+_DEGREES, _ALPHAS = (1, 2), (0.1, 0.25, 0.6, 1.5, 4.0)
+_USUAL_SETTING = Setting(2, 0.6)
+# The search fits about this many coefficients for each setting, and looks at this many users.
+_SEARCHED_COEFFICIENTS, _SEARCHED_USERS = 25_000, 8192
+# The usual blend stands until the validation pairs, in standard units, outweigh this much evidence.
+_USUAL_WEIGHTS, _USUAL_EVIDENCE = {KARMA: 0.25, FACTORS: 0.8}, 10.0
+# Below this many ratings sweeps are cheap and draws differ more, so only every other one is kept.
+_FEW_RATINGS = 3_000_000
+
+
+@dataclass(frozen=True)
+class Options:
+    """None is searched, or follows from `effort`."""
+
+    with_factors: bool = True
+    degree: int | None = None
+    alpha: float | None = None
+    pool: int | None = None
+    effort: float = 1.0
+    seed: int = 0
+
+    @property
+    def pool_size(self) -> int:
+        return self.pool or self.scaled(_POOL, 0.5)
+
+    @property
+    def most_raters(self) -> int:
+        return self.scaled(_MOST_RATERS, 1 / 3)
+
+    def scaled(self, usual: int, power: float = 1.0) -> int:
+        return max(round(usual * self.effort**power), 4)
+
+
+@dataclass(frozen=True, eq=False)
+class RatedPairs:
+    rows: np.ndarray
+    items: np.ndarray
+    ratings: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    predictor: Predictor
+    seconds: dict[str, float]
+
+
+def tune(table: Table, validation: RatedPairs, options: Options) -> Fitted:
+    """`table` must lack the validation pairs: through a user's bias they would leak into every residual."""
+    schedule = Schedule(options.scaled(12, 0.5), options.scaled(20, 0.5))
+    fitted = _fit(table, options, schedule, None, partial(_search, validation, options))
+    predictor = fitted.predictor
+    if not predictor.factors:
+        return fitted
+    scores = predictor.pair_scores(table, validation.rows, validation.items)
+    truth = (validation.ratings - predictor.scale.mean) / predictor.scale.spread - scores.biases
+    usual, prior = np.array(list(_USUAL_WEIGHTS.values())), _USUAL_EVIDENCE**0.5
+    design = np.column_stack([scores.departures[name] for name in _USUAL_WEIGHTS])
+    weights = nnls(np.vstack([design, prior * np.eye(len(usual))]), np.append(truth, prior * usual))[0]
+    weights = dict(zip(_USUAL_WEIGHTS, weights.round(3).tolist(), strict=True))
+    return replace(fitted, predictor=replace(predictor, weights=weights))
+
+
+def refit(table: Table, tuned: Predictor, options: Options) -> Fitted:
+    """With the settings and the blend of `tuned`, on more ratings of the same users and items."""
+    stride = options.scaled(8, 0.5) // 4 if tuned.item_counts.sum() < _FEW_RATINGS else 1
+    schedule = Schedule(options.scaled(6, 0.5), options.scaled(32, 0.5), stride)
+    fitted = _fit(table, options, schedule, tuned, lambda *_: tuned.ridges.setting)
+    return replace(fitted, predictor=replace(fitted.predictor, weights=tuned.weights))
+
+
+def _fit(
+    table: Table,
+    options: Options,
+    schedule: Schedule,
+    start: Predictor | None,
+    choose: Callable[..., Setting],
+) -> Fitted:
+    seconds: dict[str, float] = {}
+
+    @contextmanager
+    def member(name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        with progress.stage(name):
+            yield
+        seconds[name] = time.perf_counter() - started
+
+    def fit_karma() -> tuple[Pool, Ridges]:
+        pool = Pool.of(ratings, biases, options.pool_size)
+        compared = pool.compare_own()
+        setting = choose(ratings, biases, pool, compared)
+        return pool, fit_ridges(pool, compared, [setting], options.most_raters, ratings.item_counts > 0)[0]
+
+    ratings, factors = Ratings.of(table), None
+    biases = fit_item_biases(ratings)
+    with member(KARMA):
+        pool, ridges = checkpoint.step(KARMA, fit_karma)
+    if options.with_factors:
+        with member(FACTORS):
+            sample = partial(
+                sample_factors, ratings, schedule, options.seed, start.factors if start else None
+            )
+            factors = checkpoint.step(FACTORS, sample)
+    return Fitted(
+        Predictor(ratings.scale, ratings.item_counts, biases, pool, ridges, factors, {KARMA: 1.0}), seconds
+    )
+
+
+def _search(
+    validation: RatedPairs,
+    options: Options,
+    ratings: Ratings,
+    biases: np.ndarray,
+    pool: Pool,
+    compared: tasks.Handle,
+) -> Setting:
+    """On a random sample of the items."""
+    degrees, alphas = (
+        [options.degree] if options.degree else _DEGREES,
+        [options.alpha] if options.alpha else _ALPHAS,
+    )
+    settings = [Setting(degree, alpha) for degree in degrees for alpha in alphas]
+    order = np.random.default_rng(options.seed).permutation(len(biases))
+    sizes = np.minimum(ratings.item_counts[order], options.most_raters)
+    sampled = np.zeros(len(biases), bool)
+    sampled[order[np.cumsum(sizes) - sizes < _SEARCHED_COEFFICIENTS * options.effort]] = True
+    used = sampled[validation.items] & (validation.rows % -(-ratings.by_user.n_rows // _SEARCHED_USERS) == 0)
+    if len(settings) == 1 or not used.any():
+        return Setting(options.degree or _USUAL_SETTING.degree, options.alpha or _USUAL_SETTING.alpha)
+    candidates = fit_ridges(pool, compared, settings, options.most_raters, sampled)
+    rows, items = validation.rows[used], validation.items[used]
+    scores = map_pairs(
+        ratings.by_user, rows, items, _candidate_scores, (biases, pool, candidates), len(settings)
+    )
+    errors = ((ratings.scale.restore(scores) - validation.ratings[used]) ** 2).sum(axis=1)
+    return settings[int(errors.argmin())]
+
+
+def _candidate_scores(
+    block: Block, rows: np.ndarray, items: np.ndarray, shared: tuple[np.ndarray, Pool, list[Ridges]]
+) -> np.ndarray:
+    biases, pool, candidates = shared
+    compared = pool.compare(less_item_biases(block, biases))
+    entries = cache(partial(pool.entries, compared=compared))
+    departures = [ridges.pair_scores(entries(ridges.kernel), rows, items) for ridges in candidates]
+    return np.array(departures) + user_biases(block, biases)[rows] + biases[items]

@@ -1,0 +1,157 @@
+"""Gibbs sampling of the factor model.
+
+    rating(u, i) = bias_u + bias_i + p_u·q_i + noise,    (bias_u, p_u) ~ N(traits_u·B, Λ⁻¹),
+
+and items likewise. Given the items all users are independent, and the reverse, so each half of a sweep is one
+task a part. B, Λ, the noise and each trait's shrinkage are sampled too, which leaves nothing to search.
+"""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import solve_triangular
+from scipy.stats import wishart
+
+from pvdask._loops.factors import UNKNOWNS
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.io.serialization import saved_as
+from pvdask.parallel import checkpoint, progress, tasks
+from pvdask.parallel.tasks import one_blas_thread
+from pvdask.recommender.bpmf import BPMF, Draw, Prior
+from pvdask.recommender.mask_traits import UserTraits, fit_traits
+from pvdask.recommender.ratings import Ratings
+
+_FIRST_SPREAD = 0.1
+# Keeps float32 solves well conditioned on ratings that the factors explain fully.
+_LEAST_NOISE = 1e-3
+# The Gamma prior of the precision of a trait's slopes.
+_SHRINKAGE_SHAPE, _SHRINKAGE_RATE = 1.0, 0.002
+
+
+@dataclass(frozen=True)
+class Schedule:
+    burn_in: int
+    draws: int
+    stride: int = 1
+
+    @property
+    def sweeps(self) -> int:
+        return self.burn_in + self.draws * self.stride
+
+    def keeps(self, sweep: int) -> bool:
+        return sweep > self.burn_in and (sweep - self.burn_in) % self.stride == 0
+
+
+@saved_as("items-chain")
+@dataclass(frozen=True, eq=False)
+class _Chain:
+    sweep: int
+    latest: Draw
+    item_prior: Prior
+    kept: tuple[Draw, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Side:
+    """Users or items: their ratings, each part's traits, and the Gram matrix of all the traits."""
+
+    table: Table
+    traits: list[tasks.Handle]
+    gram: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table, traits: list[tasks.Handle]) -> "_Side":
+        return cls(
+            table,
+            traits,
+            np.sum(tasks.gather([tasks.submit("sum-traits", _gram, own) for own in traits]), axis=0),
+        )
+
+    def first_prior(self) -> Prior:
+        return Prior(np.zeros((len(self.gram), UNKNOWNS)), np.eye(UNKNOWNS) / _FIRST_SPREAD)
+
+    def draw(
+        self, others: np.ndarray, prior: Prior, noise: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Prior, float]:
+        """This side's lines, its prior given those, and the squared error."""
+        shared, seeds = tasks.broadcast((others, prior, noise)), rng.integers(2**63, size=len(self.traits))
+        handles = [
+            tasks.submit("draw-factors", _draw_part, part.source, traits, shared, int(seed))
+            for part, traits, seed in zip(self.table.parts, self.traits, seeds, strict=True)
+        ]
+        lines, crossed, squares, errors = zip(*tasks.gather(handles), strict=True)
+        return (
+            np.concatenate(lines),
+            self._draw_prior(prior, np.sum(crossed, axis=0), np.sum(squares, axis=0), rng),
+            sum(errors),
+        )
+
+    def _draw_prior(
+        self, last: Prior, crossed: np.ndarray, squares: np.ndarray, rng: np.random.Generator
+    ) -> Prior:
+        sizes = np.einsum("ta,ab,tb->t", last.slopes, last.precision, last.slopes)
+        shrinkage = rng.gamma(_SHRINKAGE_SHAPE + UNKNOWNS / 2, size=len(sizes)) / (
+            _SHRINKAGE_RATE + sizes / 2
+        )
+        # Slopes that start at zero would otherwise be held there.
+        root = np.linalg.cholesky(self.gram + np.diag(shrinkage if last.slopes.any() else sizes + 50))
+        explained = solve_triangular(root, crossed, lower=True)
+        scatter = squares - explained.T @ explained + np.eye(UNKNOWNS)
+        precision = wishart.rvs(self.table.n_rows + UNKNOWNS, np.linalg.inv(scatter), random_state=rng)
+        spread = rng.normal(size=crossed.shape) @ np.linalg.inv(np.linalg.cholesky(precision))
+        return Prior(solve_triangular(root.T, explained + spread), precision)
+
+
+@one_blas_thread()
+def sample_factors(ratings: Ratings, schedule: Schedule, seed: int, start: BPMF | None = None) -> BPMF:
+    """`start`, fitted on most of the same ratings, saves most of the burn-in."""
+    user_traits, item_traits = fit_traits(ratings, seed)
+    users = _Side.of(
+        ratings.by_user, ratings.by_user.submit("find-traits", _traits, tasks.broadcast(user_traits))
+    )
+    items = _Side.of(ratings.by_item, [tasks.broadcast(own) for own in ratings.by_item.split(item_traits)])
+    chain = checkpoint.recall("chain") or _first_state(users, items, seed, start)
+    while chain.sweep < schedule.sweeps:
+        started, sweep, last = time.perf_counter(), chain.sweep + 1, chain.latest
+        rng = np.random.default_rng([seed, start is None, sweep])
+        user_lines, user_prior, _ = users.draw(last.items, last.user_prior, last.noise, rng)
+        item_lines, item_prior, error = items.draw(user_lines, chain.item_prior, last.noise, rng)
+        noise = max((error + 1) / 2 / rng.gamma((ratings.count + 2) / 2), _LEAST_NOISE)
+        latest = Draw(item_lines, user_prior, float(noise))
+        chain = _Chain(sweep, latest, item_prior, chain.kept + (latest,) * schedule.keeps(sweep))
+        checkpoint.remember("chain", chain)
+        loss, seconds = error / ratings.count * ratings.scale.spread**2, time.perf_counter() - started
+        progress.end_round(
+            progress.Round("Gibbs sampling", sweep, "loss", loss, users.table.n_rows / seconds)
+        )
+        progress.advance("sample factors", sweep, schedule.sweeps)
+    return BPMF(user_traits, chain.kept)
+
+
+def _first_state(users: _Side, items: _Side, seed: int, start: BPMF | None) -> _Chain:
+    if start:
+        lines, noise = start.draws[-1].items, start.draws[-1].noise
+    else:
+        drawn = np.random.default_rng(seed).normal(0, _FIRST_SPREAD, (items.table.n_rows, UNKNOWNS))
+        lines, noise = np.pad(drawn, ((0, 0), (0, 1))).astype(np.float32), 0.5
+    return _Chain(0, Draw(lines, users.first_prior(), noise), items.first_prior(), ())
+
+
+def _draw_part(
+    block: Block, traits: np.ndarray, shared: tuple[np.ndarray, Prior, float], seed: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+    others, prior, noise = shared
+    normals = np.random.default_rng(seed).standard_normal((block.n_rows, UNKNOWNS), np.float32)
+    lines, error = prior.solve(block, traits, others, noise, normals)
+    wide = lines[:, :UNKNOWNS].astype(float)
+    return lines, traits.T @ wide, wide.T @ wide, error
+
+
+def _traits(block: Block, traits: UserTraits) -> np.ndarray:
+    return traits.of(block)
+
+
+def _gram(traits: np.ndarray) -> np.ndarray:
+    return traits.T.astype(float) @ traits

@@ -1,0 +1,141 @@
+"""The biases, the members and their blend, applied to any users from their ratings alone."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.io.serialization import saved_as
+from pvdask.parallel import tasks
+from pvdask.recommender.biases import less_item_biases, user_biases
+from pvdask.recommender.bpmf import BPMF
+from pvdask.recommender.pool import Pool, runs
+from pvdask.recommender.ratings import Scale
+from pvdask.recommender.ridges import Ridges
+
+CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
+UNKNOWN = -1
+
+# Of users × items, or users × pool, in one task's memory.
+_CELLS_AT_ONCE = 2**24
+
+
+@saved_as("items-predictor")
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    """A score is the biases plus each member's weighted departure from them, in standard units."""
+
+    scale: Scale
+    item_counts: np.ndarray
+    item_biases: np.ndarray
+    pool: Pool
+    ridges: Ridges
+    factors: BPMF | None
+    weights: dict[str, float]
+
+    @property
+    def chosen(self) -> str:
+        return BLEND if self.factors else KARMA
+
+    @property
+    def rows_at_once(self) -> int:
+        return int(np.clip(_CELLS_AT_ONCE // max(len(self.item_counts), self.pool.users.n_rows), 1, 4096))
+
+    def prepare(self, block: Block) -> Block:
+        """Standardised, and without the items of which nothing was learnt."""
+        return self.scale.standardise(block.keep(self.item_counts[block.indices] > 0))
+
+    def pair_scores(self, table: Table, rows: np.ndarray, items: np.ndarray) -> "Scores":
+        """Either position may be UNKNOWN."""
+        items = np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
+        user, karma, factors, informed = map_pairs(table, rows, items, _pair_terms, self, 4)
+        biases = user + np.where(items == UNKNOWN, 0, self.item_biases[items])
+        departures = {KARMA: karma} | ({FACTORS: (factors - biases) * informed} if self.factors else {})
+        return Scores(biases, departures, informed == 0)
+
+    def all_scores(self, block: Block) -> np.ndarray:
+        """Rows × items, for at most `rows_at_once` prepared rows."""
+        biases = user_biases(block, self.item_biases).astype(np.float32)[:, None]
+        biases = biases + self.item_biases.astype(np.float32)
+        scores = self.ridges.all_scores(self.kernel_entries(block))
+        scores *= self.weights[KARMA]
+        if self.factors:
+            departures = self.factors.all_scores(block)
+            departures -= biases
+            departures *= self.weights[FACTORS]
+            scores += departures
+        scores[block.row_counts == 0], scores[:, self.item_counts == 0] = 0, 0
+        scores += biases
+        return scores
+
+    def kernel_entries(self, block: Block) -> np.ndarray:
+        compared = self.pool.compare(less_item_biases(block, self.item_biases))
+        return self.pool.entries(self.ridges.kernel, compared)
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Of some pairs, in standard units. `fallback` marks those that have only the biases."""
+
+    biases: np.ndarray
+    departures: dict[str, np.ndarray]
+    fallback: np.ndarray
+
+    def blended(self, weights: dict[str, float]) -> np.ndarray:
+        return self.biases + sum(weights[name] * own for name, own in self.departures.items())
+
+    def predictions(self, predictor: Predictor) -> dict[str, np.ndarray]:
+        """Of every model, on the ratings' scale."""
+        scores = {CONSTANT: np.zeros(len(self.biases)), BIASES: self.biases}
+        scores |= {name: self.biases + own for name, own in self.departures.items()}
+        scores[predictor.chosen] = self.blended(predictor.weights)
+        return {name: predictor.scale.restore(own) for name, own in scores.items()}
+
+
+def map_pairs(
+    table: Table,
+    rows: np.ndarray,
+    items: np.ndarray,
+    function: Callable[..., np.ndarray],
+    shared: object,
+    n_lines: int,
+) -> np.ndarray:
+    """Lines × pairs of function(a few users, rows, items, shared). An UNKNOWN row gets zeros."""
+    order = np.argsort(rows, kind="stable")
+    places = np.split(order, np.searchsorted(rows[order], table.offsets))[1:-1]
+    asked = [number for number, own in enumerate(places) if len(own)]
+    each = [(rows[places[n]] - table.offsets[n], items[places[n]]) for n in asked]
+    parts = Table(tuple(table.parts[number] for number in asked), table.columns)
+    found = parts.map(
+        "predict-pairs", partial(_in_runs, function=function), tasks.broadcast(shared), each=each
+    )
+    results = np.zeros((n_lines, len(rows)))
+    for number, own in zip(asked, found, strict=True):
+        results[:, places[number]] = own
+    return results
+
+
+def _in_runs(
+    block: Block, pairs: tuple[np.ndarray, np.ndarray], shared: object, function: Callable[..., np.ndarray]
+) -> np.ndarray:
+    def results() -> Iterator[np.ndarray]:
+        for run in runs(len(users), 2048):
+            own = slice(*np.searchsorted(rows, [run[0], run[-1] + 1]))
+            yield function(block.take(users[run]), rows[own] - run[0], pairs[1][own], shared)
+
+    users, rows = np.unique(pairs[0], return_inverse=True)
+    return np.hstack(list(results()))
+
+
+def _pair_terms(block: Block, rows: np.ndarray, items: np.ndarray, predictor: Predictor) -> np.ndarray:
+    block, terms = predictor.prepare(block), np.zeros((4, len(rows)), np.float32)
+    terms[0] = user_biases(block, predictor.item_biases)[rows]
+    terms[3] = informed = (items != UNKNOWN) & (block.row_counts[rows] > 0)
+    rows, items = rows[informed], items[informed]
+    terms[1, informed] = predictor.ridges.pair_scores(predictor.kernel_entries(block), rows, items)
+    if predictor.factors:
+        terms[2, informed] = predictor.factors.pair_scores(block, rows, items)
+    return terms

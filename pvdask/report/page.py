@@ -1,0 +1,42 @@
+"""Fill the report's templates. They escape every value, and the page holds no script and loads nothing."""
+
+import math
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from pvdask import formatting
+from pvdask.report import charts, gaps, wording
+
+
+def render_report(metrics: dict[str, Any]) -> str:
+    return _templates().get_template("page.html").render(_with_nulls(metrics))
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=PackageLoader("pvdask.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(
+        charts=charts,
+        draw_gaps=gaps.draw,
+        measures=formatting.MEASURES,
+        ranked_models=formatting.ranked_models,
+    )
+    templates.filters.update(wording.FILTERS, score=formatting.score_text, interval=formatting.interval_text)
+    return templates
+
+
+def _with_nulls(value: Any) -> Any:
+    """As JSON would hold it, so that what was not measured has one spelling."""
+    if isinstance(value, dict):
+        return {key: _with_nulls(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_nulls(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,1 +1,0 @@
-"""Drivers that turn rounds of tasks into fitted coefficients."""
