@@ -1,9 +1,11 @@
 """What every estimator shares: taking X and y, predicting block by block, and saving."""
 
 import os
-from collections.abc import Collection
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable
+from copy import copy
+from functools import wraps
+from numbers import Integral
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,21 @@ from pvdask.io import serialization
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.parallel import tasks
+
+Fit = TypeVar("Fit", bound=Callable[..., Any])
+
+
+def all_or_nothing(fit: Fit) -> Fit:
+    """Fit a copy and take its state last, so that a refit that fails leaves the earlier model whole."""
+
+    @wraps(fit)
+    def fit_a_copy(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        draft = copy(self)
+        fit(draft, *arguments, **keywords)
+        self.__dict__ = vars(draft)
+        return self
+
+    return cast(Fit, fit_a_copy)
 
 
 class Model(BaseEstimator):
@@ -104,31 +121,6 @@ def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> Non
             f"{folder} holds something other than a model. Choose another path, or pass overwrite=True."
         )
     serialization.save(model, folder)
-
-
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in tuple(choices):
-        raise InputError(f"{name} is {value!r}. It must be one of {', '.join(map(repr, choices))}.")
-
-
-def check_number(
-    name: str,
-    value: Any,
-    lowest: float,
-    highest: float = np.inf,
-    *,
-    whole: bool = False,
-    strict: bool = False,
-) -> None:
-    """None passes, since it means searched. `strict` rules out `lowest` itself."""
-    if value is None:
-        return
-    typed = isinstance(value, Integral if whole else Real) and np.isfinite(float(value))
-    if not (typed and lowest <= value <= highest and not (strict and value == lowest)):
-        bounds = f"{'above' if strict else 'at least'} {lowest:g}" + (
-            f" and at most {highest:g}" * (highest < np.inf)
-        )
-        raise InputError(f"{name} is {value!r}. It must be a {'whole ' * whole}number, {bounds}.")
 
 
 def split_off(table: Table, name: str) -> tuple[Table, np.ndarray]:

@@ -6,11 +6,23 @@ from importlib import import_module
 from types import ModuleType
 
 
-class InputError(ValueError):
+class PvdaskError(Exception):
+    """A cause and its remedy. `flags` is the same remedy in the words of the command line."""
+
+    def __init__(self, cause: object = "", remedy: str = "", flags: str = "") -> None:
+        super().__init__(*([cause, remedy, flags] if remedy else [cause]))
+        self._message = f"{cause} {remedy}".rstrip()
+        self.for_command = f"{cause} {flags or remedy}".rstrip()
+
+    def __str__(self) -> str:
+        return self._message
+
+
+class InputError(PvdaskError, ValueError):
     """The data or a setting is wrong. The message names the cause and the remedy. Exit status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(PvdaskError, RuntimeError):
     """The input is fine but the run could not finish: a full disk, no workers, divergence. Exit status 1."""
 
 

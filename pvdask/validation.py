@@ -1,10 +1,37 @@
-"""Checks on a user's own source of entries or of noisy copies."""
+"""Checks of parameters, and of a user's own source of entries or of noisy copies."""
 
+from collections.abc import Collection
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from pvdask.exceptions import InputError
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if value not in tuple(choices):
+        raise InputError(f"{name} is {value!r}. It must be one of {', '.join(map(repr, choices))}.")
+
+
+def check_number(
+    name: str,
+    value: Any,
+    lowest: float,
+    highest: float = np.inf,
+    *,
+    whole: bool = False,
+    strict: bool = False,
+) -> None:
+    """None passes, since it means searched. `strict` rules out `lowest` itself."""
+    if value is None:
+        return
+    typed = isinstance(value, Integral if whole else Real) and np.isfinite(float(value))
+    if not (typed and lowest <= value <= highest and not (strict and value == lowest)):
+        bounds = f"{'above' if strict else 'at least'} {lowest:g}" + (
+            f" and at most {highest:g}" * (highest < np.inf)
+        )
+        raise InputError(f"{name} is {value!r}. It must be a {'whole ' * whole}number, {bounds}.")
 
 
 def checked_shape(source: Any) -> tuple[int, int]:

@@ -74,6 +74,24 @@ class Tiers:
     def index(self, tile: Panel) -> "Index":
         return Index(tile, self._weights[1], self._weights[2])
 
+    def compare(self, x: Panel, z: Panel) -> Iterator[tuple[slice, slice, np.ndarray, np.ndarray]]:
+        """Each tile's rows of x, rows of z, products and overlaps. Given one panel twice, the lower half."""
+        x_tiles = list(x.tiles())
+        for number, (columns, z_tile) in enumerate(z.tiles()):
+            index = self.index(z_tile)
+            for rows, x_tile in x_tiles[number if x is z else 0 :]:
+                yield rows, columns, *index.compare(x_tile)
+
+    def products(self, x: Panel, z: Panel) -> np.ndarray:
+        """All products and overlaps, with the shape (2, len(x), len(z))."""
+        both = np.empty((2, len(x), len(z)), x.dense.dtype)
+        for rows, columns, *tiles in self.compare(x, z):
+            for whole, padded in zip(both, tiles, strict=True):
+                whole[rows, columns] = tile = padded[:, : columns.stop - columns.start]
+                if x is z:
+                    whole[columns, rows] = tile.T
+        return both
+
     def _tier_of(self, rows: Compressed, tier: int) -> Compressed:
         if not len(self._weights[tier]):
             return np.zeros_like(rows[0]), rows[1][:0].copy(), rows[2][:0].copy()

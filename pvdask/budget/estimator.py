@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from pvdask.base import Model, check_choice, check_number, split_off
+from pvdask.base import Model, all_or_nothing, split_off
 from pvdask.budget.adaptive import fit_adaptive
 from pvdask.budget.baseline import fit_baseline
 from pvdask.budget.gradient import fit_by_gradient
@@ -20,7 +20,7 @@ from pvdask.io.inputs import as_table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.parallel.tasks import one_blas_thread
-from pvdask.validation import checked_shape
+from pvdask.validation import check_choice, check_number, checked_shape
 
 
 @saved_as("budgeted-regressor")
@@ -59,6 +59,7 @@ class BudgetedRegressor(RegressorMixin, Model):
         self.two_phase = two_phase
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> "BudgetedRegressor":
         """X may also be an object with `shape` and `read(rows, columns)`, for the values at those pairs."""
         self._check_parameters()

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
-from pvdask.exceptions import InputError, PvdaskWarning, RunError
+from pvdask.exceptions import InputError, PvdaskError, PvdaskWarning, RunError
 
 _format_other_warning = warnings.formatwarning
 
@@ -27,8 +27,8 @@ def run_command(command: click.Command, name: str | None = None) -> None:
         _fail(error, 1)
 
 
-def _fail(error: Exception, status: int) -> NoReturn:
-    click.echo(f"Error: {error}", err=True)
+def _fail(error: PvdaskError, status: int) -> NoReturn:
+    click.echo(f"Error: {error.for_command}", err=True)
     sys.exit(status)
 
 

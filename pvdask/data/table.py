@@ -1,8 +1,9 @@
 """A table with gaps, as a recipe for blocks that workers load for themselves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -87,8 +88,7 @@ class Table:
 
     def then(self, step: Step, columns: Columns | None = None) -> "Table":
         """Apply a step that keeps the rows to every block, when it is loaded."""
-        parts = tuple(replace(part, steps=(*part.steps, step)) for part in self.parts)
-        return Table(parts, columns or self.columns)
+        return self.then_each([step] * len(self.parts), columns)
 
     def take(self, chosen: np.ndarray) -> "Table":
         """The rows at which the boolean array `chosen` is true."""
@@ -99,6 +99,13 @@ class Table:
             elif len(rows):
                 parts.append(Part(part.source, len(rows), (*part.steps, partial(Block.take, rows=rows))))
         return Table(tuple(parts), self.columns)
+
+    def then_each(self, steps: Iterable[Step], columns: Columns | None = None) -> "Table":
+        """Like `then`, with a step of its own for each block."""
+        pairs = zip(self.parts, steps, strict=True)
+        return Table(
+            tuple(replace(part, steps=(*part.steps, step)) for part, step in pairs), columns or self.columns
+        )
 
     def select(self, kept: Sequence[int]) -> "Table":
         """These columns, in this order. The others' values and masks are both gone."""
@@ -122,6 +129,17 @@ class Table:
     ) -> list[Any]:
         """`submit`, then the results in block order."""
         return tasks.gather(self.submit(name, function, *shared, each=each), name.replace("-", " "))
+
+    def reduce(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *shared: Any,
+        each: Sequence[Any] | None = None,
+        combine: Callable[[list[Any]], Any] | None = None,
+    ) -> Any:
+        """`submit`, then the results' sum, or what `combine` makes of them. See `tasks.reduce`."""
+        return tasks.reduce(self.submit(name, function, *shared, each=each), combine)
 
     def handles(self) -> list[tasks.Handle]:
         # Dask would count a second handle of a block as a second block, and spill too soon.
@@ -157,6 +175,10 @@ class Table:
     def column(self, position: int) -> np.ndarray:
         """One column as float64, with NaN where it is missing."""
         return np.concatenate([np.empty(0), *self.map("read-column", Block.column, position)])
+
+    def row_counts(self) -> np.ndarray:
+        """How many entries each row has."""
+        return np.concatenate([np.empty(0, int), *self.map("count-entries", attrgetter("row_counts"))])
 
 
 @dataclass(frozen=True, eq=False)

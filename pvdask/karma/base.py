@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from pvdask.base import Model, check_choice, check_number
+from pvdask.base import Model
 from pvdask.data.schema import column_shares
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
@@ -27,6 +27,7 @@ from pvdask.karma.selection import POOL_ROWS, Choice, Request, choose, limits_of
 from pvdask.karma.sizing import SolverPlan
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.validation import check_choice, check_number
 
 SOLVERS = ("auto", "exact", "nystrom", "online")
 

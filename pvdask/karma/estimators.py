@@ -7,11 +7,12 @@ from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 
-from pvdask.base import check_choice, check_number
+from pvdask.base import all_or_nothing
 from pvdask.exceptions import InputError
 from pvdask.io.serialization import saved_as
 from pvdask.karma.base import KarmaModel
 from pvdask.karma.calibration import logits
+from pvdask.validation import check_choice, check_number
 
 MOST_CLASSES = 200
 
@@ -73,6 +74,7 @@ class KarmaSVR(RegressorMixin, KarmaModel):
         self.warm_start = warm_start
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> "KarmaSVR":
         check_number("epsilon", self.epsilon, 0)
         losses = _losses(self.loss, self.C, ("epsilon_insensitive", "squared_epsilon_insensitive"))
@@ -119,6 +121,7 @@ class KarmaRidge(RegressorMixin, KarmaModel):
         self.warm_start = warm_start
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> "KarmaRidge":
         check_number("alpha", self.alpha, 0, strict=True)
         self._fit(X, y, ("squared",), None if self.alpha is None else 0.5 / self.alpha, 0.0)
@@ -167,6 +170,7 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         self.warm_start = warm_start
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> "KarmaSVC":
         self._fit(X, y, _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared")), self.C, 0.0)
         return self

@@ -10,12 +10,12 @@ from pvdask._loops.dense_gram import Filled
 from pvdask._loops.karma import mirror, write_literal
 from pvdask._loops.panels import TILE_ROWS, Index, Panel, Tiers
 from pvdask._loops.rows import column_counts
-from pvdask.base import check_number
 from pvdask.data.block import Block
 from pvdask.exceptions import InputError
 from pvdask.io.inputs import as_block
 from pvdask.karma.params import MOST_DEGREE
 from pvdask.parallel.tasks import one_blas_thread
+from pvdask.validation import check_number
 
 _INDEXED_AT_ONCE = 32
 # From this share of observed entries on, skipping the gaps saves less than finding them costs.

@@ -19,8 +19,9 @@ def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray
     slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
     first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
     shared, each = tasks.broadcast(replace(kernel, formula=first_order)), table.split(coefficients.T)
-    sums = zip(*table.map("weigh-columns", _sums, shared, each=each), strict=True)
-    weights, squares = (np.sum(parts, axis=0)[: table.n_columns] for parts in sums)
+    weights, squares = (
+        sums[: table.n_columns] for sums in table.reduce("weigh-columns", _sums, shared, each=each)
+    )
     squares[:, 1] *= 1 - moments.rates
     effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
     found = effects[own]

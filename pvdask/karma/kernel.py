@@ -1,9 +1,11 @@
 """A recipe with its constants set from training rows: the kernel that solvers evaluate."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy.linalg
 from dask.sizeof import sizeof
 from numpy.polynomial.polynomial import polyval
 
@@ -126,28 +128,60 @@ class Kernel:
     def index(self, tile: Panel) -> Index:
         return self.scaling.tiers.index(tile)
 
-    def tile(self, x: Panel, z: Index, *, beyond_linear: bool = False) -> np.ndarray:
-        """Kernel entries, a line for each row of the tile x. `beyond_linear` omits the linear part."""
-        out = np.empty((len(x), len(z.tile)), self.dtype)
-        compared = *z.compare(x), x.summary, z.tile.summary
-        self.formula.write(*compared, out)
+    def tile(self, x: Panel, z: Index) -> np.ndarray:
+        """Kernel entries of one pair of tiles, for a solver that keeps them."""
+        return self._entries(*z.compare(x), x.summary, z.tile.summary, False)
+
+    def matrix(self, x: Panel, z: Panel, *, beyond_linear: bool = False) -> np.ndarray:
+        """K(x, z). `beyond_linear` omits the linear part. Given one panel twice, it computes half."""
+        out = np.empty((len(x), len(z)), self.dtype)
+        for rows, columns, tile in self._tiles(x, z, beyond_linear):
+            out[rows, columns] = tile
+            if x is z:
+                out[columns, rows] = tile.T
+        return out
+
+    def multiply(
+        self, x: Panel, others: list[Panel], vectors: np.ndarray, beyond_linear: bool = False
+    ) -> np.ndarray:
+        """vectors @ K(others, x), without holding the matrix. Rows of x should be the sparser ones."""
+        sums, start = np.zeros((len(x), len(vectors))), 0
+        by_row = vectors.T.astype(self.dtype)
+        for z in others:
+            # A copy of the panel asks for both halves of a symmetric matrix.
+            for rows, columns, tile in self._tiles(x, replace(z), beyond_linear):
+                sums[rows] += tile @ by_row[start:][columns]
+            start += len(z)
+        return np.ascontiguousarray(sums.T)
+
+    def normal_equations(
+        self, x: Panel, centres: Panel, whitener: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The Nyström features F = K(x, centres)·Tᵀ for a lower triangular T, and FᵀF."""
+        features = whitened(self.matrix(x, centres), whitener)
+        return features, features.T @ features
+
+    def _tiles(self, x: Panel, z: Panel, beyond_linear: bool) -> Iterator[tuple[slice, slice, np.ndarray]]:
+        for rows, columns, products, overlaps in self.scaling.tiers.compare(x, z):
+            summaries = np.ascontiguousarray(x.summary[:, rows]), np.ascontiguousarray(z.summary[:, columns])
+            yield rows, columns, self._entries(products, overlaps, *summaries, beyond_linear)
+
+    def _entries(
+        self, products: np.ndarray, overlaps: np.ndarray, x: np.ndarray, z: np.ndarray, beyond_linear: bool
+    ) -> np.ndarray:
+        out = np.empty((x.shape[1], z.shape[1]), self.dtype)
+        self.formula.write(products, overlaps, x, z, out)
         if beyond_linear:
             linear = np.empty_like(out)
-            self.formula.linear_part.write(*compared, linear)
+            self.formula.linear_part.write(products, overlaps, x, z, linear)
             out -= linear
         return out
 
-    def matrix(self, x: Panel, z: Panel, *, beyond_linear: bool = False) -> np.ndarray:
-        """All entries between two panels. Given one panel twice, it computes half of them."""
-        out = np.empty((len(x), len(z)), self.dtype)
-        x_tiles = list(x.tiles())
-        for number, (columns, z_tile) in enumerate(z.tiles()):
-            index = self.index(z_tile)
-            for rows, x_tile in x_tiles[number if x is z else 0 :]:
-                out[rows, columns] = tile = self.tile(x_tile, index, beyond_linear=beyond_linear)
-                if x is z:
-                    out[columns, rows] = tile.T
-        return out
+
+def whitened(entries: np.ndarray, triangle: np.ndarray) -> np.ndarray:
+    """entries @ Tᵀ, at half the cost of a general product."""
+    (multiply,) = scipy.linalg.get_blas_funcs(("trmm",), (entries,))
+    return multiply(1.0, triangle.astype(entries.dtype), entries.T, lower=True).T
 
 
 def submit_panels(table: Table, shared_kernel: tasks.Handle) -> list[tasks.Handle]:

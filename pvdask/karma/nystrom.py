@@ -15,7 +15,7 @@ from dask.sizeof import sizeof
 from pvdask._loops.panels import Panel
 from pvdask.data.block import Block
 from pvdask.data.table import Table
-from pvdask.karma.kernel import Kernel
+from pvdask.karma.kernel import Kernel, whitened
 from pvdask.karma.linear_part import LinearRows
 from pvdask.karma.linear_systems import Preconditioner
 from pvdask.karma.predictor import KernelPredictor
@@ -63,7 +63,9 @@ class NystromKernel:
 
     def multiply(self, vectors: np.ndarray) -> np.ndarray:
         weights = tasks.broadcast(self._weights(vectors))
-        return np.concatenate(self._each("multiply-kernel", _multiply, vectors, weights), axis=1, dtype=float)
+        return np.concatenate(
+            tasks.gather(self._submit("multiply-kernel", _multiply, vectors, weights)), axis=1, dtype=float
+        )
 
     def expansion(self, solution: Solution) -> KernelPredictor:
         linear, coefficients = self._weights(solution.coefficients)
@@ -71,16 +73,15 @@ class NystromKernel:
         return KernelPredictor(self._kernel, rows, self._support, coefficients, solution.intercepts, linear)
 
     def _weights(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        linear, by_centre = zip(*self._each("sum-kernel-weights", _accumulate, vectors), strict=True)
-        totals = np.sum(by_centre, axis=0, dtype=float)
-        return np.sum(linear, axis=0, dtype=float), totals @ self._triangle.T @ self._triangle
+        linear, by_centre = tasks.reduce(self._submit("sum-kernel-weights", _accumulate, vectors))
+        return linear, by_centre @ self._triangle.T @ self._triangle
 
-    def _each(
+    def _submit(
         self, name: str, function: Callable[..., Any], vectors: np.ndarray, *more: tasks.Handle
-    ) -> list:
+    ) -> list[tasks.Handle]:
         pieces = np.split(vectors.astype(self._kernel.dtype), self._offsets[1:-1], axis=1)
         calls = zip(self._groups, map(np.ascontiguousarray, pieces), strict=True)
-        return tasks.gather([tasks.submit(name, function, *call, *self._shared, *more) for call in calls])
+        return [tasks.submit(name, function, *call, *self._shared, *more) for call in calls]
 
 
 def _prepare(block: Block, keep: bool, kernel: Kernel, centres: _Centres) -> _Group:
@@ -125,12 +126,6 @@ def whiten(rows: Block, kernel: Kernel, beyond_linear: bool) -> tuple[Panel, np.
     return panel, scipy.linalg.lapack.dtrtri(factor, lower=True)[0]
 
 
-def whitened(entries: np.ndarray, triangle: np.ndarray) -> np.ndarray:
-    """entries @ Tᵀ, at half the cost of a general product."""
-    (multiply,) = scipy.linalg.get_blas_funcs(("trmm",), (entries,))
-    return multiply(1.0, triangle.astype(entries.dtype), entries.T, lower=True).T
-
-
 def sketch(table: Table, kernel: Kernel, trace: float, seed: int) -> Preconditioner:
     rank = int(np.clip(_SKETCH_BYTES // (4 * table.n_rows), 16, _MOST_SKETCH_RANK))
     rows = table.take(draw_rows(table.n_rows, rank, seed)).collect()
@@ -145,5 +140,4 @@ def sketch(table: Table, kernel: Kernel, trace: float, seed: int) -> Preconditio
 
 
 def _sketch_block(block: Block, kernel: Kernel, centres: tuple[Panel, np.ndarray]) -> tuple[np.ndarray, ...]:
-    factor = whitened(kernel.matrix(kernel.panel(block), centres[0]), centres[1])
-    return factor, factor.T @ factor
+    return kernel.normal_equations(kernel.panel(block), *centres)

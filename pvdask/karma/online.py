@@ -10,7 +10,6 @@ from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.exceptions import RunError
 from pvdask.karma.kernel import Kernel
-from pvdask.karma.predictor import weighted_sums
 from pvdask.karma.problem import Problem, Solution
 from pvdask.parallel import progress, tasks
 
@@ -29,13 +28,13 @@ def solve_online(table: Table, kernel: Kernel, problem: Problem, seed: int) -> S
         pieces = table.take(np.isin(np.arange(n_rows), rows)).handles()
         panel = tasks.submit("prepare-rows", _shuffled_panel, pieces, np.argsort(np.argsort(rows)), shared)
         earlier = zip(panels, steps, strict=True)
-        sums = [tasks.submit("sum-earlier-rows", weighted_sums, panel, shared, [p], s) for p, s in earlier]
+        sums = [tasks.submit("sum-earlier-rows", Kernel.multiply, shared, panel, [p], s) for p, s in earlier]
         arguments = panel, shared, problem.take(rows), offsets, sums, len(panels) * _BATCH_ROWS, n_rows
         steps.append(tasks.run("online-steps", _batch_steps, *arguments))
         panels.append(panel)
         progress.advance("online steps", len(panels), len(batches))
     coefficients = np.hstack(steps) * averaging
-    scores = tasks.run("online-intercept", weighted_sums, panels[0], shared, panels, coefficients)
+    scores = tasks.run("online-intercept", Kernel.multiply, shared, panels[0], panels, coefficients)
     return _solution(coefficients[:, np.argsort(order)], problem.take(batches[0]), scores)
 
 

@@ -60,27 +60,13 @@ class KernelPredictor:
         panels = submit_panels(self.rows, tasks.broadcast(self.kernel))
         return table.submit("predict-kernel", _scores, panels, tasks.broadcast(tuple(functions)))
 
-    def _finished(self, sums: np.ndarray, empty: np.ndarray) -> np.ndarray:
+    def finish(self, sums: np.ndarray, empty: np.ndarray) -> np.ndarray:
+        """From sums over the kernel to scores. `empty` marks the rows with no entries."""
         scores = sums + self.intercepts
         scores = scores if self.link is None else self.link(scores)
         if self.baseline is not None:
             scores[empty] = self.baseline
         return scores if self.limits is None else np.clip(scores, *self.limits)
-
-
-def weighted_sums(
-    panel: Panel, kernel: Kernel, others: list[Panel], coefficients: np.ndarray, beyond_linear: bool = False
-) -> np.ndarray:
-    """coefficients @ K(others, panel), one tile at a time."""
-    sums, own_tiles = np.zeros((len(panel), len(coefficients))), list(panel.tiles())
-    tiles = [tile for other in others for _, tile in other.tiles()]
-    pieces = np.split(coefficients.T.astype(kernel.dtype), np.cumsum([len(tile) for tile in tiles]))
-    for tile, piece in zip(tiles, pieces[:-1], strict=True):
-        # The side without the index sets the cost, and rows to predict tend to have the fewer entries.
-        index = kernel.index(tile)
-        for rows, own in own_tiles:
-            sums[rows] += kernel.tile(own, index, beyond_linear=beyond_linear) @ piece
-    return np.ascontiguousarray(sums.T)
 
 
 def _scores(block: Block, others: list[Panel], functions: tuple[KernelPredictor, ...]) -> np.ndarray:
@@ -92,10 +78,8 @@ def _scores(block: Block, others: list[Panel], functions: tuple[KernelPredictor,
     empty, block = block.row_counts == 0, functions[0].views.extend(block)
     sums = np.zeros((len(coefficients), block.n_rows))
     if others:
-        sums += weighted_sums(kernel.panel(block), kernel, others, coefficients, bool(linear))
+        sums += kernel.multiply(kernel.panel(block), others, coefficients, bool(linear))
     if linear:
         sums += LinearRows.of(block, kernel).multiply(np.concatenate(linear, axis=2))
     lines = np.split(sums, np.cumsum([len(function.coefficients) for function in functions])[:-1])
-    return np.hstack(
-        [function._finished(own.T, empty) for function, own in zip(functions, lines, strict=True)]
-    )
+    return np.hstack([function.finish(own.T, empty) for function, own in zip(functions, lines, strict=True)])

@@ -56,15 +56,8 @@ class Sample:
     def products(self, recipe: KernelParams, dtype: str, relevance: np.ndarray | None = None) -> Products:
         scaling = Scaling.of(recipe, self.moments, relevance)
         scaled, totals = scaling.apply(self.rows, dtype)
-        tiles = list(scaling.tiers.panel(scaled.arrays, totals).tiles())
-        both = np.empty((2, scaled.n_rows, scaled.n_rows), dtype)
-        for number, (columns, tile) in enumerate(tiles):
-            index = scaling.tiers.index(tile)
-            for rows, other in tiles[number:]:
-                for whole, part in zip(both, index.compare(other), strict=True):
-                    whole[rows, columns] = part[:, : len(tile)]
-                    whole[columns, rows] = part[:, : len(tile)].T
-        return Products(scaling, totals, *both)
+        panel = scaling.tiers.panel(scaled.arrays, totals)
+        return Products(scaling, totals, *scaling.tiers.products(panel, panel))
 
     def losses(self, scores: np.ndarray) -> np.ndarray:
         """Each row's squared error."""

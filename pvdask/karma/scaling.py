@@ -117,10 +117,7 @@ def learn_relevance(
         means = scaling.totals(table)[2:].T
         residuals = residuals - means @ np.linalg.lstsq(means, residuals)[0]
     each = list(zip(table.split(residuals), table.split(folds + 1), strict=True))
-    handles = table.submit("score-columns", _sums, tasks.broadcast(scaling), int(folds.max()) + 2, each=each)
-    sums = tasks.gather(handles[:1])[0].astype(float)
-    for start in range(1, len(handles), 8):
-        sums += np.sum(tasks.gather(handles[start : start + 8]), axis=0, dtype=float)
+    sums = table.reduce("score-columns", _sums, tasks.broadcast(scaling), int(folds.max()) + 2, each=each)
     total = sums.sum(axis=0)
     return [_relevance(rest, moments.kinds) for rest in (*(total - sums[1:]), total)]
 

@@ -24,11 +24,11 @@ def study_gaps(
     # A mask that is nearly always on, or off, is too far from normal for the test.
     weights = np.divide(1, spreads, out=np.zeros(len(rates)), where=n_rows * spreads**2 >= 10)
     scaled = table.split(targets / (targets.std() or 1))
-    sums = np.sum(table.map("relate-gaps", _mask_sums, rates, each=scaled), axis=0)
+    sums = table.reduce("relate-gaps", _mask_sums, rates, each=scaled)
     links = [(sums[1:] * weights / n_rows, "gaps in column {} go with the target")]
     covariance = None
     if table.n_columns <= MOST_COLUMNS:
-        products, pairs, mixed = np.sum(table.map("pair-columns", _pair_sums, design), axis=0)
+        products, pairs, mixed = table.reduce("pair-columns", _pair_sums, design)
         covariance = _definite_covariance(products, pairs)
         masks = np.triu(pairs / n_rows - np.outer(rates, rates), 1) * np.outer(weights, weights)
         links.append((masks, "columns {} and {} go missing together, or in turn"))

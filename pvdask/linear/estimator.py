@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from pvdask._loops.linear_features import expected_rest
-from pvdask.base import Model, check_choice, check_number
+from pvdask.base import Model, all_or_nothing
 from pvdask.data.block import Block
 from pvdask.data.schema import column_shares, feature_columns
 from pvdask.data.table import Table
@@ -20,6 +20,7 @@ from pvdask.linear.design import Design, has_alike_columns, make_shards
 from pvdask.linear.sgd import FOLDS, NO_FOLD, Descent, Problem, Span, descend
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.validation import check_choice, check_number
 
 # alpha is searched as these ratios of noise to signal, times a row's length, over the number of rows.
 _NOISE_RATIOS = np.geomspace(2.0**-16, 2.0**12, 57)
@@ -75,6 +76,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         self.warm_start = warm_start
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any) -> "AveragedSGDRegressor":
         check_choice("gradient", self.gradient, ("observed", "debiased"))
         check_number("alpha", self.alpha, 0)
@@ -110,7 +112,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         descent = descend("sgd-fit", problem, [span], alphas, self.tol, self.max_iter)
         if not descent.converged:
             message = f"SGD had not converged after {descent.rounds} rounds. Raise max_iter, tol or alpha."
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         self._keep(descent, descent.choice(alphas)[0], design, moments, mean)
         self._covariance_: np.ndarray | None = None
         if self.gradient == "debiased":

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
 
-from pvdask.base import Model, check_choice, check_number
+from pvdask.base import Model, all_or_nothing
 from pvdask.data.block import Block
 from pvdask.data.schema import Schema
 from pvdask.data.table import Columns, Table
@@ -23,7 +23,7 @@ from pvdask.noisy.series import Series
 from pvdask.noisy.solve import Search
 from pvdask.parallel import tasks
 from pvdask.parallel.tasks import one_blas_thread
-from pvdask.validation import checked_shape
+from pvdask.validation import check_choice, check_number, checked_shape
 
 MOST_FEATURES = 2048
 _GAUSSIAN_GAMMAS = (0.05, 0.2, 0.8)
@@ -81,6 +81,7 @@ class NoisyKernelRegressor(RegressorMixin, Model):
         self.loss = loss
         self.random_state = random_state
 
+    @all_or_nothing
     def fit(self, X: Any, y: Any, groups: Any = None) -> "NoisyKernelRegressor":
         """X is an object with `shape` and `sample(rows)`, or an array of rows × copies × columns, or a table
         whose rows are copies of one example where `groups` is the same. Such rows' targets are averaged.

@@ -8,9 +8,6 @@ import numpy as np
 
 from pvdask.parallel import tasks
 
-# Workers add up any more results than this, which spares the driver's memory.
-_GATHERED_AT_ONCE, _ADDED_AT_ONCE = 64, 16
-
 
 @dataclass(frozen=True, eq=False)
 class Shards:
@@ -28,23 +25,18 @@ class Shards:
 
     def total(self, name: str, function: Callable[..., Any], *shared: Any) -> Any:
         """The sum of function(shard, *shared), in an order that follows from the number of shards."""
-        handles = self._submit(name, function, shared)
-        while len(handles) > _GATHERED_AT_ONCE:
-            groups = (handles[at : at + _ADDED_AT_ONCE] for at in range(0, len(handles), _ADDED_AT_ONCE))
-            handles = [tasks.submit("add-up", sum, group) for group in groups]
-        return sum(tasks.gather(handles))
+        return tasks.reduce(self._submit(name, function, shared))
 
     def average(
         self, name: str, epoch: Callable[..., np.ndarray], seed: int, round_index: int, *shared: Any
     ) -> np.ndarray:
         """One round: the mean of epoch(shard, generator, *shared), weighted by rows."""
-        shared = self._sent_once(shared)
+        shared, n_rows = self._sent_once(shared), sum(self.sizes)
         handles = [
-            tasks.submit(name, _seeded, epoch, (seed, round_index, place), item, *shared)
-            for place, item in enumerate(self.items)
+            tasks.submit(name, _weighted, epoch, (seed, round_index, place), size / n_rows, item, *shared)
+            for place, (item, size) in enumerate(zip(self.items, self.sizes, strict=True))
         ]
-        results = zip(tasks.gather(handles), self.sizes, strict=True)
-        return np.asarray(sum(result * (size / sum(self.sizes)) for result, size in results))
+        return np.asarray(tasks.reduce(handles))
 
     def _submit(self, name: str, function: Callable[..., Any], shared: tuple[Any, ...]) -> list[tasks.Handle]:
         shared = self._sent_once(shared)
@@ -57,6 +49,8 @@ class Shards:
         return tuple(tasks.broadcast(value) if is_bulky(value) else value for value in shared)
 
 
-def _seeded(epoch: Callable[..., np.ndarray], seed: Sequence[int], shard: Any, *shared: Any) -> np.ndarray:
+def _weighted(
+    epoch: Callable[..., np.ndarray], seed: Sequence[int], weight: float, shard: Any, *shared: Any
+) -> np.ndarray:
     # The generator is made here: one that travelled with the task would have moved on in a retry.
-    return epoch(shard, np.random.default_rng(seed), *shared)
+    return epoch(shard, np.random.default_rng(seed), *shared) * weight

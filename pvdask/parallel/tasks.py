@@ -19,6 +19,7 @@ from functools import cache
 from typing import Any
 
 import dask
+import numpy as np
 import psutil
 from dask.system import CPU_COUNT
 from dask.utils import parse_timedelta
@@ -31,6 +32,7 @@ Handle = Any
 
 _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 1.0
+_FAN_IN = 16
 _this_thread = threading.local()
 
 
@@ -95,6 +97,24 @@ def run_each(name: str, function: Callable[..., Any], calls: Iterable[Sequence[A
     return gather([submit(name, function, *arguments) for arguments in calls], name.replace("-", " "))
 
 
+def reduce(handles: Sequence[Handle], combine: Callable[[list[Any]], Any] | None = None) -> Any:
+    """Combine results in a tree on the workers, whose shape follows from the number of handles alone.
+
+    `combine` makes one result of a list. By default it adds them in float64, and tuples part by part.
+    """
+    combine = combine or _add
+    while len(handles) > _FAN_IN:
+        groups = (list(handles[start : start + _FAN_IN]) for start in range(0, len(handles), _FAN_IN))
+        handles = [submit("reduce", combine, group) for group in groups]
+    return combine(gather(handles))
+
+
+def _add(results: list[Any]) -> Any:
+    if isinstance(results[0], tuple):
+        return tuple(_add(list(parts)) for parts in zip(*results, strict=True))
+    return sum(results, np.float64(0))
+
+
 def workers() -> list[Worker]:
     """Who can work now: at least one, since it waits for one.
 
@@ -131,11 +151,14 @@ def _pool(process_id: int) -> concurrent.futures.ThreadPoolExecutor:
 
 
 def _in_task() -> bool:
-    return getattr(_this_thread, "in_task", False)
+    """In a task of ours or of someone else's. Waiting there for more tasks could block every worker."""
+    worker = sys.modules.get("distributed.worker")
+    in_dask_task = worker is not None and hasattr(worker.thread_state, "execution_state")
+    return in_dask_task or getattr(_this_thread, "in_task", False)
 
 
 def _run(function: Callable[..., Any], *arguments: Any) -> Any:
-    outer, _this_thread.in_task = _in_task(), True
+    outer, _this_thread.in_task = getattr(_this_thread, "in_task", False), True
     try:
         with one_blas_thread():
             return function(*arguments)
@@ -186,7 +209,9 @@ def _gather_dask(client: Any, handles: Sequence[Handle], label: str | None) -> l
     except KilledWorker as error:
         raise RunError(
             f"Task {error.task.rpartition('-')[0]} lost every worker that tried it, most likely for lack of "
-            "memory. Give workers more with --memory-limit."
+            "memory.",
+            "Give the cluster's workers a higher memory_limit.",
+            "Give workers more with --memory-limit.",
         ) from error
     finally:
         pending.cancel()

@@ -7,12 +7,9 @@ import numpy as np
 from pvdask._loops.rows import column_moments
 from pvdask.data.block import Block
 from pvdask.data.table import Table
-from pvdask.parallel import tasks
 
-# The kinds of column: a row's own, and those that karma/views.py adds.
+# The kinds of column: a row's own, and those that karma/feature_maps.py adds.
 VALUES, FACTORS, STEPS, PATTERNS = range(4)
-
-_MERGED_AT_ONCE = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,16 +25,10 @@ class ColumnMoments:
 
     @classmethod
     def of(cls, table: Table, kinds: np.ndarray | None = None) -> "ColumnMoments":
-        handles, entries = table.submit("measure-columns", _measure), []
-        merged = np.empty((0, 5, table.n_columns))
-        for start in range(0, len(handles), _MERGED_AT_ONCE):
-            blocks = np.stack(tasks.gather(handles[start : start + _MERGED_AT_ONCE]))
-            entries.append(blocks[:, 0].sum(axis=1))
-            merged = _merged(np.concatenate([merged, blocks]))[None]
-        counts, means, squares, *ends = merged[0]
+        (counts, means, squares, *ends), entries = table.reduce("measure-columns", _measure, combine=_merged)
         low, high = np.where(counts > 0, ends, 0)
         kinds = np.full(table.n_columns, VALUES) if kinds is None else kinds
-        return cls(table.n_rows, np.concatenate(entries), kinds, counts, means, squares, low, high)
+        return cls(table.n_rows, entries, kinds, counts, means, squares, low, high)
 
     @property
     def rates(self) -> np.ndarray:
@@ -84,13 +75,15 @@ class ColumnMoments:
         return common + (self.means - common) * counts / np.maximum(counts + prior, 1e-300)
 
 
-def _measure(block: Block) -> np.ndarray:
-    return column_moments(block.indices, block.values, block.n_columns)
+def _measure(block: Block) -> tuple[np.ndarray, np.ndarray]:
+    return column_moments(block.indices, block.values, block.n_columns), np.array([len(block.values)])
 
 
-def _merged(blocks: np.ndarray) -> np.ndarray:
-    counts, means, squares, low, high = blocks.transpose(1, 0, 2)
+def _merged(results: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Chan's formula for pooled moments, beside each block's number of entries."""
+    moments, entries = zip(*results, strict=True)
+    counts, means, squares, low, high = np.stack(moments, axis=1)
     total = counts.sum(axis=0)
     overall = (counts * means).sum(axis=0) / np.maximum(total, 1)
     spread = (squares + counts * (means - overall) ** 2).sum(axis=0)
-    return np.stack([total, overall, spread, low.min(axis=0), high.max(axis=0)])
+    return np.stack([total, overall, spread, low.min(axis=0), high.max(axis=0)]), np.concatenate(entries)

@@ -67,14 +67,9 @@ class Pool:
 
     def compare(self, block: Block) -> Compared:
         scaled, totals = self.scaling.apply(block, _DTYPE)
-        tiles = list(self._panel(scaled).tiles())
-        compared = np.empty((2, block.n_rows, self.users.n_rows), _DTYPE)
-        for columns, pool_tile in self._panel(self.scaling.apply(self.users, _DTYPE)[0]).tiles():
-            index = self.scaling.tiers.index(pool_tile)
-            for rows, tile in tiles:
-                for whole, own in zip(compared, index.compare(tile), strict=True):
-                    whole[rows, columns] = own[:, : len(pool_tile)]
-        return Compared(compared[0], compared[1], totals)
+        pool = self._panel(self.scaling.apply(self.users, _DTYPE)[0])
+        products, overlaps = self.scaling.tiers.products(self._panel(scaled), pool)
+        return Compared(products, overlaps, totals)
 
     def entries(self, kernel: Kernel, compared: Compared) -> np.ndarray:
         out = np.empty_like(compared.products)
@@ -102,7 +97,9 @@ def _check_room(size: int) -> None:
         fitting = int((room / _BYTES_A_PAIR) ** 0.5)
         raise InputError(
             f"Comparing {size:,} users needs {format_bytes(needed)} on one worker, which can spare "
-            f"{format_bytes(room)}. Raise --memory-limit, or give --centres {fitting}."
+            f"{format_bytes(room)}.",
+            f"Give the workers more memory, or use {fitting} centres.",
+            f"Raise --memory-limit, or give --centres {fitting}.",
         )
 
 

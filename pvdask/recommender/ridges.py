@@ -93,5 +93,9 @@ def _solve(gram: np.ndarray, alpha: float, residuals: np.ndarray) -> np.ndarray:
     gram.flat[:: len(gram) + 1] += max(alpha, 1e-5 * np.trace(gram), 1e-3)
     _, coefficients, failed = sposv(gram.T, residuals, lower=True, overwrite_a=True)
     if failed:
-        raise RunError("An item's kernel could not be solved. Raise --alpha, or lower --degree.")
+        raise RunError(
+            "An item's kernel could not be solved.",
+            "Raise alpha, or lower the degree.",
+            "Raise --alpha, or lower --degree.",
+        )
     return coefficients
