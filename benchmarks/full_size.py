@@ -23,7 +23,6 @@ from pvdask.datasets.simulate import simulate
 from pvdask.datasets.synthetic_ratings import Audience
 from pvdask.io.location import Location
 from pvdask.io.store.store import Store
-from pvdask.workflow.run_model import row_counts
 
 
 def hide_film(folder: Path, film: int) -> pd.Series:
@@ -69,7 +68,7 @@ def job_of(out: Path, film: int) -> Job:
     store = Store.open(Location.of(out / "store"))
     table = store.table()
     labelled = ~np.isnan(table.column(table.columns.names.index(str(film))))
-    return Job(store.n_rows, store.n_entries, int(labelled.sum()), int(row_counts(table)[labelled].sum()))
+    return Job(store.n_rows, store.n_entries, int(labelled.sum()), int(table.row_counts()[labelled].sum()))
 
 
 @click.command(help=__doc__)

@@ -50,11 +50,11 @@ def mnist(
     if digits[0] == digits[1]:
         raise InputError(f"--digits names {digits[0]} twice. Give two different digits.")
     from pipelines.pixel_budget.run import run_experiment
-    from pvdask.cli.terminal import terminal
     from pvdask.datasets.catalog import locate
     from pvdask.io.location import Location
+    from pvdask.parallel.progress_display import show_progress
 
-    with terminal(quiet):
+    with show_progress(quiet):
         located = locate(source, catalog, data_dir)
         run_experiment(located, digits, budget, runs, seed, Location.of(out), overwrite, cluster)
 

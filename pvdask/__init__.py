@@ -10,6 +10,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `pvdask --help` loads neither numba nor Dask.
 _HOMES = {
+    "AutoClassifier": "auto.estimators",
+    "AutoRegressor": "auto.estimators",
     "AveragedSGDRegressor": "linear.estimator",
     "BudgetedRegressor": "budget.estimator",
     "InputError": "exceptions",
@@ -21,7 +23,7 @@ _HOMES = {
     "RunError": "exceptions",
     "estimate_function_of_mean": "noisy.estimator",
     "karma_kernel": "karma.gram",
-    "load_model": "workflow.loading",
+    "load_model": "workflow.models",
     "open_store": "io.store.view",
 }
 __all__ = sorted(_HOMES)
@@ -31,6 +33,12 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'pvdask' has no attribute {name!r}")
     return getattr(import_module(f"pvdask.{_HOMES[name]}"), name)
+
+
+def _restore_pickle(version: int, content: Any) -> Any:
+    """Pickled models name this function, so it must keep its name and its place."""
+    __getattr__("load_model")  # Its module imports every class that can be saved.
+    return import_module("pvdask.io.serialization").unpickle(version, content)
 
 
 def __dir__() -> list[str]:

@@ -11,15 +11,18 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from pvdask.data.schema import Schema
-from pvdask.data.table import Table
+from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.io import serialization
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.parallel import tasks
+
+MOST_CLASSES = 200
 
 Fit = TypeVar("Fit", bound=Callable[..., Any])
 
@@ -64,7 +67,7 @@ class Model(BaseEstimator):
         """Features held by the workers, and targets. `y` may name a column of X, whose gaps are left out."""
         table = as_table(X)
         if isinstance(y, str):
-            table, y = split_off(table, y)
+            table, y, _ = split_off(table, y)
         targets = self._checked_targets(y, table.n_rows)
         table = table.persist()
         self._set_schema(Schema.learn(table))
@@ -95,7 +98,7 @@ class Model(BaseEstimator):
             try:
                 y = y.astype(np.float64)
             except ValueError as error:
-                raise InputError(f"y must hold numbers ({error}). For classes, use KarmaSVC.") from error
+                raise InputError(f"y must hold numbers ({error}). For classes, use a classifier.") from error
         if y.dtype.kind == "f" and np.isinf(y).any():
             raise InputError(f"y holds infinity, first in row {np.isinf(y).argmax()}. Leave those rows out.")
         return y
@@ -123,7 +126,8 @@ def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> Non
     serialization.save(model, folder)
 
 
-def split_off(table: Table, name: str) -> tuple[Table, np.ndarray]:
+def split_off(table: Table, name: str) -> tuple[Table, np.ndarray, np.ndarray]:
+    """The rows that have the named column, without it; its values; and which rows those are."""
     names = table.columns.names or ()
     if name not in names:
         raise InputError(
@@ -135,4 +139,30 @@ def split_off(table: Table, name: str) -> tuple[Table, np.ndarray]:
     y = y[labelled]
     if position in table.columns.categories:
         y = np.array(table.columns.categories[position])[y.astype(np.int64)]
-    return table.take(labelled).select([j for j in range(len(names)) if j != position]), y
+    return table.take(labelled).select([j for j in range(len(names)) if j != position]), y, labelled
+
+
+def encode_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted classes, and each row's position among them."""
+    check_classification_targets(y)
+    classes, codes = np.unique(y, return_inverse=True)
+    check_classes(classes, "y")
+    return classes, codes
+
+
+def check_classes(classes: np.ndarray, owner: str) -> None:
+    if len(classes) == 1:
+        raise InputError(
+            f"{owner} has only one class, {str(classes[0])!r}. Give rows of at least two classes."
+        )
+    if len(classes) > MOST_CLASSES:
+        raise InputError(
+            f"{owner} has {len(classes):,} classes, and the limit is {MOST_CLASSES}.",
+            "Merge the rare ones, or use regression.",
+            "Merge the rare ones, or for numbers use --task regression.",
+        )
+
+
+def columns_of(model: Model) -> Columns:
+    """Those that it was fitted on."""
+    return model._schema_.columns

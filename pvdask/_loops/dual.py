@@ -2,7 +2,7 @@
 
     minimise ½aᵀKa − yᵀa + ε‖a‖₁ + ½λ‖a‖²   over lower ≤ a ≤ upper, Σa = 0.
 
-Its loss on a residual e is the largest a·e − ε|a| − ½λa² within the bounds. Arrays hold one line a column.
+Its loss on a residual e is the largest a·e − ε|a| − ½λa² within the bounds. Arrays have a row an output.
 """
 
 import numpy as np
@@ -67,12 +67,12 @@ def project(
 ) -> np.ndarray:
     """The proximal step: minimise ½ρ‖a − point‖² + ε‖a‖₁ + ½λ‖a‖² over the feasible set."""
     out = np.empty_like(points)
-    for line in range(len(points)):
-        pulls, curvature = rho * points[line], rho + ridge[line]
-        shift = _balance(pulls, epsilon[line], curvature, lower[line], upper[line])
+    for output in range(len(points)):
+        pulls, curvature = rho * points[output], rho + ridge[output]
+        shift = _balance(pulls, epsilon[output], curvature, lower[output], upper[output])
         for row in range(len(pulls)):
-            out[line, row] = _best_response(
-                pulls[row] - shift, epsilon[line], curvature, lower[line, row], upper[line, row]
+            out[output, row] = _best_response(
+                pulls[row] - shift, epsilon[output], curvature, lower[output, row], upper[output, row]
             )
     return out
 
@@ -98,19 +98,19 @@ def _median_shift(residuals: np.ndarray, epsilon: float, lower: np.ndarray, uppe
 def least_loss(
     residuals: np.ndarray, epsilon: np.ndarray, ridge: np.ndarray, lower: np.ndarray, upper: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each line, the best intercept and the total loss with it."""
+    """For each output, the best intercept and the total loss with it."""
     intercepts, losses = np.empty(len(residuals)), np.empty(len(residuals))
-    for line in range(len(residuals)):
-        errors, margin, curvature = residuals[line], epsilon[line], ridge[line]
+    for output in range(len(residuals)):
+        errors, margin, curvature = residuals[output], epsilon[output], ridge[output]
         if curvature > 0:
-            shift = _balance(errors, margin, curvature, lower[line], upper[line])
+            shift = _balance(errors, margin, curvature, lower[output], upper[output])
         else:
-            shift = _median_shift(errors, margin, lower[line], upper[line])
+            shift = _median_shift(errors, margin, lower[output], upper[output])
         total = 0.0
         for row in range(len(errors)):
-            a = _best_response(errors[row] - shift, margin, curvature, lower[line, row], upper[line, row])
+            a = _best_response(errors[row] - shift, margin, curvature, lower[output, row], upper[output, row])
             total += a * (errors[row] - shift) - margin * abs(a) - 0.5 * curvature * a * a
-        intercepts[line], losses[line] = shift, total
+        intercepts[output], losses[output] = shift, total
     return intercepts, losses
 
 
@@ -133,13 +133,17 @@ def online_steps(
     """
     steps = np.empty_like(targets)
     for row in range(len(gram)):
-        for line in range(len(targets)):
-            residual = targets[line, row] - sums[line, row] * n_rows / max(seen + row, 1)
+        for output in range(len(targets)):
+            residual = targets[output, row] - sums[output, row] * n_rows / max(seen + row, 1)
             # A squared loss's early steps would overshoot without end, so they stop at the target.
-            curvature = max(ridge[line], gram[row, row] * n_rows / (seen + row + 1)) if ridge[line] else 0.0
-            step = _best_response(residual, epsilon[line], curvature, lower[line, row], upper[line, row])
-            steps[line, row] = step
-            later, entries = sums[line, row:], gram[row, row:]
+            curvature = (
+                max(ridge[output], gram[row, row] * n_rows / (seen + row + 1)) if ridge[output] else 0.0
+            )
+            step = _best_response(
+                residual, epsilon[output], curvature, lower[output, row], upper[output, row]
+            )
+            steps[output, row] = step
+            later, entries = sums[output, row:], gram[row, row:]
             for other in range(len(later)):
                 later[other] += step * entries[other]
     return steps

@@ -23,7 +23,7 @@ _this_thread = threading.local()
 
 @dataclass(frozen=True, eq=False)
 class Panel:
-    """Some rows, split by tier. `summary` has one line for each number that is known of every row."""
+    """Some rows, split by tier. `summary` holds statistics of them, with the shape (statistics, rows)."""
 
     dense: np.ndarray
     bits: np.ndarray
@@ -115,7 +115,7 @@ class Index:
         self._inverted = loops.invert(*tile.tail, len(tail_weights))
 
     def compare(self, other: Panel) -> tuple[np.ndarray, np.ndarray]:
-        """Products and overlaps, with a line for each row of `other`, padded on the right to whole strips.
+        """Products and overlaps, of shape (len(other), len(tile)), padded on the right to whole strips.
 
         This thread's next comparison overwrites them.
         """

@@ -106,7 +106,7 @@ class BudgetedRegressor(RegressorMixin, Model):
             return X, targets
         table = as_table(X)
         if isinstance(y, str):
-            table, y = split_off(table, y)
+            table, y, _ = split_off(table, y)
         targets, table = self._checked_targets(y, table.n_rows), table.persist()
         columns = table.columns
         seen = Schema.learn(Table(table.parts, replace(columns, categories={}))).seen

@@ -50,11 +50,11 @@ def predict(
       pvdask predict runs/outcome/model new-patients.csv --out predictions.csv
       pvdask predict runs/netflix/model new-ratings.csv --top 10 --out best.csv
     """
-    from pvdask.cli.terminal import terminal
     from pvdask.datasets.catalog import locate
     from pvdask.io.location import Location
+    from pvdask.parallel.progress_display import show_progress
     from pvdask.workflow.applying import apply_model
 
-    with terminal(quiet):
+    with show_progress(quiet):
         located = locate(source, catalog, data_dir)
         apply_model(model, located, Location.of(out), reading, cluster, overwrite, probe, top)

@@ -129,13 +129,14 @@ def run_options(command: Callable[..., RunSettings]) -> Callable[..., None]:
 
     @wraps(command)
     def with_settings(quiet: bool, **options: Any) -> None:
-        from pvdask.cli.terminal import print_scores, terminal
+        from pvdask.cli.terminal import print_scores
+        from pvdask.parallel.progress_display import show_progress
 
         model = ModelSettings(
             **{f.name: options.pop(f.name) for f in fields(ModelSettings) if f.name in options}
         )
         settings = RunSettings("", "", model=model, **{name: options.pop(name) for name in _RUN_FIELDS})
-        with terminal(quiet):
+        with show_progress(quiet):
             settings = command(settings=settings, **options)
             from pvdask.workflow.run import run
 

@@ -31,13 +31,13 @@ def simulate(
       pvdask simulate data/small --rows 5000 --columns 500 --ratings 200000
       pvdask simulate data/full --rows 480189 --columns 17770 --ratings 100480507
     """
-    from pvdask.cli.terminal import terminal
     from pvdask.datasets import simulate as simulator
     from pvdask.io.location import Location
     from pvdask.parallel import progress
+    from pvdask.parallel.progress_display import show_progress
 
     location = Location.of(folder)
-    with terminal(quiet):
+    with show_progress(quiet):
         simulator.simulate(
             location,
             rows=rows,

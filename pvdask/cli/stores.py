@@ -59,15 +59,15 @@ def ingest(
     """
     from contextlib import ExitStack
 
-    from pvdask.cli.terminal import terminal
     from pvdask.datasets.catalog import locate
     from pvdask.io.location import Location
     from pvdask.io.readers import ingest as reader
     from pvdask.parallel import progress
+    from pvdask.parallel.progress_display import show_progress
     from pvdask.workflow.sources import with_defaults
 
     destination = Location.of(store)
-    with terminal(quiet), ExitStack() as stack:
+    with show_progress(quiet), ExitStack() as stack:
         located = locate(source, catalog, data_dir)
         # The work releases the GIL, so this process's threads serve unless workers are asked for.
         if cluster != ClusterSettings():
@@ -93,17 +93,17 @@ def inspect(store: str, as_json: bool) -> None:
     Example:
       pvdask inspect stores/patients
     """
-    from pvdask.cli.terminal import terminal
     from pvdask.io.location import Location
     from pvdask.io.store.store import Store
     from pvdask.parallel import progress
+    from pvdask.parallel.progress_display import show_progress
 
     opened = Store.open(Location.of(store))
     facts = _facts(opened)
     if as_json:
         click.echo(json.dumps(facts, indent=1))
         return
-    with terminal(quiet=False):
+    with show_progress(quiet=False):
         progress.note("\n".join([_summary(opened), *_details(facts), "", *_column_lines(facts)]))
 
 
@@ -116,13 +116,13 @@ def verify(store: str) -> None:
     Example:
       pvdask verify stores/patients
     """
-    from pvdask.cli.terminal import terminal
     from pvdask.io.location import Location
     from pvdask.io.store.store import Store
     from pvdask.parallel import progress
+    from pvdask.parallel.progress_display import show_progress
 
     opened = Store.open(Location.of(store))
-    with terminal(quiet=False):
+    with show_progress(quiet=False):
         opened.verify()
         progress.note(
             f"{opened.location} is intact: all {len(opened.manifest.files):,} files match the manifest"

@@ -3,6 +3,8 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 
 def loosely(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.split())).casefold()
@@ -14,3 +16,10 @@ def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, int]:
     loose = {loosely(name): position for position, name in reversed(list(enumerate(names)))}
     found = {name: exact.get(name, loose.get(loosely(name))) for name in wanted}
     return {name: position for name, position in found.items() if position is not None}
+
+
+def positions(ids: Sequence[str] | np.ndarray, among: Sequence[str] | np.ndarray) -> np.ndarray:
+    """Of each id, exactly as it is spelt, or −1."""
+    import pandas as pd  # Reading a store's files does not need it.
+
+    return pd.Index(among, dtype=object).get_indexer(pd.Index(ids, dtype=object))

@@ -1,5 +1,6 @@
 """The columns that a model was fitted on, and how any later table is matched to them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,7 +10,7 @@ import scipy.sparse
 
 from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
-from pvdask.data.names import match_names
+from pvdask.data.names import match_names, positions
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some, warn
 
@@ -48,38 +49,22 @@ class Schema:
 
     def features(self, table: Table, owner: str) -> Table:
         """The table in this schema's order, with its categories one-hot and a missing category missing."""
-        places = self._places(table.columns, owner)
-        numbers = np.where((places >= 0) & self.seen[places], places, -1)
-        codes = self._category_codes(table.columns, numbers)
-        if not np.array_equal(numbers, np.arange(self.columns.count)):
+        table = align(table, self.columns, owner, exact=self.columns.ratings)
+        numbers = np.where(self.seen, np.arange(self.columns.count), -1)
+        codes = self._category_codes(table.columns)
+        if not self.seen.all():
             table = table.then(partial(Block.renumber, numbers=numbers, n_columns=self.columns.count))
         if codes:
             table = table.then(partial(_one_hot, codes=codes, widths=self.widths))
         return Table(table.parts, Columns(int(self.widths.sum()), ratings=self.columns.ratings))
 
-    def _places(self, given: Columns, owner: str) -> np.ndarray:
-        """For each given column, its place here, or -1."""
-        if given.names is None or self.columns.names is None:
-            if given.count != self.columns.count:
-                raise InputError(
-                    f"X has {given.count} features, but {owner} is expecting "
-                    f"{self.columns.count} features as input."
-                )
-            return np.arange(given.count)
-        places = pd.Index(self.columns.names).get_indexer(pd.Index(given.names))
-        absent = np.setdiff1d(np.arange(self.columns.count), places)
-        if len(absent) and not (given.ratings or self.columns.ratings):
-            raise InputError(
-                f"The data has no column {name_some(map(self.columns.name, absent))}, which the model was "
-                "fitted on. Add it, empty if its values are unknown."
-            )
-        return places
-
-    def _category_codes(self, given: Columns, numbers: np.ndarray) -> dict[int, dict[float, int]]:
+    def _category_codes(self, given: Columns) -> dict[int, dict[float, int]]:
         """For each categorical column here, what the given values stand for."""
         codes: dict[int, dict[float, int]] = {place: {} for place in self.columns.categories}
-        for position in np.flatnonzero(numbers >= 0).tolist():
-            labels, known = given.categories.get(position), self.columns.categories.get(numbers[position])
+        for position in sorted({*given.categories, *codes}):
+            labels, known = given.categories.get(position), self.columns.categories.get(position)
+            if not self.seen[position]:
+                continue
             if known is None:
                 if labels:
                     raise InputError(
@@ -88,13 +73,58 @@ class Schema:
                     )
             elif labels is None:  # Categories such as "1" and "2" may come back as numbers.
                 values = pd.to_numeric(pd.Series(known, dtype=object), errors="coerce").dropna()
-                codes[numbers[position]] = {float(value): code for code, value in values.items()}
+                codes[position] = {float(value): code for code, value in values.items()}
             else:
                 found = match_names(labels, known)  # A spreadsheet saves True as TRUE.
-                codes[numbers[position]] = {
+                codes[position] = {
                     float(old): found[label] for old, label in enumerate(labels) if label in found
                 }
         return codes
+
+
+def align(table: Table, known: Columns, owner: str, *, exact: bool = False) -> Table:
+    """The table with the known columns in their order, and no others. Its values and categories stay.
+
+    Names match regardless of case and stray spaces, unless `exact`. Ratings may lack some items.
+    """
+    given = table.columns
+    if given.names is None or known.names is None:
+        if given.count != known.count:
+            raise InputError(
+                f"X has {given.count} features, but {owner} is expecting {known.count} features as input."
+            )
+        return Table(table.parts, replace(given, names=known.names or given.names))
+    if given.names == known.names:
+        return table
+    numbers = positions(given.names, known.names)
+    if not exact:
+        left = {known.name(place): place for place in np.setdiff1d(np.arange(known.count), numbers).tolist()}
+        spare = np.flatnonzero(numbers < 0).tolist()
+        for name, place in match_names(left, [given.name(own) for own in spare]).items():
+            numbers[spare[place]] = left[name]
+    absent = np.setdiff1d(np.arange(known.count), numbers)
+    if len(absent) and not (given.ratings or known.ratings):
+        raise InputError(
+            f"The data has no column {name_some(map(known.name, absent))}, which the model was fitted on. "
+            "Add it, empty if its values are unknown."
+        )
+    categories = {int(numbers[old]): labels for old, labels in given.categories.items() if numbers[old] >= 0}
+    step = partial(Block.renumber, numbers=numbers, n_columns=known.count)
+    return table.then(step, Columns(known.count, known.names, categories, given.ratings or known.ratings))
+
+
+def name_columns(table: Table, *candidates: Sequence[str]) -> Table:
+    """Give unnamed columns the first of these lists of names that has their length."""
+    if table.columns.names is not None:
+        return table
+    for names in candidates:
+        if len(names) == table.n_columns:
+            return Table(table.parts, replace(table.columns, names=tuple(names)))
+    expected = " or ".join(dict.fromkeys(f"{len(names):,}" for names in candidates))
+    raise InputError(
+        f"X has {table.n_columns:,} unnamed columns, and the model expects {expected}. "
+        "Give that many, or a data frame with their names."
+    )
 
 
 def _count(block: Block, sizes: dict[int, int]) -> tuple[np.ndarray, dict[int, np.ndarray]]:

@@ -14,6 +14,7 @@ from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part, Table, rows_per_block
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
+from pvdask.io.store.store import Store
 from pvdask.parallel import tasks
 
 
@@ -21,8 +22,6 @@ def as_table(X: Any) -> Table:
     if isinstance(X, Table):
         return X
     if isinstance(X, str | os.PathLike):
-        from pvdask.io.store.store import Store
-
         return Store.open(Location.of(X)).table()
     if _is(X, "xarray", "Dataset"):
         return _from_dataset(X)
@@ -37,6 +36,15 @@ def as_table(X: Any) -> Table:
         columns = Columns(X.shape[1], _names(X.columns), categories)
         return _from_array(_frame_numbers(X, columns), columns)
     return _from_array(X)
+
+
+def row_ids(X: Any, n_rows: int) -> np.ndarray:
+    """As text: a store's ids, a data frame's index if it has a name, or else numbers from 0."""
+    if isinstance(X, str | os.PathLike):
+        return Store.open(Location.of(X)).row_ids()
+    index = X.indexes.get("row") if _is(X, "xarray", "Dataset") else getattr(X, "index", None)
+    named = isinstance(index, pd.Index) and any(index.names)
+    return np.array([str(label) for label in (index if named else range(n_rows))], object)  # type: ignore[union-attr]
 
 
 def as_block(X: Any) -> Block:
@@ -114,7 +122,7 @@ def _from_dask_array(X: Any, columns: Columns | None) -> Table:
 
 
 def _from_dask_frame(X: Any) -> Table:
-    text = [j for j in range(X.shape[1]) if _holds_text(X._meta.iloc[:, j])]
+    text = [j for j in range(X.shape[1]) if _holds_text(X._meta.iloc[:, j])]  # noqa: SLF001
     categories = {j: _categories(X[X.columns[j]].drop_duplicates().compute()) for j in text}
     columns = Columns(X.shape[1], _names(X.columns), categories)
     numbers = X.map_partitions(partial(_frame_numbers, columns=columns), meta=np.empty((0, X.shape[1])))

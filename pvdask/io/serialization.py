@@ -15,30 +15,63 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pvdask import _restore_pickle
 from pvdask.data.block import Block
 from pvdask.data.schema import Schema
 from pvdask.data.table import Columns, Part, Table
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "model.json"
 
 Class = TypeVar("Class", bound=type)
+Migration = Callable[[dict[str, Any], dict[str, Any]], None]
 
 _ARRAY_FILE = re.compile(r"arrays/[0-9a-f]{64}\.npy")
 _PARTIAL_FILE = re.compile(r"(arrays/)?\..*\.partial")
 _classes: dict[str, type] = {"block": Block, "columns": Columns, "schema": Schema}
+_migrations: dict[tuple[int, str], Migration] = {}
 
 
 def saved_as(name: str) -> Callable[[Class], Class]:
-    """Let a dataclass or an estimator be saved. The name stays, wherever the class moves."""
+    """Let a dataclass or an estimator be saved and pickled. The name stays, wherever the class moves."""
 
     def register(cls: Class) -> Class:
         _classes[name] = cls
+        if hasattr(cls, "save"):
+            cls.__reduce__, cls.__copy__ = _reduce, _copy  # type: ignore[assignment, attr-defined, method-assign]
         return cls
 
     return register
+
+
+def migration(version: int, *names: str) -> Callable[[Migration], Migration]:
+    """Register function(arguments, state), which edits a saved object of this version into the next one."""
+
+    def register(function: Migration) -> Migration:
+        _migrations.update({(version, name): function for name in names})
+        return function
+
+    return register
+
+
+def _reduce(model: Any) -> tuple[Any, ...]:
+    """A pickle holds the saved format and names one function, so it survives a move of modules."""
+    return _restore_pickle, (FORMAT_VERSION, _encode(model, None))
+
+
+def _copy(model: Any) -> Any:
+    """A shallow copy, which would otherwise go through `_reduce`."""
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    return twin
+
+
+def unpickle(version: int, content: Any) -> Any:
+    if version > FORMAT_VERSION:
+        raise _too_new("The pickled model", version)
+    return _decode(content, None, version)
 
 
 def holds_only_saved_files(folder: Location) -> bool:
@@ -83,24 +116,29 @@ def load(folder: Location) -> Any:
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, MANIFEST, "cannot be read") from error
     if newer:
-        raise InputError(
-            f"The model in {folder} has format version {manifest['format_version']}, and this pvdask "
-            f"reads up to {FORMAT_VERSION}. Upgrade pvdask."
-        )
+        raise _too_new(f"The model in {folder}", manifest["format_version"])
     if not intact:
         raise _damaged(folder, MANIFEST, "does not match its checksum")
-    return _decode(manifest["content"], folder)
+    return _decode(manifest["content"], folder, manifest["format_version"])
 
 
 def _checksum_of(content: Any) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
 
+def _too_new(what: str, version: int) -> InputError:
+    return InputError(
+        f"{what} has format version {version}, and this pvdask reads up to {FORMAT_VERSION}. Upgrade pvdask."
+    )
+
+
 def _damaged(folder: Location, name: str, problem: str) -> InputError:
     return InputError(f"The model in {folder} is damaged: {name} {problem}. Restore a copy or fit it again.")
 
 
-def _encode(value: Any, folder: Location) -> Any:
+def _encode(value: Any, folder: Location | None) -> Any:
+    """With no folder it is for a pickle, in which arrays and other libraries' objects stay as they are."""
+
     def each(items: Any) -> list[Any]:
         return [_encode(item, folder) for item in items]
 
@@ -116,13 +154,22 @@ def _encode(value: Any, folder: Location) -> Any:
         return {"tuple": each(value)}
     if isinstance(value, dict):
         return {"keys": each(value), "values": each(value.values())}
-    if isinstance(value, np.ndarray):
-        return {"objects": each(value)} if value.dtype == object else {"array": _write_array(value, folder)}
     if isinstance(value, Table):
-        return {"blocks": value.map("save-rows", _encode, folder), "columns": _encode(value.columns, folder)}
+        is_here = all(isinstance(part.source, Block) and not part.steps for part in value.parts)
+        blocks = (
+            each(part.source for part in value.parts) if is_here else value.map("save-rows", _encode, folder)
+        )
+        return {"blocks": blocks, "columns": _encode(value.columns, folder)}
+    if folder is None and not isinstance(value, tuple(_classes.values())):
+        return {"pickled": value}
+    if folder and isinstance(value, np.ndarray):
+        return {"objects": each(value)} if value.dtype == object else {"array": _write_array(value, folder)}
     if isinstance(value, np.random.RandomState):
         return None
-    name = next((name for name, cls in _classes.items() if cls is type(value)), None)
+    # A user's subclass has no name here, but a pickle can hold the class itself.
+    name = next(
+        (name for name, cls in _classes.items() if cls is type(value)), None if folder else type(value)
+    )
     if name is None:
         raise InputError(
             f"A {type(value).__name__} cannot be saved. Use numbers or text for labels and settings."
@@ -131,7 +178,11 @@ def _encode(value: Any, folder: Location) -> Any:
         arguments, state = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}, {}
     else:
         arguments = value.get_params(deep=False)
-        state = {key: item for key, item in vars(value).items() if key.endswith("_")}
+        state = {
+            key: item
+            for key, item in vars(value).items()
+            if (key.endswith("_") if folder else key not in arguments)
+        }
     return {
         "class": name,
         "arguments": dict(zip(arguments, each(arguments.values()), strict=True)),
@@ -139,9 +190,9 @@ def _encode(value: Any, folder: Location) -> Any:
     }
 
 
-def _decode(node: Any, folder: Location) -> Any:
+def _decode(node: Any, folder: Location | None, version: int) -> Any:
     def each(items: Any) -> list[Any]:
-        return [_decode(item, folder) for item in items]
+        return [_decode(item, folder, version) for item in items]
 
     match node:
         case list():
@@ -154,17 +205,25 @@ def _decode(node: Any, folder: Location) -> Any:
             return dict(zip(each(keys), each(values), strict=True))
         case {"objects": items}:
             return np.array(each(items), dtype=object)
-        case {"array": name}:
+        case {"pickled": value}:
+            return value
+        case {"array": name} if folder:
             return _read_array(name, folder)
         case {"blocks": blocks, "columns": columns}:
-            return Table(tuple(Part(block, block.n_rows) for block in each(blocks)), _decode(columns, folder))
+            return Table(
+                tuple(Part(block, block.n_rows) for block in each(blocks)), _decode(columns, folder, version)
+            )
         case {"class": name, "arguments": arguments, "state": state}:
-            if name not in _classes:
+            if isinstance(name, str) and name not in _classes:
                 raise InputError(
                     f"The model in {folder} holds a {name!r}, which is unknown here. Upgrade pvdask."
                 )
-            value = _classes[name](**dict(zip(arguments, each(arguments.values()), strict=True)))
-            vars(value).update(zip(state, each(state.values()), strict=True))
+            arguments, state = (dict(zip(own, each(own.values()), strict=True)) for own in (arguments, state))
+            for step in range(version, FORMAT_VERSION):
+                if migrate := _migrations.get((step, name)):
+                    migrate(arguments, state)
+            value = _classes.get(name, name)(**arguments)
+            vars(value).update(state)
             return value
     return node
 

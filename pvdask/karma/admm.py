@@ -16,7 +16,7 @@ _BALANCE_EVERY = 10
 
 
 class System(Protocol):
-    """Solves (K + ρI)a = b − μ1 with Σa = 0, for each line b."""
+    """Solves (K + ρI)a = b − μ1 with Σa = 0, for each right side b."""
 
     # Exact solves are quick, and the gap is then measured less often.
     is_exact: bool

@@ -4,19 +4,20 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from pvdask.base import Model
+from pvdask.base import Model, all_or_nothing
 from pvdask.data.schema import column_shares
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
-from pvdask.karma import reuse, sizing
+from pvdask.karma import sizing
 from pvdask.karma.fitting import fit_predictor
 from pvdask.karma.importance import feature_effects
+from pvdask.karma.kernel import KernelCache
 from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
 from pvdask.karma.predictor import KernelPredictor
 from pvdask.karma.prepared import Prepared
@@ -33,6 +34,8 @@ SOLVERS = ("auto", "exact", "nystrom", "online")
 
 # A warm start keeps the earlier choice until the rows that a search would see differ by this factor.
 STALE_FACTOR = 1.5
+# The losses to try, then C and epsilon, which are None if they are to be searched.
+LossChoices = tuple[tuple[str, ...], float | None, float | None]
 
 
 class KarmaModel(Model):
@@ -45,12 +48,44 @@ class KarmaModel(Model):
     max_iter: int
     warm_start: bool
 
-    def _fit(self, X: Any, y: Any, losses: tuple[str, ...], C: float | None, epsilon: float | None) -> None:
+    def fit(self, X: Any, y: Any) -> Self:
+        """Search the hyperparameters that are not fixed, then solve on all rows.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+            NaN, a null or an entry that is not stored is missing.
+        y : array-like of shape (n_rows,), or str
+            The targets, or the name of a column of X. Rows that lack that column are left out.
+
+        Returns
+        -------
+        self
+        """
+        return self._fit(X, y, KernelCache())
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict each row's target.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+            Named columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+        """
+        return self._scores(X)[:, 0]
+
+    @all_or_nothing
+    def _fit(self, X: Any, y: Any, cache: KernelCache) -> Any:
+        losses, C, epsilon = self._loss_choices()
         self._check_settings()
         parts, literal = self._pinned_parts(), self.kernel == "paper"
         table, y = self._training_data(X, y)
         targets = self._encode(y)
-        moments = reuse.once("moments", None, partial(ColumnMoments.of, table))
+        moments = cache.get("moments", None, partial(ColumnMoments.of, table))
         plan = self._plan(moments)
         if self.solver == "auto" and table.n_rows > sizing.ONE_TASK_ROWS:
             detail = f", with {plan.centres:,} centres" if plan.solver == "nystrom" else ""
@@ -65,25 +100,25 @@ class KarmaModel(Model):
         # Only the choices are carried over: starting from the earlier function costs more than it saves.
         if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
             self._choice_: Choice = checkpoint.step(
-                "kernel search", lambda: choose(table, targets, moments, request)
+                "kernel search", lambda: choose(table, targets, moments, request, cache)
             )
             self._searched_: tuple[Any, ...] = (request.key, *targets.shape)
         choice = self._choice_
 
         prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan)
-        prepared = reuse.once("prepared rows", (choice.recipe, plan), prepare)
+        prepared = cache.get("prepared rows", (choice.recipe, plan), prepare)
         loss = replace(choice.loss, C=choice.loss.C * prepared.kernel.divisor) if literal else choice.loss
         single = not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10)
         # An offset would only cost precision: the intercept takes it back.
         offset = 0.0 if is_classifier(self) else float(targets.mean())
         problem = Problem.of(targets - offset, loss)
-        function, solution = fit_predictor(prepared, "float32" if single else "float64", problem, plan)
+        function, solution = fit_predictor(prepared, "float32" if single else "float64", problem, plan, cache)
         if not solution.converged:
             message = (
                 f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
                 f"{solution.gap:.2g}. Raise max_iter or tol, or regularise more (a lower C, a higher alpha)."
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
         intercepts = function.intercepts + offset
         baseline = None if literal else self._baseline(targets)
@@ -104,11 +139,18 @@ class KarmaModel(Model):
         }
 
     def _encode(self, y: np.ndarray) -> np.ndarray:
-        """The solver's targets, lines × rows."""
+        """The solver's targets, with the shape (outputs, rows)."""
         return y[None]
 
     def _baseline(self, targets: np.ndarray) -> np.ndarray:
         return targets.mean(axis=1)
+
+    def _loss_choices(self) -> LossChoices:
+        raise NotImplementedError
+
+    def _from_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Predictions, or probabilities."""
+        return scores[:, 0]
 
     def _loss_params(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -161,15 +203,25 @@ class KarmaModel(Model):
         return plan
 
     def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
-        key, n_lines, n_rows = self._searched_
+        key, n_outputs, n_rows = self._searched_
         growth = min(targets.shape[1], POOL_ROWS) / min(n_rows, POOL_ROWS)
-        return key == request.key and n_lines == len(targets) and 1 / STALE_FACTOR <= growth <= STALE_FACTOR
+        return key == request.key and n_outputs == len(targets) and 1 / STALE_FACTOR <= growth <= STALE_FACTOR
 
 
-def score_together(models: Sequence[KarmaModel], X: Table) -> list[np.ndarray]:
+def fit_with_cache(model: KarmaModel, X: Any, y: Any, cache: KernelCache) -> KarmaModel:
+    return model._fit(X, y, cache)
+
+
+def check_memory(model: KarmaModel, table: Table) -> None:
+    model._check_settings()
+    model._plan(ColumnMoments.of(table))
+
+
+def predict_together(models: Sequence[KarmaModel], X: Any) -> list[np.ndarray]:
     """Of models with the same training rows and seed. A kernel that they share is computed once."""
     functions = [model._function_ for model in models]
-    if len(models) < 2 or not all(map(functions[0].covers, functions[1:])):
-        return [model._scores(X) for model in models]
+    if not all(map(functions[0].covers, functions[1:])):
+        return [model._from_scores(model._scores(X)) for model in models]
     handles = functions[0].submit(models[0]._features(X), functions[1:])
-    return np.split(np.concatenate(tasks.gather(handles, "predict")), len(models), axis=1)
+    scores = np.split(np.concatenate(tasks.gather(handles, "predict")), len(models), axis=1)
+    return [model._from_scores(own) for model, own in zip(models, scores, strict=True)]

@@ -47,14 +47,14 @@ def fit_mean_link(scores: np.ndarray, targets: np.ndarray) -> Link:
 
 
 def logits(scores: np.ndarray) -> np.ndarray:
-    """Rows × classes, from rows × lines. Two classes have one line, which favours the second."""
+    """Rows × classes, from rows × outputs. Two classes have one output, which favours the second."""
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 
 def calibrate(scores: np.ndarray, targets: np.ndarray, with_link: bool) -> Calibration:
-    """Fit held-out scores to ±1 targets, both lines × rows.
+    """Fit held-out scores to ±1 targets, both outputs × rows.
 
-    Two classes get a shift. More get a bend that all share, which spares rare classes a noisy bias each.
+    Two classes get Platt scaling. More share one monotone link, since a rare class's own bias would be noisy.
     """
     classes = logits(targets.T).argmax(axis=1)
     truth = np.eye(max(len(targets), 2))[classes]

@@ -1,49 +1,65 @@
-"""Kernel machines for rows with gaps. docs/python.md explains the parameters that they share."""
+"""Kernel machines for rows with gaps, as scikit-learn estimators."""
 
 from typing import Any
 
 import numpy as np
 from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.utils.multiclass import check_classification_targets
 
-from pvdask.base import all_or_nothing
-from pvdask.exceptions import InputError
+from pvdask.base import encode_classes
 from pvdask.io.serialization import saved_as
-from pvdask.karma.base import KarmaModel
+from pvdask.karma.base import KarmaModel, LossChoices
 from pvdask.karma.calibration import logits
 from pvdask.validation import check_choice, check_number
 
-MOST_CLASSES = 200
+_SHARED_DOCS = """    degree : int or None, default=None
+        Of the polynomial in the overlap, from 1 to 16. None is searched.
+    kernel : "auto", "paper" or dict, default="auto"
+        "paper" is the kernel of [1]_. A dict fixes some parts of the family, named as in `kernel_`.
+    solver : {"auto", "exact", "nystrom", "online"}, default="auto"
+    centres : int or None, default=None
+        The number of Nyström centres. None follows `effort`.
+    effort : float, default=1.0
+        How much time the search and the "auto" solver may take, relative to the default.
+    tol : float, default=1e-3
+        The relative duality gap at which to stop.
+    max_iter : int, default=300
+        The most passes over the kernel.
+    warm_start : bool, default=False
+        Refit with the earlier hyperparameters, while the number of rows is much the same.
+    random_state : int, RandomState or None, default=None
+        None is seed 0.
+
+    Attributes
+    ----------
+    kernel_ : dict
+        Every part of the kernel.
+    chosen_params_ : dict
+        Keywords that fix every hyperparameter that was searched.
+    solver_ : str
+    n_iter_ : int
+    duality_gap_ : float or None
+    column_importances_ : ndarray of shape (n_features_in_,)
+
+    References
+    ----------
+    .. [1] E. Hazan, R. Livni and Y. Mansour, "Classification with Low Rank and Missing Data", ICML 2015.
+    """
 
 
 @saved_as("karma-svr")
 class KarmaSVR(RegressorMixin, KarmaModel):
-    """Minimise ½‖w‖² + C·Σ max(|y − f(x)| − epsilon, 0), with an intercept that is not penalised.
+    __doc__ = f"""Support vector regression with the KARMA kernel.
+
+    It minimises ½‖w‖² + C·Σ max(|y − f(x)| − epsilon, 0), with an intercept that is not penalised.
 
     Parameters
     ----------
-    C, epsilon, degree : number or None
-        None is searched, by validation inside the training rows.
-    loss : "auto", "epsilon_insensitive" or "squared_epsilon_insensitive"
+    C, epsilon : float or None, default=None
+        None is searched, by cross-validation inside the training rows.
+    loss : {{"auto", "epsilon_insensitive", "squared_epsilon_insensitive"}}, default="auto"
         "auto" is the first if C is given, and otherwise whichever validates better.
-    kernel : "auto", "paper" or dict
-        "paper" is the literal kernel. A dict pins some parts of the family, named as in `kernel_`.
-    solver : "auto", "exact", "nystrom" or "online"
-    centres : int or None
-        For "nystrom". None follows `effort`.
-    effort : float
-        How much time the search and the "auto" solver may take, relative to the default.
-    tol, max_iter
-        Stop at this relative duality gap, or after this many passes over the kernel.
-    warm_start : bool
-        Refit with the earlier choice of kernel and loss, while the number of rows is much the same.
-    random_state : int, RandomState or None
-
-    Attributes
-    ----------
-    kernel_, chosen_params_, solver_, n_iter_, duality_gap_, column_importances_
-    """
+{_SHARED_DOCS}"""
 
     def __init__(
         self,
@@ -74,15 +90,10 @@ class KarmaSVR(RegressorMixin, KarmaModel):
         self.warm_start = warm_start
         self.random_state = random_state
 
-    @all_or_nothing
-    def fit(self, X: Any, y: Any) -> "KarmaSVR":
+    def _loss_choices(self) -> LossChoices:
         check_number("epsilon", self.epsilon, 0)
         losses = _losses(self.loss, self.C, ("epsilon_insensitive", "squared_epsilon_insensitive"))
-        self._fit(X, y, losses, self.C, self.epsilon)
-        return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        return self._scores(X)[:, 0]
+        return losses, self.C, self.epsilon
 
     def _loss_params(self) -> dict[str, Any]:
         loss = self._choice_.loss
@@ -91,10 +102,15 @@ class KarmaSVR(RegressorMixin, KarmaModel):
 
 @saved_as("karma-ridge")
 class KarmaRidge(RegressorMixin, KarmaModel):
-    """Minimise Σ (y − f(x))² + alpha·‖w‖², with an intercept that is not penalised.
+    __doc__ = f"""Kernel ridge regression with the KARMA kernel.
 
-    `alpha=None` is searched. The other parameters and the attributes are those of `KarmaSVR`.
-    """
+    It minimises Σ (y − f(x))² + alpha·‖w‖², with an intercept that is not penalised.
+
+    Parameters
+    ----------
+    alpha : float or None, default=None
+        None is searched, by leave-one-out error inside the training rows.
+{_SHARED_DOCS}"""
 
     def __init__(
         self,
@@ -121,14 +137,9 @@ class KarmaRidge(RegressorMixin, KarmaModel):
         self.warm_start = warm_start
         self.random_state = random_state
 
-    @all_or_nothing
-    def fit(self, X: Any, y: Any) -> "KarmaRidge":
+    def _loss_choices(self) -> LossChoices:
         check_number("alpha", self.alpha, 0, strict=True)
-        self._fit(X, y, ("squared",), None if self.alpha is None else 0.5 / self.alpha, 0.0)
-        return self
-
-    def predict(self, X: Any) -> np.ndarray:
-        return self._scores(X)[:, 0]
+        return ("squared",), None if self.alpha is None else 0.5 / self.alpha, 0.0
 
     def _loss_params(self) -> dict[str, Any]:
         return {"alpha": float(self.alpha or 0.5 / self._choice_.loss.C)}
@@ -136,12 +147,18 @@ class KarmaRidge(RegressorMixin, KarmaModel):
 
 @saved_as("karma-svc")
 class KarmaSVC(ClassifierMixin, KarmaModel):
-    """Minimise ½‖w‖² + C·Σ max(1 − y·f(x), 0), for each class against the rest.
+    __doc__ = f"""Support vector classification with the KARMA kernel.
 
-    `loss` is "auto", "hinge", "squared_hinge" or "squared". "auto" is the hinge if C is given, and otherwise
-    whichever validates best. Probabilities are calibrated on rows held out inside the training rows.
-    The other parameters and the attributes are those of `KarmaSVR`, and `classes_`.
-    """
+    It minimises ½‖w‖² + C·Σ max(1 − y·f(x), 0), one-vs-rest. Probabilities of the `classes_` are calibrated
+    by cross-validation inside the training rows.
+
+    Parameters
+    ----------
+    C : float or None, default=None
+        None is searched, by cross-validation inside the training rows.
+    loss : {{"auto", "hinge", "squared_hinge", "squared"}}, default="auto"
+        "auto" is the hinge if C is given, and otherwise whichever validates best.
+{_SHARED_DOCS}"""
 
     def __init__(
         self,
@@ -170,42 +187,37 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         self.warm_start = warm_start
         self.random_state = random_state
 
-    @all_or_nothing
-    def fit(self, X: Any, y: Any) -> "KarmaSVC":
-        self._fit(X, y, _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared")), self.C, 0.0)
-        return self
+    def _loss_choices(self) -> LossChoices:
+        return _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared")), self.C, 0.0
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Rows × classes or, with two classes, one number a row that favours the second."""
+        """Scores of shape (n_rows, n_classes) or, with two classes, (n_rows,) in favour of the second."""
         scores = self._scores(X)
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class, with the shape (n_rows,)."""
         scores = self._scores(X)
         return self.classes_[logits(scores).argmax(axis=1)]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
         return self._log_probabilities(self._scores(X))
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Probabilities of shape (n_rows, n_classes), in the order of `classes_`."""
         return np.exp(self.predict_log_proba(X))
+
+    def _from_scores(self, scores: np.ndarray) -> np.ndarray:
+        return np.exp(self._log_probabilities(scores))
 
     def _log_probabilities(self, scores: np.ndarray) -> np.ndarray:
         return log_softmax(logits(scores) * self._choice_.slope, axis=1)
 
     def _encode(self, y: np.ndarray) -> np.ndarray:
-        check_classification_targets(y)
-        classes, codes = np.unique(y, return_inverse=True)
-        if len(classes) == 1:
-            raise InputError(f"y has only one class, {str(classes[0])!r}. Give rows of at least two classes.")
-        if len(classes) > MOST_CLASSES:
-            raise InputError(
-                f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES}. "
-                "Merge the rare ones, or use regression."
-            )
-        self.classes_ = classes
-        lines = np.where(codes == np.arange(len(classes))[:, None], 1.0, -1.0)
-        return lines[1:] if len(classes) == 2 else lines
+        self.classes_, codes = encode_classes(y)
+        one_vs_rest = np.where(codes == np.arange(len(self.classes_))[:, None], 1.0, -1.0)
+        return one_vs_rest[1:] if len(self.classes_) == 2 else one_vs_rest
 
     def _baseline(self, targets: np.ndarray) -> np.ndarray:
         """Scores whose probabilities are the classes' shares."""

@@ -1,6 +1,6 @@
 """Products with the whole kernel. Workers keep the tiles that fit, and compute the others each time.
 
-Sums are in fixed point, where their order cannot matter: however the strips are dealt out, the product is
+Sums are in fixed point, where their order cannot matter: however the strips are assigned, the product is
 the same to the last bit.
 """
 
@@ -118,7 +118,11 @@ _READING_COST = 0.1
 
 @dataclass
 class WorkerSlot:
-    """A worker's thread, with the strips that stay there because it keeps `n_kept` of their tiles."""
+    """A worker's thread, with the strips that stay there because it keeps `n_kept` of their tiles.
+
+    A strip is one tile of rows against the half of all tiles that follows it in a circle, so strips cost
+    the same and cover each pair once.
+    """
 
     address: str
     strips: list[int]

@@ -1,4 +1,9 @@
-"""Which kind of row this is, going by the columns that it has: the main directions of the mask."""
+"""Feature maps: further columns of a row, which add nothing to the overlap.
+
+"factors" place the row in the data's main subspace. "steps" say which of a column's quantiles a value
+exceeds, which lets the kernel bend with each column as trees do. "patterns" place the row's mask among the
+other rows' masks, by their singular vectors.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,7 +63,7 @@ _LEARNING_ENTRIES = 2**22
 @dataclass(frozen=True, eq=False)
 class FeatureMaps:
     factors: PPCA | None = None
-    # Lines of the column that each step reads, and of its threshold.
+    # Shape (2, steps): the column that each step reads, and its threshold.
     steps: np.ndarray | None = None
     patterns: MaskSVD | None = None
 

@@ -7,10 +7,10 @@ import numpy as np
 from pvdask._loops.panels import TILE_ROWS
 from pvdask.data.block import Block
 from pvdask.data.table import Part, Table, block_sizes
-from pvdask.karma import reuse, sizing
+from pvdask.karma import sizing
 from pvdask.karma.admm import minimise
 from pvdask.karma.exact import ExactKernel
-from pvdask.karma.kernel import Kernel
+from pvdask.karma.kernel import Kernel, KernelCache
 from pvdask.karma.linear_systems import Cholesky, Krylov, Preconditioner
 from pvdask.karma.nystrom import NystromKernel, sketch
 from pvdask.karma.online import solve_online
@@ -28,7 +28,7 @@ _FACTORISED_ALLOWANCE = 10
 
 
 def fit_predictor(
-    prepared: Prepared, dtype: str, problem: Problem, plan: SolverPlan
+    prepared: Prepared, dtype: str, problem: Problem, plan: SolverPlan, cache: KernelCache
 ) -> tuple[KernelPredictor, Solution]:
     table, kernel = prepared.table, replace(prepared.kernel, dtype=dtype)
     data_bytes = sizing.row_bytes(table.n_rows, kernel.scaling)
@@ -47,7 +47,7 @@ def fit_predictor(
         solution = solve_online(table, kernel, problem, plan.seed)
     else:
         with one_blas_thread():
-            operator, preconditioner = reuse.once("kernel blocks", (prepared, dtype, plan), spread)
+            operator, preconditioner = cache.get("kernel blocks", (prepared, dtype, plan), spread)
             system = Krylov(operator, preconditioner, problem.targets.shape)
             solution = minimise(system, problem, plan.tol, plan.max_iter)
             if isinstance(operator, NystromKernel):

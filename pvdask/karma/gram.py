@@ -24,10 +24,25 @@ _FEWEST_BAND_ROWS, _MOST_BAND_ROWS = 128, 1024
 
 
 def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
-    """k(x, z) = (1 + c + … + c^(degree−1)) · Σ xᵢzᵢ over the c columns observed in both rows.
+    """The KARMA kernel of [1]_: (1 + c + … + c^(degree−1)) · Σ xᵢzᵢ, over the c columns that both rows have.
 
-    Returns the dense matrix for the rows of X against those of Z, or of X itself. It is float32 if
-    the input is. NaN is missing; in a SciPy sparse matrix, whatever is not stored is missing.
+    Parameters
+    ----------
+    X : array, data frame or sparse matrix of shape (n_rows, n_features)
+        NaN is missing. In a SciPy sparse matrix, whatever is not stored is missing.
+    Z : the same, of shape (n_other_rows, n_features), default=None
+        None is X.
+    degree : int
+        From 1 to 16.
+
+    Returns
+    -------
+    ndarray of shape (n_rows, n_other_rows)
+        float32 if the input is.
+
+    References
+    ----------
+    .. [1] E. Hazan, R. Livni and Y. Mansour, "Classification with Low Rank and Missing Data", ICML 2015.
     """
     check_number("degree", 0 if degree is None else degree, 1, MOST_DEGREE, whole=True)
     if (found := _filled_matrix(X, Z, degree)) is not None:
@@ -61,7 +76,7 @@ def _is_well_filled(X: Any) -> bool:
 
 
 def _filled_matrix(X: Any, Z: Any, degree: int) -> np.ndarray | None:
-    """None unless the input is plain, and nothing is wrong with it: the general way says what is."""
+    """The fast path for well-filled arrays. None leaves other input, and its errors, to the general path."""
     arrays = [X] if Z is None else [X, Z]
     if not all(map(_is_well_filled, arrays)) or len({(a.shape[1], a.dtype) for a in arrays}) > 1:
         return None

@@ -1,8 +1,9 @@
-"""A recipe with its constants set from training rows: the kernel that solvers evaluate."""
+"""The kernel operator that solvers evaluate: blocks, products with vectors and normal equations."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.linalg
@@ -20,6 +21,8 @@ from pvdask.parallel import tasks
 
 # Added to squared norms, as a share of their mean, so that the cosine does not blow up a row of near zeros.
 _SOFT_NORM = 0.05
+
+Result = TypeVar("Result")
 
 sizeof.register(Panel, lambda panel: panel.nbytes)
 
@@ -176,6 +179,20 @@ class Kernel:
             self.formula.linear_part.write(products, overlaps, x, z, linear)
             out -= linear
         return out
+
+
+class KernelCache:
+    """Work that fits on the same rows and targets have in common. Reusing it changes no result."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[object, Any]] = {}
+
+    def get(self, name: str, settings: object, compute: Callable[[], Result]) -> Result:
+        """`settings` are all else that the result depends on. A name keeps only its latest result."""
+        if name not in self._kept or self._kept[name][0] != settings:
+            self._kept.pop(name, None)  # The workers may have no room for both.
+            self._kept[name] = settings, compute()
+        return self._kept[name][1]
 
 
 def whitened(entries: np.ndarray, triangle: np.ndarray) -> np.ndarray:

@@ -12,8 +12,9 @@ import numpy as np
 
 from pvdask.karma.linear_systems import Cholesky
 from pvdask.karma.params import KernelParams
-from pvdask.karma.sample import N_FOLDS, Products, Sample, clearly_lower, dtype_for
+from pvdask.karma.sample import N_FOLDS, Products, Sample, dtype_for
 from pvdask.karma.search_space import moves
+from pvdask.model_selection.metrics import clearly_lower
 from pvdask.parallel import progress, tasks
 
 _RELEVANCES = (0, 0.3, 1, 4, 16)
@@ -46,21 +47,21 @@ class FixedParams:
 
 
 class KernelSearch:
-    def __init__(self, sample: Sample, pins: FixedParams) -> None:
-        self._sample, self._pins = tasks.broadcast(sample), pins
+    def __init__(self, sample: Sample, fixed: FixedParams) -> None:
+        self._sample, self._fixed = tasks.broadcast(sample), fixed
         # In standard errors. On many rows a lucky move costs little, and true gains are small.
         self._confidence = 1.0 if sample.rows.n_rows < 1200 else 0.5
         self._products: dict[tuple[object, ...], tasks.Handle] = {}
         self._trials: dict[tuple[KernelParams, float], Trial] = {}
 
     def run(self, starts: list[KernelParams], sparse: bool) -> Trial:
-        first, *others = dict.fromkeys(replace(recipe, **self._pins.parts) for recipe in starts)
+        first, *others = dict.fromkeys(replace(recipe, **self._fixed.parts) for recipe in starts)
         # The best ridge follows the data's noise more than the kernel, so one start finds it for all.
         best = self._tune(self._try([(first, 0.0)])[0])
         if others:
             rivals = self._try([(recipe, level) for recipe in others for level in (best.level, _QUIET_LEVEL)])
             best = self._best_clear_gain([self._tune(min(rivals, key=_loss))], best)
-        closed = set(self._pins.parts)
+        closed = set(self._fixed.parts)
         for sweep in range(_MOST_SWEEPS):
             progress.advance("choose kernel", sweep + 1, _MOST_SWEEPS + 1)
             self._products = {k: v for k, v in self._products.items() if k[:-1] == best.recipe.preparation}
@@ -72,7 +73,7 @@ class KernelSearch:
                 break
             # Parts whose moves all lost clearly stay as they are, unless the base has changed under them.
             hopeful = {part for (part, _), t in ranked if not clearly_lower(best.losses, t.losses, 1.5)}
-            closed = set(self._pins.parts) | (
+            closed = set(self._fixed.parts) | (
                 set() if "base" in gains else closed | (dict(tried).keys() - hopeful)
             )
             together = self._try([(replace(best.recipe, **gains), best.level)])
@@ -84,10 +85,10 @@ class KernelSearch:
 
     def weigh_columns(self, best: Trial, relevances: list[np.ndarray]) -> Trial:
         """Relevance is learnt from targets, so here a fold is predicted with what the other folds gave."""
-        free = "relevance" not in self._pins.parts
-        for strength in _RELEVANCES if free else [self._pins.parts["relevance"]]:
+        free = "relevance" not in self._fixed.parts
+        for strength in _RELEVANCES if free else [self._fixed.parts["relevance"]]:
             recipe = replace(best.recipe, relevance=strength)
-            arguments = self._sample, recipe, best.level, self._pins
+            arguments = self._sample, recipe, best.level, self._fixed
             folds = [(*arguments, fold, relevances[fold]) for fold in range(N_FOLDS)]
             results = tasks.gather([tasks.submit("try-relevance", _hold_out, *call) for call in folds])
             alphas, scores, losses = zip(*results, strict=True)
@@ -119,18 +120,18 @@ class KernelSearch:
         return best
 
     def _try(self, wanted: list[tuple[KernelParams, float]]) -> list[Trial]:
-        lowest = np.log2(self._pins.least_alpha)
-        keys = [(r, 0.0 if self._pins.alpha else float(np.clip(level, lowest, 12))) for r, level in wanted]
+        lowest = np.log2(self._fixed.least_alpha)
+        keys = [(r, 0.0 if self._fixed.alpha else float(np.clip(level, lowest, 12))) for r, level in wanted]
         new = [key for key in dict.fromkeys(keys) if key not in self._trials]
         handles = [
-            tasks.submit("try-kernel", _leave_one_out, self._sample, self._shared(*key), *key, self._pins)
+            tasks.submit("try-kernel", _leave_one_out, self._sample, self._shared(*key), *key, self._fixed)
             for key in new
         ]
         self._trials.update(zip(new, tasks.gather(handles), strict=True))
         return [self._trials[key] for key in keys]
 
     def _shared(self, recipe: KernelParams, level: float) -> tasks.Handle:
-        key = *recipe.preparation, _dtype(level, self._pins)
+        key = *recipe.preparation, _dtype(level, self._fixed)
         if key not in self._products:
             self._products[key] = tasks.submit(
                 "share-products", Sample.products, self._sample, recipe, key[-1]
@@ -142,33 +143,33 @@ def _loss(trial: Trial) -> float:
     return trial.loss
 
 
-def _dtype(level: float, pins: FixedParams) -> str:
-    return "float64" if pins.literal else dtype_for(pins.alpha or 2**level / 4)
+def _dtype(level: float, fixed: FixedParams) -> str:
+    return "float64" if fixed.literal else dtype_for(fixed.alpha or 2**level / 4)
 
 
 def _regularised(
-    products: Products, recipe: KernelParams, level: float, pins: FixedParams
+    products: Products, recipe: KernelParams, level: float, fixed: FixedParams
 ) -> tuple[np.ndarray, float]:
     gram, kernel = products.gram(recipe)
-    if pins.alpha:
-        return gram, pins.alpha / (kernel.divisor if pins.literal else 1)
+    if fixed.alpha:
+        return gram, fixed.alpha / (kernel.divisor if fixed.literal else 1)
     spread = gram.diagonal().mean(dtype=float) - gram.mean(axis=1).mean(dtype=float)
-    return gram, max(2**level * spread, pins.least_alpha)
+    return gram, max(2**level * spread, fixed.least_alpha)
 
 
 def _leave_one_out(
-    sample: Sample, products: Products, recipe: KernelParams, level: float, pins: FixedParams
+    sample: Sample, products: Products, recipe: KernelParams, level: float, fixed: FixedParams
 ) -> Trial:
-    gram, alpha = _regularised(products, recipe, level, pins)
+    gram, alpha = _regularised(products, recipe, level, fixed)
     scores = Cholesky(gram).leave_one_out(sample.targets, alpha)
     return Trial(recipe, level, alpha, scores, sample.losses(scores))
 
 
 def _hold_out(
-    sample: Sample, recipe: KernelParams, level: float, pins: FixedParams, fold: int, relevance: np.ndarray
+    sample: Sample, recipe: KernelParams, level: float, fixed: FixedParams, fold: int, relevance: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The ridge, and scores and losses that are zero outside the fold."""
-    gram, alpha = _regularised(sample.products(recipe, _dtype(level, pins), relevance), recipe, level, pins)
+    gram, alpha = _regularised(sample.products(recipe, _dtype(level, fixed), relevance), recipe, level, fixed)
     held = sample.folds == fold
     against = gram[~held]
     a, fitted = Cholesky(against[:, ~held]).solve(sample.targets[:, ~held], alpha)

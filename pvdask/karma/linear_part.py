@@ -33,7 +33,7 @@ class LinearRows:
         return cls(scaled, scales.astype(kernel.dtype), kernel.scaling.overlap_weights, rest)
 
     def accumulate(self, vectors: np.ndarray) -> np.ndarray:
-        """The weights that coefficients on these rows amount to. Vectors are lines."""
+        """The weights that coefficients on these rows amount to. `vectors` has the shape (outputs, rows)."""
         by_row = np.ascontiguousarray(self.scales[:, :2, None] * vectors.T[:, None], self.scales.dtype)
         weights = multiply.sum_by_column(*self.scaled.arrays, by_row, self.scaled.n_columns + 1)
         weights[:-1, 1] *= self.overlap_weights[:, None]

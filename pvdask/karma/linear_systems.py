@@ -1,6 +1,6 @@
-"""Linear solves with a kernel that only workers can multiply by.
+"""Linear systems of a kernel: by Cholesky where one task holds it, else by a Krylov method.
 
-A pass over the kernel is dear, so every product is remembered. Each solve is the best within all the
+A distributed product is dear, so every one is remembered. Each solve is the best within all the
 directions so far: block conjugate gradients that keeps its progress when the right side or ρ changes.
 """
 
@@ -19,7 +19,7 @@ class Operator(Protocol):
     kept_share: float
 
     def multiply(self, vectors: np.ndarray) -> np.ndarray:
-        """The kernel's product with each line, which has unit length."""
+        """The kernel's product with each row of `vectors`, which has unit length."""
 
 
 class Preconditioner:
@@ -111,7 +111,7 @@ def _centred(vectors: np.ndarray) -> np.ndarray:
 
 
 def _orthonormal(vectors: np.ndarray) -> np.ndarray:
-    """A basis of the lines' span, less the directions that are mere rounding."""
+    """A basis of the vectors' span, less the directions that are mere rounding."""
     squares, axes = np.linalg.eigh(vectors @ vectors.T)
     kept = squares > 1e-14
     return (axes[:, kept] / np.sqrt(squares[kept])).T @ vectors

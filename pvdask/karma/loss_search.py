@@ -62,7 +62,7 @@ def cross_validate(
 def _out_of_fold(
     gram: np.ndarray, held: np.ndarray, targets: np.ndarray, losses: list[Loss], online_seed: int | None
 ) -> np.ndarray:
-    """All these folds and losses are lines of one problem."""
+    """These folds and losses are solved together, as one problem with many outputs."""
     problem = Problem.stack([Problem.of(targets, loss).without(rows) for loss in losses for rows in held])
     if online_seed is None:
         solution = minimise(Cholesky(gram), problem, _TOLERANCE, _MOST_ROUNDS)

@@ -1,4 +1,4 @@
-"""One member of the kernel family, by name and number."""
+"""The hyperparameters that pick one member of the kernel family."""
 
 from dataclasses import dataclass
 

@@ -15,21 +15,21 @@ from pvdask.karma.kernel import Kernel, submit_panels
 from pvdask.karma.linear_part import LinearRows
 from pvdask.parallel import tasks
 
-# Rows are scored this many at a time, since their views can be several times their size.
+# Rows are scored this many at a time, since their feature maps can be several times their size.
 _SLAB_ROWS = 8192
 
 
 @saved_as("karma-expansion")
 @dataclass(frozen=True, eq=False)
 class KernelPredictor:
-    """Σ coefficient·k(row, x) + intercept, for each line of coefficients.
+    """Σ coefficient·k(row, x) + intercept, for each output.
 
     With `linear` weights, they carry the kernel's linear part, and the rows only the rest of it.
     """
 
     kernel: Kernel
     rows: Table
-    # The rows' positions among the training rows.
+    # The support vectors' positions among the training rows.
     support: np.ndarray
     coefficients: np.ndarray
     intercepts: np.ndarray
@@ -50,7 +50,7 @@ class KernelPredictor:
         )
 
     def submit(self, table: Table, covered: Sequence["KernelPredictor"] = ()) -> list[tasks.Handle]:
-        """For each block, a task that gives its scores, rows × lines: its own, then those of `covered`."""
+        """For each block, a task that gives its scores, rows × outputs: its own, then those of `covered`."""
         functions = []
         for function in (self, *covered):
             coefficients = np.zeros((len(function.coefficients), len(self.support)))
@@ -81,5 +81,7 @@ def _scores(block: Block, others: list[Panel], functions: tuple[KernelPredictor,
         sums += kernel.multiply(kernel.panel(block), others, coefficients, bool(linear))
     if linear:
         sums += LinearRows.of(block, kernel).multiply(np.concatenate(linear, axis=2))
-    lines = np.split(sums, np.cumsum([len(function.coefficients) for function in functions])[:-1])
-    return np.hstack([function.finish(own.T, empty) for function, own in zip(functions, lines, strict=True)])
+    by_function = np.split(sums, np.cumsum([len(function.coefficients) for function in functions])[:-1])
+    return np.hstack(
+        [function.finish(own.T, empty) for function, own in zip(functions, by_function, strict=True)]
+    )

@@ -1,4 +1,4 @@
-"""Training rows as one recipe sees them, and that recipe's kernel."""
+"""Training rows as one choice of hyperparameters sees them, and its kernel."""
 
 from dataclasses import dataclass
 

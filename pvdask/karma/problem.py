@@ -1,4 +1,4 @@
-"""The dual problem that regression and classification share. kernels/dual.py states it."""
+"""The dual problem that regression and classification share. _loops/dual.py states it."""
 
 from dataclasses import dataclass, fields
 
@@ -24,7 +24,7 @@ class Loss:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Several problems on one kernel, a line of each array apiece."""
+    """Several problems on one kernel, with arrays of shape (problems, rows) or (problems,)."""
 
     targets: np.ndarray
     epsilon: np.ndarray
@@ -39,9 +39,9 @@ class Problem:
         lower = -upper
         if loss.name.endswith("hinge"):
             lower, upper = np.where(targets > 0, 0, lower), np.where(targets > 0, upper, 0)
-        lines = np.ones(len(targets))
+        ones = np.ones(len(targets))
         ridge = 0.5 / loss.C if loss.is_quadratic else 0.0
-        return cls(np.ascontiguousarray(targets, float), lines * loss.epsilon, lines * ridge, lower, upper)
+        return cls(np.ascontiguousarray(targets, float), ones * loss.epsilon, ones * ridge, lower, upper)
 
     @classmethod
     def stack(cls, problems: list["Problem"]) -> "Problem":

@@ -9,6 +9,7 @@ from pvdask.data.block import Block
 from pvdask.karma.kernel import Kernel
 from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling
+from pvdask.model_selection.metrics import squared_errors
 from pvdask.preprocessing.moments import ColumnMoments
 
 N_FOLDS = 5
@@ -18,7 +19,7 @@ FLOAT32_RIDGE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class Products:
-    """All that recipes with one preparation need of the data."""
+    """Inner products and overlaps, which all kernels that scale rows alike can share."""
 
     scaling: Scaling
     totals: np.ndarray
@@ -61,17 +62,9 @@ class Sample:
 
     def losses(self, scores: np.ndarray) -> np.ndarray:
         """Each row's squared error."""
-        losses = ((np.clip(scores, *self.limits) - self.targets) ** 2).sum(axis=0)
+        losses = squared_errors(np.clip(scores, *self.limits).T, self.targets.T)
         return np.where(np.isfinite(losses), losses, np.inf)
 
 
 def dtype_for(ridge: float) -> str:
     return "float32" if ridge >= FLOAT32_RIDGE else "float64"
-
-
-def clearly_lower(losses: np.ndarray, rival: np.ndarray, standard_errors: float) -> bool:
-    """Whether paired losses beat their rival's by more than chance and a trifle."""
-    if not np.isfinite(rival).all() or not np.isfinite(losses).all():
-        return bool(np.isfinite(losses).all())
-    gains = rival - losses
-    return bool(gains.mean() > standard_errors * gains.std() / np.sqrt(len(gains)) + 2e-4 * rival.mean())

@@ -24,7 +24,7 @@ _OVERLAP_STEPS = 4
 @saved_as("karma-scaling")
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    # A line for each column: shift, scale, weight after centring rows, weight in the overlap.
+    # Shape (columns, 4): shift, scale, weight after centring rows, weight in the overlap.
     columns: np.ndarray
     frequencies: np.ndarray
     centre_rows: bool

@@ -1,4 +1,4 @@
-"""Where the search for a kernel starts, and the moves that it may make."""
+"""The search space of the kernel's hyperparameters: starting points, and the moves from each."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -33,7 +33,7 @@ _LADDERS: dict[str, tuple[Any, ...]] = {
 _UNORDERED = {"base": ("linear", "poly", "rbf", "laplace"), "scaling": ("centred", "standard", "unit")}
 
 
-def starts(moments: ColumnMoments, is_ratings: bool) -> list[KernelParams]:
+def starting_points(moments: ColumnMoments, is_ratings: bool) -> list[KernelParams]:
     """The likeliest first."""
     if moments.is_sparse:
         return [_RATINGS, _WHAT_WAS_RATED, _TASTES, *([] if is_ratings else [_LOW_RANK, _MEASUREMENTS])]

@@ -1,4 +1,4 @@
-"""Everything that is chosen before the final solve: the kernel, the loss, and for classes the calibration."""
+"""Hyperparameter selection before the final solve: the kernel, the loss, and the calibration."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -10,16 +10,18 @@ import numpy as np
 from pvdask.data.block import Block
 from pvdask.data.table import Columns, Table, block_sizes
 from pvdask.io.serialization import saved_as
-from pvdask.karma import loss_search, reuse
+from pvdask.karma import loss_search
 from pvdask.karma.calibration import Link, calibrate, fit_mean_link
 from pvdask.karma.feature_maps import FeatureMaps, useful_views
+from pvdask.karma.kernel import KernelCache
 from pvdask.karma.kernel_search import FixedParams, KernelSearch, Trial
 from pvdask.karma.params import VIEWS, KernelParams
 from pvdask.karma.problem import Loss
-from pvdask.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, clearly_lower, dtype_for
+from pvdask.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, dtype_for
 from pvdask.karma.scaling import learn_relevance
-from pvdask.karma.search_space import starts
+from pvdask.karma.search_space import starting_points
 from pvdask.karma.sizing import sample_rows
+from pvdask.model_selection.metrics import clearly_lower
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
@@ -60,7 +62,7 @@ class Request:
 class Choice:
     recipe: KernelParams
     loss: Loss
-    # Of the softmax, for classes.
+    # Inverse temperature of the softmax, for classes.
     slope: float = 1.0
     link: Link | None = None
 
@@ -73,7 +75,9 @@ def limits_of(targets: np.ndarray) -> tuple[float, float]:
     return low if has_floor else -np.inf, high if has_ceiling else np.inf
 
 
-def choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request) -> Choice:
+def choose(
+    table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request, cache: KernelCache
+) -> Choice:
     pinned = len(request.parts) == len(fields(KernelParams)) and request.C and request.epsilon is not None
     if (pinned and not request.classes and not request.parts["link"]) or table.n_rows < N_FOLDS:
         loss = Loss(request.losses[0], request.C or 1.0, request.epsilon or 0.0)
@@ -82,29 +86,31 @@ def choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: R
         return tasks.run(
             "choose-kernel", _choose_here, table.handles(), table.columns, targets, moments, request
         )
-    return _choose(table, targets, moments, request)
+    return _choose(table, targets, moments, request, cache)
 
 
 def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choice:
-    return _choose(Table.of_block(Block.stack(blocks), columns), *arguments)
+    return _choose(Table.of_block(Block.stack(blocks), columns), *arguments, KernelCache())  # type: ignore[call-arg]
 
 
-def _choose(table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request) -> Choice:
-    useful, recipes = useful_views(moments), starts(moments, table.columns.ratings)
+def _choose(
+    table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request, cache: KernelCache
+) -> Choice:
+    useful, recipes = useful_views(moments), starting_points(moments, table.columns.ratings)
     sparse = moments.is_sparse
     wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
     unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not sparse)]
     request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
     pool = partial(_pool, table, targets, moments, wanted, request.seed)
-    table, targets, moments = reuse.once("search pool", (wanted, request.seed), pool)
+    table, targets, moments = cache.get("search pool", (wanted, request.seed), pool)
     drawn = draw_rows(table.n_rows, sample_rows(request.effort), request.seed)
     folds = np.full(table.n_rows, -1)
     folds[drawn] = np.random.default_rng(request.seed).permutation(drawn.sum()) % N_FOLDS
     limits = (-np.inf, np.inf) if request.literal and not request.classes else limits_of(targets)
     sample = Sample(table.take(drawn).collect(), targets[:, drawn], folds[drawn], moments, limits)
     alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
-    pins = FixedParams(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
-    search, relevances = KernelSearch(sample, pins), []
+    fixed = FixedParams(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
+    search, relevances = KernelSearch(sample, fixed), []
     best = search.run(recipes, sparse)
     if request.parts.get("relevance", True):
         relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]

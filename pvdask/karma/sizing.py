@@ -58,17 +58,24 @@ def spare_bytes(worker: tasks.Worker, data_bytes: int) -> int:
     return max(int(min(0.55 * worker.memory, 0.68 * worker.memory - _IDLE_BYTES)) - data_bytes, 0)
 
 
-def require_room(solver: str, on_each: int, shared: int = 0, otherwise: str = "") -> None:
+def require_room(solver: str, on_each: int, shared: int = 0) -> None:
     """Refuse a solve unless there are `on_each` bytes on every worker and `shared` bytes among them."""
     workers = tasks.workers()
     needed = on_each + shared // len(workers)
     # Dask pauses a worker at 80% of its limit.
     limit, least = min(worker.memory for worker in workers), (needed + _IDLE_BYTES // 2) / 0.8
     if limit < least:
+        enough = f"{least * 1.25 / 1e9 + 0.05:.1f}GB"
+        otherwise = (
+            (", or more workers", ", or more --workers")
+            if solver == "nystrom"
+            else (", or solver='nystrom'", ", or --solver nystrom")
+        )
         raise InputError(
             f"The {solver} solver needs about {format_bytes(int(least))} on each of {len(workers)} workers, "
-            f"which have {format_bytes(limit)}. "
-            f"Use --memory-limit {least * 1.25 / 1e9 + 0.05:.1f}GB{otherwise}."
+            f"which have {format_bytes(limit)}.",
+            f"Use workers with a memory_limit of {enough}{otherwise[0]}.",
+            f"Use --memory-limit {enough}{otherwise[1]}.",
         )
 
 
@@ -97,6 +104,6 @@ class SolverPlan:
             require_room("exact", 2 * 8 * n_rows**2 + rows)
         elif self.solver == "nystrom":
             scratch = 8 * self.centres * (self.group_sizes(n_rows)[0] + 3 * min(n_rows, self.centres))
-            require_room("nystrom", scratch, rows, ", or more --workers")
+            require_room("nystrom", scratch, rows)
         else:
-            require_room(self.solver, rows, 0, ", or --solver nystrom")
+            require_room(self.solver, rows)

@@ -2,6 +2,7 @@
 
 import tempfile
 import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -9,35 +10,34 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.base import is_classifier
 
-from pvdask.auto.learners import Member
+from pvdask.auto.ensemble import Ensemble
+from pvdask.auto.estimators import AutoClassifier, AutoRegressor, ensemble_of
+from pvdask.base import columns_of
+from pvdask.data.names import positions
 from pvdask.datasets.catalog import Located
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
+from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, is_predictions_file, write_slices
+from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
+from pvdask.model_selection.learner import FittedLearner
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.connect import connect
 from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
-from pvdask.workflow.dataset import Dataset
-from pvdask.workflow.items.applying import predict_items
-from pvdask.workflow.items.model import ItemsModel
-from pvdask.workflow.loading import load_model
-from pvdask.workflow.prediction_files import (
-    is_predictions_file,
-    prediction_schema,
-    prediction_slices,
-    write_slices,
-)
-from pvdask.workflow.probe import read_probe
-from pvdask.workflow.run_model import RunModel, TargetModel
+from pvdask.recommender.model import FittedItems
+from pvdask.recommender.predictor import UNKNOWN
+from pvdask.workflow.models import FittedRun, load_saved
+from pvdask.workflow.probe import Probe, read_probe
 from pvdask.workflow.settings import EVERY_ITEM
 from pvdask.workflow.sources import store_of, with_defaults
+from pvdask.workflow.targets import StoredTable
 
 # What the training data's flags say of its content. How a file was saved may differ each time.
 _INHERITED = ("missing", "id_column", "dates", "duplicates", "by_position")
+_MOST_UNASKED_PAIRS = 2_000_000
 
 
 def apply_model(
@@ -51,8 +51,8 @@ def apply_model(
     top: int | None = None,
 ) -> None:
     _check_destination(out, source, overwrite)
-    model = load_model(model_path)
-    model = model if isinstance(model, RunModel | ItemsModel) else _as_run_model(model)
+    model = load_saved(model_path)
+    model = model if isinstance(model, FittedRun | FittedItems) else _as_run_model(model)
     _check_request(model, probe, top)
     pairs = read_probe(probe, reading)[0] if probe else None
     with ExitStack() as stack:
@@ -68,8 +68,8 @@ def apply_model(
             )
         with progress.stage("predict"):
             file = scratch / f"predictions{Path(out.name).suffix}"
-            if isinstance(model, ItemsModel):
-                count = predict_items(model, store, pairs, top, file)
+            if isinstance(model, FittedItems):
+                count = _predict_items(model, store, pairs, top, file)
             else:
                 count = _predict(model, store, file)
             Location.of(file).copy_to(out)
@@ -87,24 +87,24 @@ def _check_destination(out: Location, source: Located, overwrite: bool) -> None:
         )
 
 
-def _check_request(model: RunModel | ItemsModel, probe: str | None, top: int | None) -> None:
+def _check_request(model: FittedRun | FittedItems, probe: str | None, top: int | None) -> None:
     if probe and top:
         raise InputError("--probe and --top each fill --out. Give one, and the other in a second command.")
-    if (probe or top) and not isinstance(model, ItemsModel):
+    if (probe or top) and not isinstance(model, FittedItems):
         raise InputError(
             f"{'--probe' if probe else '--top'} needs a model fitted with --target all, and this one "
             f"predicts only {name_some(model.targets)}. Drop the flag, or fit again."
         )
 
 
-def _reading_for(model: RunModel | ItemsModel, reading: ReadOptions) -> ReadOptions:
-    defaults = {name: model._reading[name] for name in _INHERITED if name in model._reading}
-    if isinstance(model, ItemsModel):
+def _reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOptions:
+    defaults = {name: model.reading[name] for name in _INHERITED if name in model.reading}
+    if isinstance(model, FittedItems):
         # The hint keeps a new user's few lines from passing for a table.
-        return with_defaults(reading, defaults | {"format": model._reading["format"], "expect": [EVERY_ITEM]})
-    if model._read_as_ratings:
-        return with_defaults(reading, defaults | {"format": model._reading["format"]})
-    columns, features = model._columns, model._features
+        return with_defaults(reading, defaults | {"format": model.reading["format"], "expect": [EVERY_ITEM]})
+    if model.read_as_ratings:
+        return with_defaults(reading, defaults | {"format": model.reading["format"]})
+    columns, features = model.columns, model.features.names or ()
     text = {columns.name(position) for position in columns.categories}
     kinds = {
         "categorical": [n for n in features if n in text],
@@ -118,22 +118,55 @@ def _reading_for(model: RunModel | ItemsModel, reading: ReadOptions) -> ReadOpti
     )
 
 
-def _predict(model: RunModel, store: Store, file: Path) -> int:
-    dataset = Dataset.of(store, model._features)
-    unknown = ~pd.Index(store.columns.names).isin(model._columns.names)
-    if store.columns.ratings and store.column_counts[unknown].any():
-        count = store.column_counts[unknown].sum()
-        progress.note(f"Ignored {count:,} ratings of {unknown.sum():,} items unknown to the model.")
-    table, schema = model._aligned(dataset.table), prediction_schema(model._models)
-    slices = (prediction_slices(target, table, dataset.ids, schema) for target in model._models)
-    return write_slices(chain.from_iterable(slices), schema, file)
+def _predict(model: FittedRun, store: Store, file: Path) -> int:
+    stored = StoredTable.of(store, model.features.names or ())
+    _count_unknown_items(store, model.columns.names or ())
+    table = model.aligned(stored.table)
+    return write_slices(
+        chain.from_iterable(model.lines(own, table, stored.ids) for own in model.models), model.schema, file
+    )
 
 
-def _as_run_model(estimator: Any) -> RunModel:
+def _as_run_model(estimator: Any) -> FittedRun:
     """What `estimator.save` wrote. Its columns, if unnamed, are those of a file with no header."""
-    columns = estimator._schema_.columns
+    columns = columns_of(estimator)
     names = columns.names or tuple(str(position + 1) for position in range(columns.count))
     classes = estimator.classes_ if is_classifier(estimator) else None
-    member = Member("estimator", estimator, np.zeros(1 if classes is None else len(classes)))
-    target = TargetModel("y", classes, (member,), (1.0,), None, (-np.inf, np.inf), 0, ())
-    return RunModel((target,), replace(columns, names=names), {"format": "auto"}, columns.ratings)
+    member = FittedLearner("estimator", estimator, np.zeros(1 if classes is None else len(classes)))
+    is_auto = isinstance(estimator, AutoRegressor | AutoClassifier)
+    target = ensemble_of(estimator) if is_auto else Ensemble("y", classes, (member,), (1.0,))
+    return FittedRun((target,), replace(columns, names=names), {"format": "auto"}, columns.ratings)
+
+
+def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: int | None, file: Path) -> int:
+    """Returns the number of lines written."""
+    if _count_unknown_items(store, model.targets).all() and not store.columns.ratings:
+        raise InputError(
+            f"The source was read as a table with the columns {name_some(store.columns.names or ())}, "
+            "none of which is an item of the model. If its lines are user,item,rating, add --format ratings."
+        )
+    users = store.row_ids()
+    if top:
+        table = model.aligned(store.table()).persist()
+        return write_slices(model.recommendations(table, table, users, top), RECOMMENDATION_SCHEMA, file)
+    if pairs:
+        probe = Probe.hidden_in(store, pairs)
+        table, rows, ids = store.table(probe.layers), probe.rows, (pairs.users, pairs.items)
+    else:
+        targets = np.array(model.targets, object)
+        if len(users) * len(targets) > _MOST_UNASKED_PAIRS:
+            raise InputError(
+                f"{len(users):,} users × {len(targets):,} items are too many to write unasked. "
+                "Give --top N for each user's best, or --probe FILE for the pairs that you need."
+            )
+        table, rows = store.table(), np.repeat(np.arange(len(users)), len(targets))
+        ids = users[rows], np.tile(targets, len(users))
+    predictions, fallback = model.predict_pairs(model.aligned(table), rows, positions(ids[1], model.items))
+    return write_slices(model.lines(*ids, predictions, fallback), RATING_SCHEMA, file)
+
+
+def _count_unknown_items(store: Store, known: Sequence[str]) -> np.ndarray:
+    unknown = positions(store.columns.names or (), known) == UNKNOWN
+    if store.columns.ratings and (count := store.column_counts[unknown].sum()):
+        progress.note(f"Ignored {count:,} ratings of {unknown.sum():,} items unknown to the model.")
+    return unknown

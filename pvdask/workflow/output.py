@@ -1,9 +1,12 @@
-"""Which files of an output folder a run may replace."""
+"""What a run produces, and which files of an output folder it may replace."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
+from pvdask.workflow.promotion import Verdict
 
 MODEL, METRICS, REPORT = "model", "metrics.json", "report.html"
 PREDICTIONS, RECOMMENDATIONS, SUBMISSION = "predictions.parquet", "recommendations.parquet", "submission.txt"
@@ -34,3 +37,11 @@ def claim_output(folder: Location, overwrite: bool, names: Sequence[str] = RUN_F
 
 def _is_used(place: Location) -> bool:
     return bool(place.info() or place.files())
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    model: Any
+    # By target: its part of metrics.json and, with a registry, how it did in the gate.
+    targets: dict[str, dict[str, Any]]
+    verdicts: dict[str, Verdict] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """The pairs of `--probe`: where they lie in a store, how they are hidden, and their true ratings."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,6 +9,7 @@ import pandas as pd
 
 from pvdask._loops.regroup import find_entries
 from pvdask.data.block import Block
+from pvdask.data.names import positions
 from pvdask.exceptions import name_some, warn
 from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs, read_pairs
@@ -73,11 +73,6 @@ class Probe:
         )
         stored, given = np.where(found, stored, np.nan), self.pairs.ratings
         return stored if given is None else np.where(np.isnan(given), stored, given)
-
-
-def positions(ids: Sequence[str] | np.ndarray, among: Sequence[str] | np.ndarray) -> np.ndarray:
-    """UNKNOWN for an id that is not there."""
-    return pd.Index(among, dtype=object).get_indexer(pd.Index(ids, dtype=object))
 
 
 def _stored(block: Block, rows: np.ndarray, columns: np.ndarray, _: None) -> np.ndarray:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pvdask.auto.learners import Examples
+from pvdask.auto.ensemble import Ensemble
+from pvdask.data.dataset import Dataset
 from pvdask.exceptions import InputError
-from pvdask.workflow.run_model import TargetModel
+from pvdask.model_selection.metrics import Metric
 
 # A candidate fails if it is worse by more than this many standard errors of the paired difference.
 _STANDARD_ERRORS = 2
@@ -21,11 +22,11 @@ class Verdict:
     passed: bool
 
     @classmethod
-    def of(cls, measure: str, candidate: np.ndarray, current: np.ndarray | None) -> "Verdict":
+    def of(cls, metric: Metric, candidate: np.ndarray, current: np.ndarray | None) -> "Verdict":
         """From each gate row's loss. With no current model that can predict them, the candidate passes."""
+        measure, power = metric.name, metric.power
         if not len(candidate):
             return cls(measure, None, None, True)
-        power = 0.5 if measure == "rmse" else 1
         if current is None:
             return cls(measure, float(candidate.mean() ** power), None, True)
         excess = candidate - current
@@ -42,12 +43,15 @@ class Verdict:
         return {name: value for name, value in asdict(self).items() if name != "passed"}
 
 
-def judge(candidate: TargetModel, current: TargetModel | None, gate: Examples) -> Verdict:
-    def losses(model: TargetModel) -> np.ndarray:
-        predictions = model.describe(gate.table)["prediction"]
-        if candidate.classes is None:
-            return (predictions - gate.y) ** 2
-        return (predictions.astype(str) != candidate.classes[gate.y.astype(int)].astype(str)).astype(float)
+def judge(candidate: Ensemble, current: Ensemble | None, gate: Dataset, metric: Metric) -> Verdict:
+    def losses(model: Ensemble) -> np.ndarray:
+        outputs = model.outputs(model.features(gate.table))
+        if model.classes is None or gate.classes is None:
+            return metric.losses(outputs, gate.truth)
+        # The last column stands for the classes that only this model knows.
+        same = model.classes.astype(str)[:, None] == gate.classes.astype(str)
+        outputs = outputs @ np.column_stack([same, ~same.any(axis=1)])
+        return metric.losses(outputs, np.pad(gate.truth, ((0, 0), (0, 1))))
 
     try:
         rival = (
@@ -55,4 +59,4 @@ def judge(candidate: TargetModel, current: TargetModel | None, gate: Examples) -
         )
     except InputError:  # The data has lost a column that the current model needs.
         rival = None
-    return Verdict.of("rmse" if candidate.classes is None else "error", losses(candidate), rival)
+    return Verdict.of(metric, losses(candidate), rival)

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from pvdask.datasets.catalog import Located, locate
+from pvdask.datasets.simulate import is_simulated
 from pvdask.exceptions import InputError
+from pvdask.io import serialization
 from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
@@ -16,20 +18,19 @@ from pvdask.parallel import checkpoint, progress
 from pvdask.parallel.cluster.connect import connect
 from pvdask.parallel.cluster.dashboard import dashboard
 from pvdask.parallel.cluster.reach import check_reach
-from pvdask.report.recorder import Recorder
+from pvdask.report.page import render_report
+from pvdask.report.run_summary import Recorder, as_json, describe_run
 from pvdask.workflow import output
-from pvdask.workflow.columns import learn_columns
-from pvdask.workflow.dataset import Dataset
-from pvdask.workflow.items.learning import learn_items
-from pvdask.workflow.items.request import check_flags, is_for_every_item
-from pvdask.workflow.metrics import describe_run
-from pvdask.workflow.outcome import Outcome
+from pvdask.workflow.fit_columns import learn_columns
+from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_items
+from pvdask.workflow.models import FittedRun
+from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import read_probe
-from pvdask.workflow.publishing import copy_run, publish
 from pvdask.workflow.registry import Registry
 from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import RunSettings
 from pvdask.workflow.sources import store_of, with_defaults
+from pvdask.workflow.targets import StoredTable
 
 
 def run(settings: RunSettings) -> dict[str, Any] | None:
@@ -51,7 +52,7 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
         check_reach(client, [], homes[-1:])
         with progress.stage("ingest"):
             store = _ingest(client, settings, source, homes[-1] / "store")
-            metrics = describe_run(settings, source, store)
+            metrics = _describe(settings, source, store)
         key = settings.key + probe_digest
         retraining = Retraining(registry, store.fingerprint, key) if registry else None
         if retraining and (finished := retraining.finished_version()):
@@ -68,11 +69,9 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
         with checkpoint.keeping(homes[-1] / ".checkpoints", key):
             outcome = _learn(store, settings, pairs, retraining, scratch)
-            metrics |= {
-                "targets": outcome.targets,
-                "convergence": recorder.convergence,
-                "timings": recorder.timings,
-            }
+            if isinstance(outcome.model, FittedRun):
+                outcome = replace(outcome, model=replace(outcome.model, summary=metrics | recorder.summary()))
+            metrics |= {"targets": outcome.targets} | recorder.summary()
             publish(outcome, metrics, scratch, out, retraining)
     return metrics
 
@@ -84,16 +83,22 @@ def _ingest(client: Any, settings: RunSettings, source: Located, default: Locati
     is_new = not location.exists()
     how = {"layout": settings.layout, "mode": settings.ingest, "overwrite": settings.overwrite}
     store = store_of(client, source.location, location, reading, **how)
-    dataset = Dataset.of(store, settings.targets)
+    stored = StoredTable.of(store, settings.targets)
     try:
         if not is_for_every_item(settings, store):
             for name in settings.targets:
-                dataset.position(name, "--target")
+                stored.position(name, "--target")
     except InputError:  # A run that is refused leaves nothing behind.
         if is_new and not settings.registry:
             location.remove()
         raise
     return store
+
+
+def _describe(settings: RunSettings, source: Located, store: Store) -> dict[str, Any]:
+    about = {"source": settings.source, "simulated": is_simulated(source.location), "credit": source.credit}
+    about |= {"fingerprint": store.fingerprint, "layout": store.layout}
+    return describe_run(settings.title, settings.model.seed, store.table(), store.column_counts, **about)
 
 
 def _learn(
@@ -104,3 +109,48 @@ def _learn(
         return learn_items(store, settings, pairs, current, scratch)
     warm = bool(retraining and retraining.has_same_settings)
     return learn_columns(store, settings, pairs, current, warm, scratch)
+
+
+def publish(
+    outcome: Outcome,
+    metrics: dict[str, Any],
+    scratch: Path,
+    out: Location | None,
+    retraining: Retraining | None,
+) -> None:
+    if retraining:
+        version = retraining.reserve(outcome.verdicts)
+        metrics["retraining"] = retraining.account(version)
+        _write_run(outcome, metrics, scratch, version.location)
+        metrics["retraining"] = retraining.publish(version)
+        if out:
+            copy_run(version.location, out)
+            _write_accounts(metrics, out)
+    elif out:
+        _write_run(outcome, metrics, scratch, out)
+
+
+def _write_run(outcome: Outcome, metrics: dict[str, Any], scratch: Path, folder: Location) -> None:
+    with progress.stage("save"):
+        serialization.save(outcome.model, folder / output.MODEL)
+        _copy_files(Location.of(scratch), folder, output.RESULT_FILES)
+    _write_accounts(metrics, folder)
+
+
+def _write_accounts(metrics: dict[str, Any], folder: Location) -> None:
+    (folder / output.REPORT).write(render_report(metrics).encode(errors="replace"))
+    (folder / output.METRICS).write(as_json(metrics))
+
+
+def copy_run(source: Location, folder: Location) -> None:
+    serialization.copy(source / output.MODEL, folder / output.MODEL)
+    _copy_files(source, folder, (*output.RESULT_FILES, output.REPORT, output.METRICS))
+
+
+def _copy_files(source: Location, folder: Location, names: tuple[str, ...]) -> None:
+    """A file that this run did not make goes too, or it would pass for this run's."""
+    for name in names:
+        if (source / name).info():
+            (source / name).copy_to(folder / name)
+        else:
+            (folder / name).remove()

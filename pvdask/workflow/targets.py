@@ -1,56 +1,120 @@
-"""What a run predicts, and from which columns."""
+"""From a store to what a run learns: each target, with its features."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
-from pvdask.data.table import Table
-from pvdask.exceptions import InputError
-from pvdask.karma.estimators import MOST_CLASSES
+from pvdask.base import check_classes
+from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
+from pvdask.data.names import match_names
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.store.store import Store
 from pvdask.parallel import progress
-from pvdask.workflow.dataset import Dataset
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, RunSettings
 
+# Attributes that are quantities. The others are categories, also when they are coded as numbers.
+_QUANTITIES = ("age",)
 _DEFAULT_TARGETS = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
-    name: str
-    # For each row a number, or a position in `classes`. NaN is unlabelled.
-    y: np.ndarray
-    classes: np.ndarray | None
-    features: Table
-    # What splits go by: the row's id or, with copies, that of its example.
-    split_ids: np.ndarray
+class StoredTable:
+    store: Store
+    table: Table
+    ids: np.ndarray
+    # The table's last columns, which are attributes and not the store's own.
+    attributes: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, store: Store, wanted: Sequence[str], columns_are_items: bool = False, hide: Sequence[str] = ()
+    ) -> "StoredTable":
+        """Attributes are added only if they are among the `wanted` names."""
+        table, frame = store.table(hide), store.attributes()
+        if columns_are_items:
+            table = Table(table.parts, replace(table.columns, ratings=True))
+        frame = frame.iloc[:, sorted(set(match_names(wanted, list(frame.columns)).values()))]
+        if len(frame.columns):
+            table = _with_attributes(table, frame)
+        return cls(store, table, store.row_ids(), tuple(frame.columns))
 
     @property
-    def labelled(self) -> np.ndarray:
-        return ~np.isnan(self.y)
+    def names(self) -> tuple[str, ...]:
+        return self.table.columns.names or ()
+
+    def position(self, name: str, flag: str) -> int:
+        """Of a column, by its name or by its title."""
+        titles = self.store.titles
+        for candidates in (self.names, [titles.get(own, "") for own in self.names]):
+            if name and (found := match_names([name], candidates)):
+                return found[name]
+        noun = "item" if self.table.columns.ratings else "column"
+        known = [*self.store.attributes().columns, *self.names]
+        close = get_close_matches(name, known[:20_000]) if not name.isdigit() else []
+        if self.table.columns.ratings and not close:
+            hint = f"The most rated are {name_some(self.most_rated(5))}"
+        else:
+            hint = f"Close names: {name_some(close)}" if close else f"It has {name_some(known, 12)}"
+        raise InputError(f"The data has no {noun} {name!r}. {hint}. Correct {flag}.")
+
+    def most_rated(self, count: int) -> list[str]:
+        order = np.argsort(-self.store.column_counts, kind="stable")[:count]
+        return [self.names[position] for position in order if self.store.column_counts[position]]
 
 
-def find_targets(dataset: Dataset, settings: RunSettings) -> list[Target]:
-    names = settings.targets or dataset.most_rated(_DEFAULT_TARGETS)
-    positions = list(dict.fromkeys(dataset.position(name, "--target") for name in names))
+def _with_attributes(table: Table, frame: pd.DataFrame) -> Table:
+    columns, values = table.columns, np.empty(frame.shape, np.float32)
+    categories = dict(columns.categories)
+    for place, (name, texts) in enumerate(frame.items()):
+        texts = texts.where(texts != "")
+        if name in _QUANTITIES:
+            numbers = pd.to_numeric(texts, errors="coerce")
+            if len(words := texts[numbers.isna() & texts.notna()]):
+                raise InputError(
+                    f"The users' {name} must be a number or empty, but is "
+                    f"{name_some(words.unique())}. Correct those users."
+                )
+            values[:, place] = numbers
+        else:
+            codes, labels = pd.factorize(texts, sort=True)
+            values[:, place], categories[columns.count + place] = (
+                np.where(codes < 0, np.nan, codes),
+                tuple(labels),
+            )
+    names = (*(columns.names or ()), *frame.columns)
+    steps = (partial(Block.beside, more=Block.from_dense(own)) for own in table.split(values))
+    return table.then_each(steps, Columns(len(names), names, categories, columns.ratings))
+
+
+def find_targets(stored: StoredTable, settings: RunSettings) -> list[Dataset]:
+    """Each has all the rows, with NaN for a target that is missing."""
+    names = settings.targets or stored.most_rated(_DEFAULT_TARGETS)
+    positions = list(dict.fromkeys(stored.position(name, "--target") for name in names))
     # An item helps to predict another. Other targets will be as unknown as the one at hand.
-    wanted = {dataset.position(name, "--feature") for name in settings.attributes}
+    wanted = {stored.position(name, "--feature") for name in settings.attributes}
     withheld = {
         p
         for p in positions
-        if not dataset.table.columns.ratings or (dataset.names[p] in dataset.attributes and p not in wanted)
+        if not stored.table.columns.ratings or (stored.names[p] in stored.attributes and p not in wanted)
     }
-    split_ids = dataset.ids
+    split_ids = stored.ids
     if settings.model.copies:
-        grouping = dataset.position(settings.model.copies, "--copies")
+        grouping = stored.position(settings.model.copies, "--copies")
         withheld.add(grouping)
-        split_ids = _example_ids(dataset, grouping)
-    return [_target(dataset, position, withheld, split_ids, settings) for position in positions]
+        split_ids = _example_ids(stored, grouping)
+    return [_target(stored, position, withheld, split_ids, settings) for position in positions]
 
 
 def _target(
-    dataset: Dataset, position: int, withheld: set[int], split_ids: np.ndarray, settings: RunSettings
-) -> Target:
-    name, table = dataset.names[position], dataset.table
+    stored: StoredTable, position: int, withheld: set[int], split_ids: np.ndarray, settings: RunSettings
+) -> Dataset:
+    name, table = stored.names[position], stored.table
     kept = [other for other in range(table.n_columns) if other != position and other not in withheld]
     if not kept:
         raise InputError(f"There is no column but {name!r} to predict it from. Give data with more columns.")
@@ -71,19 +135,11 @@ def _target(
             raise InputError(
                 f"The target {name!r} holds categories, such as {labels[0]!r}. Use --task classification."
             )
-        return Target(name, y, None, table.select(kept), split_ids)
+        return Dataset(table.select(kept), y, None, split_ids, name)
     classes = np.array(labels)[values.astype(int)] if labels is not None else _plain_numbers(values)
-    if len(classes) == 1:
-        raise InputError(
-            f"The target {name!r} has only one class, {str(classes[0])!r}. Give rows of at least two classes."
-        )
-    if len(classes) > MOST_CLASSES:
-        raise InputError(
-            f"The target {name!r} has {len(classes):,} classes, and the limit is {MOST_CLASSES}. "
-            "Merge the rare ones, or for numbers use --task regression."
-        )
+    check_classes(classes, f"The target {name!r}")
     y[labelled] = codes
-    return Target(name, y, classes, table.select(kept), split_ids)
+    return Dataset(table.select(kept), y, classes, split_ids, name)
 
 
 def _plain_numbers(values: np.ndarray) -> np.ndarray:
@@ -91,10 +147,10 @@ def _plain_numbers(values: np.ndarray) -> np.ndarray:
     return values.astype(np.int64) if whole else values
 
 
-def _example_ids(dataset: Dataset, position: int) -> np.ndarray:
+def _example_ids(stored: StoredTable, position: int) -> np.ndarray:
     """A row that names no example is one of its own."""
-    values, labels = dataset.table.column(position), dataset.table.columns.categories.get(position)
+    values, labels = stored.table.column(position), stored.table.columns.categories.get(position)
     named = ~np.isnan(values)
-    ids = "row " + dataset.ids.astype(object)
+    ids = "row " + stored.ids.astype(object)
     ids[named] = values[named].astype(str) if labels is None else np.array(labels)[values[named].astype(int)]
     return ids

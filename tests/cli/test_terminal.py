@@ -3,10 +3,11 @@ import io
 import pytest
 from rich.console import Console
 
-from pvdask.cli.terminal import Bars, PlainLines, print_scores, terminal
+from pvdask.cli.terminal import print_scores
 from pvdask.formatting import duration
 from pvdask.parallel import progress
 from pvdask.parallel.progress import Round
+from pvdask.parallel.progress_display import Bars, PlainLines, show_progress
 
 AWKWARD = "[red]Up[/] :smile: \x1b[2J"
 SPELLED = r"[red]Up[/] :smile: \x1b[2J"
@@ -102,7 +103,7 @@ def test_a_score_that_could_not_be_measured_comes_last(capsys):
 
 @pytest.mark.parametrize(("quiet", "expected"), [(False, SPELLED + "\n"), (True, "")])
 def test_notes_stay_text_and_quiet_prints_none(capsys, quiet, expected):
-    with terminal(quiet), progress.stage("fit"):
+    with show_progress(quiet), progress.stage("fit"):
         progress.note(AWKWARD)
     assert capsys.readouterr() == (expected, "")
 

@@ -1,12 +1,15 @@
 import json
+import pickle
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import pvdask
 from pvdask import InputError
+from pvdask.io import serialization
 from tests.samples.make_models import rows
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -46,6 +49,37 @@ def test_a_newer_or_altered_manifest_is_refused(folder, old, new, message):
     (folder / "model.json").write_text((folder / "model.json").read_text().replace(old, new))
     with pytest.raises(InputError, match=message):
         pvdask.load_model(folder)
+
+
+@pytest.mark.parametrize("name", ["models-v1/ridge", "models-v1/budgeted", "models-v1/run"])
+def test_a_pickle_names_no_module_that_could_move(name):
+    model = pvdask.load_model(SAMPLES / name)
+    content = pickle.dumps(model)
+    assert b"pvdask." not in content
+    np.testing.assert_array_equal(pickle.loads(content).predict(rows()), model.predict(rows()))
+
+
+class Subclass(pvdask.KarmaRidge):
+    pass
+
+
+def test_a_pickle_keeps_a_subclass_and_what_the_folder_format_leaves_out():
+    model = Subclass(kernel="paper", random_state=np.random.RandomState(1)).fit(rows(), np.arange(60))
+    model.note = {"owner"}
+    again = pickle.loads(pickle.dumps(model))
+    assert (type(again), again.note) == (Subclass, {"owner"})
+    assert again.random_state.rand() == model.random_state.rand()
+    np.testing.assert_array_equal(again.predict(rows()), model.predict(rows()))
+
+
+def test_migrations_run_in_order_from_the_saved_version(folder, monkeypatch):
+    now = serialization.FORMAT_VERSION
+    monkeypatch.setattr(serialization, "FORMAT_VERSION", now + 2)
+    monkeypatch.setattr(serialization, "_migrations", dict(serialization._migrations))
+    serialization.migration(0, "karma-svr")(lambda arguments, state: 1 / 0)
+    serialization.migration(now + 1, "karma-svr")(lambda arguments, state: state["steps_"].append("second"))
+    serialization.migration(now, "karma-svr")(lambda arguments, state: state.update(steps_=["first"]))
+    assert pvdask.load_model(folder).steps_ == ["first", "second"]
 
 
 def test_saving_replaces_a_model_but_not_a_users_files(folder):

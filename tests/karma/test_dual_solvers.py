@@ -7,7 +7,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC, SVR
 
 from pvdask import InputError, KarmaRidge, KarmaSVC, KarmaSVR
-from pvdask.karma import base, exact, fitting, nystrom, reuse, sizing
+from pvdask.karma import base, exact, fitting, nystrom, sizing
+from pvdask.karma.kernel import KernelCache
 from pvdask.parallel import progress
 from tests.support import worker_cluster
 from tests.tables import low_rank, naive_kernel, rmse
@@ -63,11 +64,16 @@ def test_nystrom_is_exact_for_the_linear_part_or_with_all_centres(settings):
 @pytest.mark.parametrize("solver", ["nystrom", "online"])
 def test_the_cheaper_solvers_come_close(solver):
     rows, values = low_rank(2700, noise=0.3)
-    settings = {"solver": solver, "centres": 200, "effort": 0.01}
-    for model in (KarmaSVR(**settings), KarmaRidge(**settings)):
-        assert model.fit(rows[:2400], values[:2400]).score(rows[2400:], values[2400:]) > 0.87
     labels = np.digitize(values, np.quantile(values, np.arange(1, 5) / 5))
-    assert KarmaSVC(**settings).fit(rows[:2400], labels[:2400]).score(rows[2400:], labels[2400:]) > 0.5
+    for kind, targets in [(KarmaSVR, values), (KarmaRidge, values), (KarmaSVC, labels)]:
+        exact_model = kind(solver="exact", effort=0.01).fit(rows[:2400], targets[:2400])
+        model = kind(solver=solver, kernel=exact_model.kernel_, centres=200, effort=0.01)
+        model.fit(rows[:2400], targets[:2400])
+        best, score = (own.score(rows[2400:], targets[2400:]) for own in (exact_model, model))
+        assert score > (0.5 if kind is KarmaSVC else 0.87)
+        assert score > best - (0.1 if kind is KarmaSVC else 0.02)
+        if kind is not KarmaSVC:
+            assert rmse(model.predict(rows[2400:]), exact_model.predict(rows[2400:])) < 0.15 * values.std()
 
 
 @pytest.mark.parametrize(("solver", "module"), [("exact", exact), ("nystrom", nystrom)])
@@ -96,19 +102,18 @@ def test_models_on_the_same_rows_share_a_kernel_and_stay_the_same(distributed, m
     settings = {"solver": solver, "centres": 100, **PAPER}
     models = [KarmaRidge(alpha=20, **settings), KarmaSVR(C=0.02, epsilon=0.3, **settings)]
     apart = [clone(model).fit(X, y).predict(X_TEST) for model in models]
-    with reuse.same_rows():
-        models[0].fit(X, y)
-        monkeypatch.setattr(fitting, "sketch", lambda *_: 1 / 0)
-        models[1].fit(X, y)
+    base.fit_with_cache(models[0], X, y, cache := KernelCache())
+    monkeypatch.setattr(fitting, "sketch", lambda *_: 1 / 0)
+    base.fit_with_cache(models[1], X, y, cache)
     np.testing.assert_array_equal(models[1].predict(X_TEST), apart[1])
     monkeypatch.setattr(base.KarmaModel, "_scores", lambda *_: 1 / 0)
-    np.testing.assert_allclose(np.hstack(base.score_together(models, X_TEST)).T, apart, atol=1e-4)
+    np.testing.assert_allclose(base.predict_together(models, X_TEST), apart, atol=1e-4)
 
 
 def test_models_with_different_kernels_are_scored_apart():
     models = [KarmaRidge(alpha=20, kernel="paper", degree=degree).fit(X[:99], y[:99]) for degree in (1, 2)]
-    together = base.score_together(models, X_TEST)
-    np.testing.assert_array_equal(np.hstack(together).T, [model.predict(X_TEST) for model in models])
+    together = base.predict_together(models, X_TEST)
+    np.testing.assert_array_equal(together, [model.predict(X_TEST) for model in models])
 
 
 def test_a_warm_start_skips_the_search_until_the_rows_have_grown(monkeypatch):
@@ -133,6 +138,6 @@ def test_auto_follows_the_rows_and_the_effort(distributed):
 
 def test_a_job_that_cannot_fit_is_refused_with_a_setting():
     rows, values = low_rank(20_000, 3)
-    refusal = pytest.raises(InputError, match=r"needs about .* Use --memory-limit \d")
+    refusal = pytest.raises(InputError, match=r"needs about .* memory_limit of \d")
     with worker_cluster(1, "1GB") as cluster, cluster.get_client(), refusal:
         KarmaRidge(solver="nystrom", centres=16_000).fit(rows, values)

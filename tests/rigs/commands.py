@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 
 from pvdask.cli.main import commands
+from pvdask.data.dataset import Dataset
+from pvdask.exceptions import PvdaskError
 from tests.tables import low_rank
 
 # For tests that are not about the search.
@@ -14,7 +16,10 @@ QUICK_KERNEL = "--model=karma-ridge", "--kernel=paper", "--degree=2"
 
 def invoke(cluster, *arguments, command=commands):
     words = [*map(str, arguments), "--cluster", cluster.scheduler_address]
-    command.main(words, standalone_mode=False)
+    try:
+        command.main(words, standalone_mode=False)
+    except PvdaskError as error:
+        raise type(error)(error.for_command) from error
 
 
 def results(out):
@@ -30,6 +35,11 @@ def patients(n_rows=400, seed=0):
     frame["level"] = (y + (frame.ward == "north")).round(3)
     frame["outcome"] = np.array(["poor", "fair", "good"])[np.digitize(y, [-0.7, 0.7])]
     return frame
+
+
+def by_id(ids):
+    """Enough of a data set for a splitter."""
+    return Dataset(None, np.zeros(len(ids)), None, np.asarray(ids, object))
 
 
 def hidden(frame, *targets, rows=slice(None, None, 4)):

@@ -8,7 +8,8 @@ from pvdask.io.location import Location
 from pvdask.io.readers.ingest import ingest
 from pvdask.io.serialization import FORMAT_VERSION
 from pvdask.io.store.options import ReadOptions
-from pvdask.workflow.items.learning import learn_items
+from pvdask.recommender.model import ItemsModel
+from pvdask.workflow.fit_items import learn_items
 from pvdask.workflow.settings import ModelSettings, RunSettings
 from tests.rigs.tastes import tastes
 
@@ -19,7 +20,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         tastes(60, 6, seen=0.8).to_csv(f"{scratch}/ratings.csv", index=False)
         store = ingest(Location.of(scratch) / "ratings.csv", Location.of(scratch) / "store", ReadOptions())
-        model = learn_items(store, settings, None, None, Path(scratch)).model
+        model = ItemsModel(learn_items(store, settings, None, None, Path(scratch)).model)
     model.save(folder / "model")
     ratings = {"1": 5, "2": 1.5, "4": 3}
     expected = {"ratings": ratings, "predictions": model.predict(ratings)[0].round(6).tolist()}

@@ -6,8 +6,9 @@ from sklearn.linear_model import RidgeClassifier
 import pvdask
 from pvdask import InputError
 from pvdask.auto import comparison
-from pvdask.model_selection.splitters import held_out_folds
-from tests.rigs.commands import QUICK_KERNEL, hidden, invoke, patients, results
+from pvdask.karma import learner
+from pvdask.model_selection.splitters import RowSplitter
+from tests.rigs.commands import QUICK_KERNEL, by_id, hidden, invoke, patients, results
 from tests.tables import low_rank, rmse
 
 TRUTH = patients()
@@ -40,7 +41,12 @@ def test_a_number_and_a_class_in_one_run(fitted):
         rmse(level.prediction.astype(float).to_numpy(), TRUTH.level[::4].to_numpy()) < 0.6 * TRUTH.level.std()
     )
     assert np.mean(outcome.prediction.to_numpy() == TRUTH.outcome[::4].to_numpy()) > 0.6
-    assert outcome.probability.between(1 / 3, 1).all()
+    right, sure = (
+        outcome.prediction.to_numpy() == TRUTH.outcome[::4].to_numpy(),
+        outcome.probability.to_numpy(),
+    )
+    assert sure.mean() == pytest.approx(right.mean(), abs=0.1)
+    assert right[sure > np.median(sure)].mean() > right[sure <= np.median(sure)].mean() + 0.1
     assert set(metrics["targets"]["level"]["models"]) == {
         "constant",
         "karma-ridge",
@@ -48,9 +54,14 @@ def test_a_number_and_a_class_in_one_run(fitted):
         "sgd",
         "blend",
     }
-    for target in metrics["targets"].values():
-        scores = {name: model["score"] for name, model in target["models"].items()}
-        assert scores[target["chosen"]] <= min(scores[name] for name in scores if name != "blend")
+    # The reported scores must hold on rows that the run had no targets for.
+    actual = {
+        "level": rmse(level.prediction.astype(float).to_numpy(), TRUTH.level[::4].to_numpy()),
+        "outcome": 1 - right.mean(),
+    }
+    for name, target in metrics["targets"].items():
+        assert target["models"][target["chosen"]]["score"] == pytest.approx(actual[name], rel=0.25)
+        assert target["models"]["constant"]["low"] > actual[name]
         assert not {"level", "outcome"} & {column["name"] for column in target["columns"]}
     assert "level" in (fitted / "report.html").read_text()
 
@@ -122,7 +133,7 @@ def test_intervals_cover_nine_in_ten(fit):
 def test_a_held_out_target_changes_no_prediction_for_it(fit):
     frame = patients(5000).drop(columns="outcome")
     flags = "--target=level", "--id=id", "--model=karma-ridge", "--effort=0.002"
-    [held] = held_out_folds(frame.id.to_numpy(), seed=0)
+    [held] = RowSplitter(0).folds(by_id(frame.id))
     changed = frame.assign(level=np.where(held, 50.0, frame.level))
     before, after = (
         fit(own, *flags)[0]["targets"]["level"]["predicted_vs_actual"] for own in (frame, changed)
@@ -132,14 +143,14 @@ def test_a_held_out_target_changes_no_prediction_for_it(fit):
 
 
 def test_many_rows_are_compared_on_a_sample_and_refitted_on_all(fit, monkeypatch, tmp_path):
-    monkeypatch.setattr(comparison, "POOL_ROWS", 2500)
+    monkeypatch.setattr(learner, "POOL_ROWS", 2500)
     frame = patients(6000).drop(columns="outcome")
     flags = "--target=level", "--id=id", "--kernel=paper", "--degree=2", "--effort=0.002", "--centres=100"
     metrics, found = fit(hidden(frame, "level"), *flags)
     target = metrics["targets"]["level"]
     assert (target["labelled"], target["compared_on"]) == (4500, 2500)
     assert rmse(found.prediction.to_numpy(), frame.level[::4].to_numpy()) < 0.6 * frame.level.std()
-    members = {member.name: member for member in pvdask.load_model(tmp_path / "out")._models[0].members}
+    members = {member.name: member for member in pvdask.load_model(tmp_path / "out")._run.models[0].members}
     assert members["karma-ridge"].estimator._function_.support.max() > 4000
     assert "sample of 2,500 rows" in (tmp_path / "out/report.html").read_text()
 
@@ -174,7 +185,7 @@ def test_a_budget_holds_for_the_whole_run(fit, tmp_path):
     metrics, _ = fit(pd.DataFrame(X).add_prefix("x").assign(y=y), "--target", "y", "--budget", "3")
     scores = metrics["targets"]["y"]["models"]
     assert scores["budgeted"]["score"] < 0.7 * scores["constant"]["score"]
-    [member] = pvdask.load_model(tmp_path / "out")._models[0].members
+    [member] = pvdask.load_model(tmp_path / "out")._run.models[0].members
     assert member.estimator.reads_.max() == 3
 
 
@@ -197,7 +208,7 @@ def test_copies_learn_the_clean_function(fit):
         (TRUTH.assign(level=np.nan), ["--target", "level"], "'level' has no labelled rows"),
         (TRUTH.assign(outcome="good"), ["--target", "outcome"], "one class, 'good'"),
         (TRUTH, ["--target", "outcome", "--task", "regression"], "--task classification"),
-        (TRUTH, ["--target", "outcome", "--budget", "4"], "--budget predicts numbers or two classes"),
+        (TRUTH, ["--target", "outcome", "--budget", "4"], "'budgeted' predicts numbers or two classes"),
         (TRUTH, ["--target", "level", "--kernel", "base=cubic"], "base is 'cubic'"),
         (hidden(TRUTH, "level", rows=slice(1, None)), ["--target", "level"], "too few"),
     ],

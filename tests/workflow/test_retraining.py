@@ -5,12 +5,12 @@ import pytest
 
 import pvdask
 from pvdask.io.location import Location
-from pvdask.model_selection.splitters import in_gate
+from pvdask.model_selection.splitters import RowSplitter
 from pvdask.workflow.registry import Registry
-from tests.rigs.commands import QUICK_KERNEL, invoke, patients
+from tests.rigs.commands import QUICK_KERNEL, by_id, invoke, patients
 
 FRAME = patients(900).drop(columns="outcome")
-GATED = in_gate(FRAME.id.to_numpy())
+GATED = RowSplitter(0).gate(by_id(FRAME.id))
 
 
 @pytest.fixture

@@ -1,50 +1,47 @@
 """Predictions as Parquet or CSV, written a slice at a time."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from pvdask.data.table import Table
 from pvdask.io.location import Location
-from pvdask.workflow.run_model import TargetModel
 
-_SLICE_ROWS = 2**19
 # A spreadsheet runs text that starts so, unless it is plainly a number.
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)(\s*[=+\-@]|[\t\r])")
 
 
-def prediction_schema(models: Sequence[TargetModel]) -> pa.Schema:
-    """One column holds all targets' predictions, so it is text if any target's are."""
-    kinds = {"f" if model.classes is None else model.classes.dtype.kind for model in models}
+def prediction_schema(classes: Sequence[np.ndarray | None], intervals: bool) -> pa.Schema:
+    """From each target's classes, or None for numbers. One column holds all targets' predictions."""
+    kinds = {"f" if own is None else own.dtype.kind for own in classes}
     fields = {"row": pa.string(), "target": pa.string()}
     fields["prediction"] = (
         pa.int64() if kinds == {"i"} else pa.float64() if kinds <= {"i", "f"} else pa.string()
     )
-    if any(model.interval for model in models):
+    if intervals:
         fields |= {"lower": pa.float64(), "upper": pa.float64()}
-    if any(model.classes is not None for model in models):
+    if any(own is not None for own in classes):
         fields["probability"] = pa.float64()
     return pa.schema(fields | {"fallback": pa.bool_()})
 
 
-def prediction_slices(
-    model: TargetModel, table: Table, ids: np.ndarray, schema: pa.Schema
-) -> Iterator[pa.Table]:
-    slices = table.offsets[:-1] // _SLICE_ROWS
-    for number in np.unique(slices):
-        parts = np.flatnonzero(slices == number)
-        own = ids[table.offsets[parts[0]] : table.offsets[parts[-1] + 1]]
-        columns = model.describe(Table(table.parts[parts[0] : parts[-1] + 1], table.columns))
-        columns |= {"row": own, "target": np.full(len(own), model.name, object)}
-        arrays = [
-            pa.array(columns[f.name]).cast(f.type) if f.name in columns else pa.nulls(len(own), f.type)
-            for f in schema
-        ]
-        yield pa.Table.from_arrays(arrays, schema=schema)
+RATING_SCHEMA = prediction_schema([None], intervals=True)
+RECOMMENDATION_SCHEMA = pa.schema([*RATING_SCHEMA, ("rank", pa.int64()), ("title", pa.string())])
+
+
+def as_lines(columns: dict[str, Any], schema: pa.Schema) -> pa.Table:
+    """A field that `columns` lacks is null."""
+    count = len(columns["row"])
+    arrays = [
+        pa.array(columns[f.name]).cast(f.type) if f.name in columns else pa.nulls(count, f.type)
+        for f in schema
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema)
 
 
 def write_slices(slices: Iterable[pa.Table], schema: pa.Schema, path: Path) -> int:
@@ -79,3 +76,12 @@ def is_predictions_file(file: Location) -> bool:
 
 def _as_text(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
+
+
+def write_submission(items: np.ndarray, predictions: np.ndarray, path: Path) -> None:
+    """qualifying.txt, with a prediction in place of each customer and date."""
+    borders = [0, *np.flatnonzero(items[1:] != items[:-1]) + 1, len(items)]
+    with Location.of(path).writing(), path.open("w", encoding="utf-8", newline="\n") as file:
+        for start, stop in pairwise(borders):
+            file.write(f"{items[start]}:\n")
+            file.writelines(f"{prediction:.4f}\n" for prediction in predictions[start:stop].tolist())

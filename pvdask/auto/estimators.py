@@ -1,0 +1,225 @@
+"""The whole of `pvdask fit`, as scikit-learn estimators."""
+
+import html
+import os
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
+from sklearn.utils.validation import check_is_fitted
+
+from pvdask.auto.ensemble import Ensemble
+from pvdask.auto.learners import make_learners
+from pvdask.auto.training import train
+from pvdask.base import Model, all_or_nothing, encode_classes, split_off
+from pvdask.data.dataset import Dataset
+from pvdask.data.schema import Schema, align
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError
+from pvdask.formatting import MEASURES, ranked_models
+from pvdask.io.inputs import as_table, row_ids
+from pvdask.io.location import Location
+from pvdask.io.serialization import saved_as
+from pvdask.model_selection.metrics import default_metric
+from pvdask.model_selection.splitters import RowSplitter
+from pvdask.parallel import progress
+from pvdask.parallel.progress_display import show_progress
+from pvdask.report.page import render_report
+from pvdask.report.run_summary import Recorder, describe_run
+from pvdask.validation import check_number
+
+_SHARED_DOCS = """
+    Parameters
+    ----------
+    models : "auto", list of str or dict, default="auto"
+        What to compare: "karma-ridge", "karma-svr", "karma-svc", "sgd", "budgeted", "noisy-kernel" and
+        "constant". "auto" is every general-purpose one that suits the target. A dict fixes hyperparameters,
+        as in ``{"auto": {}, "karma-svr": {"C": 1.0}}``.
+    effort : float, default=1.0
+        How much time the searches and solvers may take, relative to the default.
+    random_state : int, RandomState or None, default=None
+        Seeds the folds and the samples. None is seed 0.
+    verbose : bool, default=False
+        Print progress.
+
+    Attributes
+    ----------
+    leaderboard_ : DataFrame of shape (n_models, n_facts)
+        Each model's held-out score with its 95% interval, its weight in what was kept, and its seconds.
+    column_importances_ : ndarray of shape (n_features_in_,)
+        Each column's share of the importance.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_features_in_,)
+        Only if X has column names.
+
+    References
+    ----------
+    .. [1] L. Breiman, "Stacked Regressions", Machine Learning 24, 1996.
+    """
+
+
+class _Auto(Model):
+    def __init__(
+        self, *, models: Any = "auto", effort: float = 1.0, random_state: Any = None, verbose: bool = False
+    ) -> None:
+        self.models = models
+        self.effort = effort
+        self.random_state = random_state
+        self.verbose = verbose
+
+    @all_or_nothing
+    def fit(self, X: Any, y: Any) -> Self:
+        """Compare the models by cross-validation, then refit the best one, or their stack, on all rows.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+            A data frame's index gives the rows' ids if it has a name, as ``--id`` does.
+        y : array-like of shape (n_rows,), or str
+            The targets, or the name of a column of X. Rows that lack that column are left out.
+
+        Returns
+        -------
+        self
+        """
+        check_number("effort", self.effort or 0, 1e-3)
+        recorder, seed = Recorder(), self._seed()
+        with show_progress(quiet=not self.verbose), progress.listening(recorder):
+            data = (X if isinstance(X, Dataset) else self._dataset(X, y)).persist()
+            learners = make_learners(self.models, data, self.effort, seed)
+            ensemble = train(data, learners, default_metric(data.n_classes), RowSplitter(seed))
+            # A run describes its own store.
+            run = (
+                {}
+                if isinstance(X, Dataset)
+                else describe_run(data.name, seed, data.table) | recorder.summary()
+            )
+        return self._adopt(ensemble, data.table.columns, run)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict each row's target.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+            Named columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+        """
+        outputs = self._outputs(X)
+        return self._ensemble_.decide(outputs)
+
+    @property
+    def leaderboard_(self) -> pd.DataFrame:
+        check_is_fitted(self)
+        weights = dict(
+            zip((own.name for own in self._ensemble_.members), self._ensemble_.weights, strict=True)
+        )
+        metrics = self._metrics()
+        rows = {
+            name: {
+                "score": model["score"],
+                "low": model["low"],
+                "high": model["high"],
+                "kept": name == metrics["chosen"],
+                "weight": weights.get(name, 0.0),
+                "seconds": model.get("seconds", np.nan),
+            }
+            for name, model in ranked_models(metrics)
+        }
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write the report of the fit.
+
+        Parameters
+        ----------
+        path : str or path
+            The HTML file to write, on a disk or at an s3:// address.
+        """
+        check_is_fitted(self)
+        page = render_report(self._run_ | {"targets": {self._ensemble_.name: self._metrics()}})
+        Location.of(path).write(page.encode(errors="replace"))
+
+    def _repr_html_inner(self) -> str:
+        """scikit-learn calls this for the view in a notebook."""
+        if not (hasattr(self, "_ensemble_") and (metrics := self._ensemble_.metrics)):
+            return super()._repr_html_inner()
+        heading = (
+            f"{self!r} predicts {self._ensemble_.name!r} with {metrics['chosen']}. "
+            f"{MEASURES[metrics['measure']]} on {metrics['held_out']:,} held-out rows:"
+        )
+        table = self.leaderboard_.to_html(float_format="{:.4g}".format, na_rep="")
+        return f"<p>{html.escape(heading)}</p>{table}"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
+
+    def _dataset(self, X: Any, y: Any) -> Dataset:
+        table, name = as_table(X), y if isinstance(y, str) else getattr(y, "name", None)
+        ids = row_ids(X, table.n_rows)
+        if isinstance(y, str):
+            table, y, labelled = split_off(table, y)
+            ids = ids[labelled]
+        y, classes = self._checked_targets(y, table.n_rows), None
+        if is_classifier(self):
+            classes, y = encode_classes(y)
+        return Dataset(table, y.astype(float), classes, ids, name if isinstance(name, str) else "y")
+
+    def _adopt(self, ensemble: Ensemble, columns: Columns, run: dict[str, Any]) -> Self:
+        self._set_schema(Schema(columns, np.ones(columns.count, bool)))
+        self._ensemble_, self._run_ = ensemble, run
+        self.column_importances_ = ensemble.importances(columns.count)
+        if ensemble.classes is not None:
+            self.classes_ = ensemble.classes
+        return self
+
+    def _metrics(self) -> dict[str, Any]:
+        if not self._ensemble_.metrics:
+            raise InputError("A model of format 1 does not hold its scores. Read its run's metrics.json.")
+        return self._ensemble_.metrics
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        features = self._features(X)
+        return self._ensemble_.outputs(features)
+
+    def _features(self, X: Any) -> Table:
+        check_is_fitted(self)
+        return align(as_table(X), self._schema_.columns, type(self).__name__)
+
+
+@saved_as("auto-regressor")
+class AutoRegressor(RegressorMixin, _Auto):
+    __doc__ = "Predict a number with the best of several models, or with their stack.\n" + _SHARED_DOCS
+
+
+@saved_as("auto-classifier")
+class AutoClassifier(ClassifierMixin, _Auto):
+    __doc__ = "Predict a class with the best of several models, or with their stack.\n" + _SHARED_DOCS
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Estimate each class's probability.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_classes)
+            In the order of `classes_`.
+        """
+        return self._outputs(X)
+
+
+def ensemble_of(estimator: _Auto) -> Ensemble:
+    return estimator._ensemble_
+
+
+def as_estimator(ensemble: Ensemble, columns: Columns, run: dict[str, Any]) -> _Auto:
+    """A fitted estimator around one target of a run. `columns` are its features."""
+    estimator = AutoRegressor() if ensemble.classes is None else AutoClassifier()
+    return estimator._adopt(ensemble, columns, run)  # noqa: SLF001

@@ -1,0 +1,113 @@
+"""The interface through which models are compared and stacked.
+
+Outputs are predictions with the shape (rows, 1), or probabilities with the shape (rows, classes).
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from pvdask.data.dataset import Dataset
+from pvdask.data.table import Table
+from pvdask.io.serialization import saved_as
+
+
+@saved_as("run-member")
+@dataclass(frozen=True, eq=False)
+class FittedLearner:
+    name: str
+    estimator: Any
+    # The training rows' mean output. With no estimator, every row gets it.
+    constant: np.ndarray
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {} if self.estimator is None else self.estimator.chosen_params_
+
+    def to_outputs(self, predicted: np.ndarray) -> np.ndarray:
+        """From a classifier's probabilities, or from a regressor's predictions."""
+        n_outputs = len(self.constant)
+        if predicted.ndim == 2:
+            if predicted.shape[1] == n_outputs:
+                return predicted
+            # A fold may lack some classes. Those that it has are named by their positions.
+            outputs = np.zeros((len(predicted), n_outputs))
+            outputs[:, self.estimator.classes_] = predicted
+            return outputs
+        if n_outputs == 1:
+            return predicted[:, None]
+        second = np.clip((predicted + 1) / 2, 0.001, 0.999)
+        return np.column_stack([1 - second, second])
+
+
+@dataclass(frozen=True, eq=False)
+class FitContext:
+    """What a fit may build on."""
+
+    # Those already fitted on the same rows.
+    peers: Sequence[FittedLearner]
+    # From `Learner.new_cache`. Learners of one family share it.
+    cache: Any
+    # This learner's estimator on other rows, for a warm start.
+    earlier: Any = None
+
+
+@dataclass(frozen=True)
+class Learner:
+    """A subclass has a `name`, implements `fit`, and is listed in `auto.learners`."""
+
+    name: ClassVar[str]
+    # Learners of one family share work, and tend to make the same errors.
+    family: ClassVar[str] = ""
+    # The keys that `params` may have.
+    hyperparameters: ClassVar[tuple[str, ...]] = ()
+    # Whether models="auto" includes it.
+    is_default: ClassVar[bool] = True
+    # False if each training row may be read only once, which rules out more folds and a refit.
+    can_refit: ClassVar[bool] = True
+
+    # The hyperparameters that the user has fixed.
+    params: dict[str, Any] = field(default_factory=dict)
+    effort: float = 1.0
+    seed: int = 0
+
+    def fit(self, data: Dataset, context: FitContext) -> Any:
+        """A fitted estimator with `chosen_params_`. A regressor learns two classes as `signed_targets`."""
+        raise NotImplementedError
+
+    def refusal(self, data: Dataset) -> str | None:
+        """Why it cannot learn this target, in words that follow its name."""
+        return (
+            f"predicts numbers or two classes, and the target has {data.n_classes}"
+            if data.n_classes > 2
+            else None
+        )
+
+    def check_memory(self, data: Dataset) -> None:
+        """Refuse now, if a fit on all these rows would be refused after the comparison."""
+
+    @property
+    def comparison_rows(self) -> float:
+        """The most rows on which it is cheap enough to compare."""
+        return math.inf
+
+    def on_sample(self) -> Self:
+        """This learner, set to treat a sample as it will treat all the rows."""
+        return self
+
+    @classmethod
+    def new_cache(cls) -> Any:
+        return None
+
+    @classmethod
+    def predict_together(cls, estimators: Sequence[Any], table: Table) -> list[np.ndarray]:
+        """Probabilities or predictions of a family's estimators, which were fitted on the same rows."""
+        return [getattr(own, "predict_proba", own.predict)(table) for own in estimators]
+
+
+def signed_targets(data: Dataset) -> np.ndarray:
+    """Numbers as they are, and two classes as −1 and 1."""
+    return 2 * data.y - 1 if data.n_classes else data.y

@@ -1,1 +1,0 @@
-"""Runs that predict every item of ratings: `--target all`."""

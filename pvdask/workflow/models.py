@@ -1,0 +1,166 @@
+"""The model that a run writes, and opening whatever an estimator or a run has saved."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pvdask.auto.ensemble import Ensemble
+from pvdask.auto.estimators import as_estimator
+from pvdask.base import save_model
+from pvdask.data.schema import align, name_columns
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError
+from pvdask.io import serialization
+from pvdask.io.inputs import as_table
+from pvdask.io.location import Location
+from pvdask.io.predictions import as_lines, prediction_schema
+from pvdask.io.serialization import migration, saved_as
+from pvdask.recommender.model import FittedItems, ItemsModel
+from pvdask.workflow.output import MODEL
+from pvdask.workflow.registry import Registry, is_registry
+
+_SLICE_ROWS = 2**19
+
+
+@saved_as("run-model")
+@dataclass(frozen=True, eq=False)
+class FittedRun:
+    models: tuple[Ensemble, ...]
+    # Of the data that it was fitted on, targets included, and how that was read.
+    columns: Columns
+    reading: dict[str, Any]
+    read_as_ratings: bool
+    # The parts of metrics.json that are not a target's.
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[str]:
+        return [model.name for model in self.models]
+
+    @property
+    def features(self) -> Columns:
+        unused = set.intersection(*(set(model.withheld) for model in self.models))
+        return self.columns.select(
+            [p for p, name in enumerate(self.columns.names or ()) if name not in unused]
+        )
+
+    @property
+    def schema(self) -> pa.Schema:
+        """Of its predictions file."""
+        return prediction_schema(
+            [own.classes for own in self.models], any(own.interval for own in self.models)
+        )
+
+    def aligned(self, table: Table) -> Table:
+        """Unnamed columns are all those of the training data, or the features alone."""
+        features = self.features
+        return align(
+            name_columns(table, self.columns.names or (), features.names or ()), features, "the model"
+        )
+
+    def lines(self, model: Ensemble, table: Table, ids: np.ndarray) -> Iterator[pa.Table]:
+        """One target's part of a predictions file, in slices of bounded size."""
+        slices = table.offsets[:-1] // _SLICE_ROWS
+        for number in np.unique(slices):
+            first, last = np.flatnonzero(slices == number)[[0, -1]]
+            own = ids[table.offsets[first] : table.offsets[last + 1]]
+            columns = model.prediction_columns(Table(table.parts[first : last + 1], table.columns))
+            yield as_lines(
+                columns | {"row": own, "target": np.full(len(own), model.name, object)}, self.schema
+            )
+
+
+@migration(1, "run-model", "items-model")
+def _drop_underscores(arguments: dict[str, Any], state: dict[str, Any]) -> None:
+    for name in list(arguments):
+        arguments[name.removeprefix("_")] = arguments.pop(name)
+
+
+@saved_as("run-view")
+@dataclass(frozen=True, eq=False, repr=False)
+class RunModel:
+    """The model of a run. With one target, it also has the methods and attributes of its Auto estimator.
+
+    Attributes
+    ----------
+    targets : list of str
+        The names of the targets.
+    """
+
+    _run: FittedRun
+
+    @property
+    def targets(self) -> list[str]:
+        return self._run.targets
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict every target.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_columns)
+            Columns are matched by name, or else by the training data's order.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, n_targets)
+        """
+        table = self._run.aligned(as_table(X))
+        columns = [model.decide(model.outputs(model.features(table))) for model in self._run.models]
+        mixed = len({column.dtype.kind for column in columns}) > 1
+        return np.column_stack([column.astype(object) for column in columns] if mixed else columns)
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
+        save_model(self._run, path, overwrite)
+
+    def __repr__(self) -> str:
+        return f"RunModel(targets={self.targets})"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") and name != "_repr_html_":
+            raise AttributeError(name)
+        if len(self.targets) > 1:
+            raise AttributeError(f"{name} needs a run with one target, and this one has {len(self.targets)}.")
+        return getattr(
+            as_estimator(replace(self._run.models[0], withheld=()), self._run.features, self._run.summary),
+            name,
+        )
+
+
+def load_model(path: str | os.PathLike[str]) -> Any:
+    """Open a saved model. Loading runs no code from it.
+
+    Parameters
+    ----------
+    path : str or path
+        A model's folder, a run's folder or a registry, on a disk or at an s3:// address.
+
+    Returns
+    -------
+    model
+        The estimator that was saved, or the model of the run. Of a registry, its current model.
+    """
+    saved = load_saved(path)
+    return (
+        RunModel(saved)
+        if isinstance(saved, FittedRun)
+        else ItemsModel(saved)
+        if isinstance(saved, FittedItems)
+        else saved
+    )
+
+
+def load_saved(path: str | os.PathLike[str]) -> Any:
+    folder = Location.of(path)
+    if is_registry(folder):
+        version = Registry(folder).current()
+        if version is None:
+            raise InputError(f"The registry {folder} has no current model. Run a fit with --registry first.")
+        folder = version.location
+    inside = folder / MODEL
+    return serialization.load(inside if (inside / serialization.MANIFEST).info() else folder)
