@@ -12,7 +12,7 @@ import zarr
 import pvdask
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.store import layers, layouts
+from pvdask.io.store import layouts
 from pvdask.io.store.files import save_array
 from pvdask.io.store.manifest import MANIFEST, is_store
 from pvdask.io.store.store import Store
@@ -79,7 +79,7 @@ def test_plain_zarr_and_xarray_open_it(store, dense):
 
 
 def test_layers_hide_entries_without_changing_the_data(store, dense, monkeypatch):
-    monkeypatch.setattr(layers, "_PAIRS_PER_CHUNK", 1_000)
+    monkeypatch.setattr("pvdask.io.store.store._PAIRS_PER_CHUNK", 1_000)
     holdout = np.random.default_rng(1).random(dense.shape) < 0.3
     store.add_layer("holdout", *np.nonzero(holdout))
     store.add_layer("probe", [0] * 7, range(7))

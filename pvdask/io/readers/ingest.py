@@ -9,12 +9,11 @@ from pvdask.io.location import Location
 from pvdask.io.readers import sources
 from pvdask.io.readers.assemble import assemble
 from pvdask.io.readers.files import File
-from pvdask.io.readers.metadata import read_titles, read_users
-from pvdask.io.readers.parsed import FoundRatings, FoundTable
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
-from pvdask.io.readers.ratings import find_roles, read_ratings
-from pvdask.io.readers.tables import read_table
+from pvdask.io.readers.ratings import FoundRatings, find_roles, read_ratings
+from pvdask.io.readers.sources import read_titles, read_users
+from pvdask.io.readers.tables import FoundTable, read_table
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.store import versions
 from pvdask.io.store.manifest import NewerFormatError, digest, is_store

@@ -9,8 +9,7 @@ import pyarrow as pa
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
 from pvdask.io.readers import limits, prize
-from pvdask.io.readers.cells import DATES, read_cells
-from pvdask.io.readers.conventions import Convention
+from pvdask.io.readers.cells import DATES, Convention, read_cells
 from pvdask.io.readers.files import File, list_files
 from pvdask.io.readers.pieces import LineError, Span
 from pvdask.io.readers.ratings import Roles, named_roles, read_ids, read_values

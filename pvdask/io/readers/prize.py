@@ -13,15 +13,19 @@ import pyarrow.compute as pc
 
 from pvdask._loops.prize import SHORTEST_LINE, parse_ratings
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import N_SPELLINGS, missing_numbers, read_cells
-from pvdask.io.readers.conventions import Convention
+from pvdask.io.readers.cells import N_SPELLINGS, Convention, missing_numbers, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER
-from pvdask.io.readers.delimited import Records, split
-from pvdask.io.readers.dialect import NO_SEPARATOR, head_of
+from pvdask.io.readers.delimited import NO_SEPARATOR, Records, head_of, split
 from pvdask.io.readers.files import File
-from pvdask.io.readers.parsed import FoundRatings
 from pvdask.io.readers.pieces import Span, cut, read_pieces
-from pvdask.io.readers.ratings import entries_of, matching_lines, read_days, read_ids, read_values
+from pvdask.io.readers.ratings import (
+    FoundRatings,
+    entries_of,
+    matching_lines,
+    read_days,
+    read_ids,
+    read_values,
+)
 from pvdask.io.store import ids
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.shuffle import Spill, spill

@@ -1,7 +1,8 @@
 """Files with a line for each rating: a user, an item, a rating and perhaps a date."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,10 @@ from pvdask._loops.numerals import EMPTY, WHOLE, WORD
 from pvdask.data.names import loosely, match_names
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, NUMBERS, read_cells
-from pvdask.io.readers.conventions import Convention
+from pvdask.io.readers.cells import DATES, N_SPELLINGS, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.parquet import as_text
-from pvdask.io.readers.parsed import FoundRatings
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular
 from pvdask.io.store import ids
@@ -33,6 +32,16 @@ _ROLE_NAMES = {
 }
 _MOST_LEVELS = 101
 _EARLIEST_TIMESTAMP = 10**8
+
+
+@dataclass(frozen=True)
+class FoundRatings:
+    spills: list[Spill]
+    # Where a user rates an item, for the message about a repeated rating.
+    places: Callable[[str, str], list[str]]
+    fields: tuple[str, ...] = ()  # asking for one of these names would have made the file a table
+    titles: dict[str, str] = field(default_factory=dict)
+    users: pa.Table | None = None  # the ids first, then the attributes
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,8 @@ from pvdask.data.names import match_names
 from pvdask.data.table import Columns
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import N_SPELLINGS, read_cells
-from pvdask.io.readers.conventions import Convention, column_convention
+from pvdask.io.readers.cells import N_SPELLINGS, Convention, column_convention, read_cells
 from pvdask.io.readers.parquet import as_text
-from pvdask.io.readers.parsed import FoundTable
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Tabular
 from pvdask.io.readers.type_inference import Judge, Survey, sentinels
@@ -26,6 +24,16 @@ from pvdask.io.store.shuffle import Entries, Spill, spill
 from pvdask.parallel import progress
 
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")
+
+
+@dataclass(frozen=True)
+class FoundTable:
+    """In its spills, rows and columns are known by their positions."""
+
+    spills: list[Spill]
+    columns: Columns
+    n_rows: int
+    row_ids: pa.Array | None
 
 
 @dataclass(frozen=True)

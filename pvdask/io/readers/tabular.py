@@ -8,8 +8,7 @@ import numpy as np
 from pvdask.data.names import loosely
 from pvdask.exceptions import InputError, warn
 from pvdask.io.readers import limits, parquet
-from pvdask.io.readers.delimited import Records, split
-from pvdask.io.readers.dialect import Dialect, sniff
+from pvdask.io.readers.delimited import Dialect, Records, sniff, split
 from pvdask.io.readers.files import File
 from pvdask.io.readers.parquet import ParquetRows, RowRange
 from pvdask.io.readers.pieces import Span, cut

@@ -10,8 +10,7 @@ import pyarrow as pa
 from pvdask._loops.numerals import COMMA_OR_THOUSANDS, EMPTY, POINT_OR_THOUSANDS, WORD
 from pvdask.exceptions import InputError, warn
 from pvdask.io.readers import limits
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, NOT_AVAILABLE, NUMBERS, read_cells
-from pvdask.io.readers.conventions import Convention
+from pvdask.io.readers.cells import DATES, N_SPELLINGS, NOT_AVAILABLE, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import DATE_OR_TIME, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.parquet import as_text

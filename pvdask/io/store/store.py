@@ -1,20 +1,23 @@
 """A store that is complete, and what can be read from it."""
 
+import hashlib
+import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from pvdask._loops.regroup import find_entries
 from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part, Table, block_sizes
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
-from pvdask.io.store import layers, versions
-from pvdask.io.store.files import Files
+from pvdask.io.store import versions
+from pvdask.io.store.files import METADATA, Checksums, Files, save_array, save_groups
 from pvdask.io.store.layouts import Grid, block_files, load_block
 from pvdask.io.store.manifest import MANIFEST, Manifest
 from pvdask.io.store.options import ReadOptions
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _CHECKING_TASKS = 16
+_PAIRS_PER_CHUNK = 2**17
 
 
 class Store:
@@ -97,18 +101,18 @@ class Store:
         field, files, grid = "date" if dates else "value", self.files, self.grid
         parts = []
         for number, size in enumerate(block_sizes(self.n_rows, grid.rows_per_block)):
-            hidden = [layers.block_share(files, self.manifest.layers[name], grid, number) for name in hide]
+            hidden = [block_share(files, self.manifest.layers[name], grid, number) for name in hide]
             own = block_files(files, grid, number, field)
             parts.append(Part(partial(_load, own, grid, number, field, hidden), size))
         return Table(tuple(parts), self.columns)
 
     def add_layer(self, name: str, rows: np.ndarray, columns: np.ndarray) -> None:
         """Keep these pairs of positions under a name, in place of any that it had."""
-        keys = layers.layer_keys(name, rows, columns, self.grid)
-        layer = layers.describe(name, keys, self.grid)
+        keys = layer_keys(name, rows, columns, self.grid)
+        layer = describe(name, keys, self.grid)
         if self.manifest.layers.get(name) == layer:
             return
-        checksums = layers.save_layer(versions.home(self.location, self.manifest.version), layer, keys)
+        checksums = save_layer(versions.home(self.location, self.manifest.version), layer, keys)
 
         def with_layer(manifest: Manifest) -> Manifest:
             return replace(manifest, files=manifest.files | checksums, layers=manifest.layers | {name: layer})
@@ -131,8 +135,60 @@ class Store:
             raise self.files.damaged(faults)
 
 
-def _load(files: Files, grid: Grid, number: int, field: str, hidden: Sequence[layers.Hidden]) -> Block:
+def _load(files: Files, grid: Grid, number: int, field: str, hidden: Sequence["Hidden"]) -> Block:
     block = load_block(files, grid, number, field)
     for layer in hidden:
         block = layer.apply(block)
     return block
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """One block's share of a layer, whose pairs are held as row × columns + column, in order."""
+
+    files: Files
+    path: str
+    start: int
+    stop: int
+    first_row: int
+
+    def apply(self, block: Block) -> Block:
+        if self.start == self.stop:
+            return block
+        rows, columns = np.divmod(self.files.array(self.path, self.start, self.stop), block.n_columns)
+        rows -= self.first_row
+        inside = (rows >= 0) & (rows < block.n_rows)
+        found = find_entries(block.indptr, block.indices, rows[inside], columns[inside])
+        kept = np.ones(len(block.indices), bool)
+        kept[found[found >= 0]] = False
+        return block.keep(kept)
+
+
+def layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
+    if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+        raise InputError(f"{name!r} cannot name a layer. Use letters, digits, '-' and '_'.")
+    rows, columns = np.asarray(rows, np.int64), np.asarray(columns, np.int64)
+    if rows.shape != columns.shape or rows.ndim != 1:
+        raise InputError(f"A layer needs as many rows as columns, not {rows.shape} and {columns.shape}.")
+    if ((rows < 0) | (rows >= grid.n_rows) | (columns < 0) | (columns >= grid.n_columns)).any():
+        raise InputError(f"Layer {name!r} has pairs outside the store's {grid.n_rows} × {grid.n_columns}.")
+    keys = np.sort(rows * grid.n_columns + columns)
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
+def describe(name: str, keys: np.ndarray, grid: Grid) -> dict[str, Any]:
+    """The manifest's entry. The path follows the content, so a run never loses a layer that it is using."""
+    borders = np.arange(grid.n_blocks + 1) * grid.rows_per_block * grid.n_columns
+    path = f"layers/{name}-{hashlib.sha256(keys.data).hexdigest()[:16]}"
+    return {"path": path, "offsets": np.searchsorted(keys, borders).tolist()}
+
+
+def save_layer(folder: Location, layer: dict[str, Any], keys: np.ndarray) -> Checksums:
+    return save_groups(folder, ["layers"]) | save_array(folder, layer["path"], keys, "pair", _PAIRS_PER_CHUNK)
+
+
+def block_share(files: Files, layer: dict[str, Any], grid: Grid, number: int) -> Hidden:
+    start, stop = layer["offsets"][number : number + 2]
+    chunks = (f"c/{chunk}" for chunk in range(start // _PAIRS_PER_CHUNK, -(-stop // _PAIRS_PER_CHUNK)))
+    own = files.only(f"{layer['path']}/{name}" for name in (METADATA, *chunks))
+    return Hidden(own, layer["path"], start, stop, grid.rows(number).start)

@@ -2,10 +2,12 @@
 
 import asyncio
 import socket
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 
 from distributed import Client, Security
 from distributed.comm import connect, get_address_host_port
@@ -14,9 +16,10 @@ from distributed.versions import VersionMismatchWarning
 from pvdask.exceptions import InputError, RunError, warn
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.settings import ClusterSettings
-from pvdask.parallel.cluster.versions import check_versions
 
 _ANSWER_SECONDS = 10
+_PACKAGES = ("pvdask", "dask", "distributed", "numpy", "scipy", "numba", "zarr", "pyarrow")
+_SCHEDULER_NEEDS = ("Python", "pvdask", "dask", "distributed")
 
 
 @contextmanager
@@ -80,3 +83,40 @@ def _check_listening(address: str) -> None:
             f"No Dask scheduler answers at {address}: {error.strerror or error}. "
             "Start one with `dask scheduler`, or correct --cluster."
         ) from error
+
+
+def check_versions(client: Client, remedy: str) -> None:
+    report = _reporter()
+    here = report()
+    try:
+        on_scheduler = client.run_on_scheduler(report)
+        others = {"the scheduler": {name: on_scheduler[name] for name in _SCHEDULER_NEEDS}}
+        others |= {f"worker {address}": found for address, found in client.run(report).items()}
+    except (OSError, TypeError, ImportError, AttributeError) as error:
+        raise InputError(
+            f"The cluster cannot run code sent from here ({error}), so its Python or Dask most likely "
+            f"differs from Python {here['Python']} with Dask {here['dask']}. {remedy}"
+        ) from error
+    for who, found in others.items():
+        differences = [
+            f"{name} {version} there and {here[name]} here"
+            for name, version in found.items()
+            if version != here[name]
+        ]
+        if differences:
+            raise InputError(f"Versions differ on {who}: {'; '.join(differences)}. {remedy}")
+
+
+def _reporter() -> Callable[[], dict[str, str]]:
+    """A nested function is pickled whole, so it runs where pvdask is not installed."""
+
+    def report() -> dict[str, str]:
+        versions = {"Python": "{}.{}".format(*sys.version_info)}
+        for package in _PACKAGES:
+            try:
+                versions[package] = metadata.version(package)
+            except metadata.PackageNotFoundError:
+                versions[package] = "absent"
+        return versions
+
+    return report
