@@ -20,7 +20,7 @@ from benchmarks.common import print_table, timed
 from benchmarks.ingest import CUSTOMERS, FILMS, RATINGS, with_pandas
 from benchmarks.sizing import Job
 from pvdask.datasets.simulate import simulate
-from pvdask.datasets.synthetic_ratings import Audience
+from pvdask.datasets.synthetic_ratings import SyntheticRatings
 from pvdask.io.location import Location
 from pvdask.io.store.store import Store
 from pvdask.workflow.run_model import row_counts
@@ -79,7 +79,7 @@ def job_of(out: Path, film: int) -> Job:
 @click.option("--peer/--no-peer", default=True)
 def main(share: float, folder: Path | None, workers: int, peer: bool) -> None:
     size = {"rows": int(CUSTOMERS * share), "columns": FILMS, "ratings": int(RATINGS * share), "seed": 0}
-    film = 1 + int(Audience(**size).counts.argmax())
+    film = 1 + int(SyntheticRatings(**size).counts.argmax())
     with tempfile.TemporaryDirectory() as scratch:
         folder, out = folder or Path(scratch, "ratings"), Path(scratch, "out")
         truth_file = folder.with_name(f"{folder.name}-hidden.csv")

@@ -5,16 +5,16 @@ import scipy.sparse
 
 import pvdask
 from benchmarks.common import median_seconds, print_table
-from pvdask.datasets.synthetic_ratings import Audience
+from pvdask.datasets.synthetic_ratings import SyntheticRatings
 
 ROWS = 4096
 
 
 def netflix_shaped(n_rows: int) -> scipy.sparse.csr_array:
-    audience = Audience(n_rows, 17_770, 209 * n_rows, seed=0)
-    films = [audience.rate(film) for film in np.flatnonzero(audience.counts)]
+    synthetic = SyntheticRatings(n_rows, 17_770, 209 * n_rows, seed=0)
+    films = [synthetic.rate(film) for film in np.flatnonzero(synthetic.counts)]
     stars, customers = (np.concatenate([getattr(f, name) for f in films]) for name in ("stars", "customers"))
-    columns = np.repeat(np.arange(17_770), audience.counts).astype(np.int32)
+    columns = np.repeat(np.arange(17_770), synthetic.counts).astype(np.int32)
     return scipy.sparse.csr_array(
         (stars.astype(np.float32), (customers.astype(np.int32), columns)), (n_rows, 17_770)
     )

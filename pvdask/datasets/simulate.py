@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from dask.utils import format_bytes
 
-from pvdask.datasets.synthetic_ratings import FIRST_DAY, LAST_DAY, Audience
+from pvdask.datasets.synthetic_ratings import FIRST_DAY, LAST_DAY, SyntheticRatings
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
 from pvdask.parallel import progress
@@ -41,15 +41,15 @@ def simulate(
     """
     _check_sizes(rows, columns, ratings, seed)
     _make_room(folder, overwrite)
-    audience = Audience(rows, columns, ratings, seed)
-    films_by_file = _film_files(columns) if per_film else _combined_files(audience.counts)
+    synthetic = SyntheticRatings(rows, columns, ratings, seed)
+    films_by_file = _film_files(columns) if per_film else _combined_files(synthetic.counts)
     settings = {"rows": rows, "columns": columns, "ratings": ratings, "seed": seed}
     # Claim the names first, so that what a killed run leaves is known to be ours.
     sizes: dict[str, int | None] = dict.fromkeys([_TITLES, *films_by_file])
     _write_marker(folder, settings, sizes)
     try:
-        sizes[_TITLES] = _write(folder / _TITLES, _titles(audience))
-        films = _film_texts(audience)
+        sizes[_TITLES] = _write(folder / _TITLES, _titles(synthetic))
+        films = _film_texts(synthetic)
         for name, count in films_by_file.items():
             sizes[name] = _write(folder / name, islice(films, count))
         _write_marker(folder, settings, sizes)
@@ -150,19 +150,19 @@ def _combined_files(counts: np.ndarray) -> dict[str, int]:
     return {f"combined_data_{number}.txt": int(count) for number, count in enumerate(films, 1)}
 
 
-def _titles(audience: Audience) -> Iterator[bytes]:
-    for film, year in enumerate(audience.years, 1):
+def _titles(synthetic: SyntheticRatings) -> Iterator[bytes]:
+    for film, year in enumerate(synthetic.years, 1):
         yield f"{film},{year},Simulated Film {film}\n".encode()
 
 
-def _film_texts(audience: Audience) -> Iterator[bytes]:
+def _film_texts(synthetic: SyntheticRatings) -> Iterator[bytes]:
     """Lines are joined from tables of their fields, whose padding is then dropped."""
-    ids = audience.ids.astype(f"S{len(str(audience.ids.max()))}")
+    ids = synthetic.ids.astype(f"S{len(str(synthetic.ids.max()))}")
     stars = np.array([f",{number}," for number in range(6)], "S")
     dates = np.array([f"{day}\n" for day in np.arange(FIRST_DAY, LAST_DAY + 1)], "S")
-    done = np.cumsum(audience.counts)
+    done = np.cumsum(synthetic.counts)
     for film in range(len(done)):
-        rated = audience.rate(film)
+        rated = synthetic.rate(film)
         lines = np.rec.fromarrays(
             [ids.take(rated.customers), stars.take(rated.stars), dates.take(rated.days)]
         )

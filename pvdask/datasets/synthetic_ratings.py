@@ -32,12 +32,12 @@ _CROWDED = 0.2
 class Ratings:
     """One film's ratings."""
 
-    customers: np.ndarray  # positions in Audience.ids
+    customers: np.ndarray  # positions in SyntheticRatings.ids
     stars: np.ndarray
     days: np.ndarray  # since FIRST_DAY
 
 
-class Audience:
+class SyntheticRatings:
     """Holds a few numbers for each customer and film, and makes each film's ratings on demand."""
 
     def __init__(self, rows: int, columns: int, ratings: int, seed: int) -> None:
@@ -52,7 +52,7 @@ class Audience:
         self._joined = (_DAYS * random.beta(2.2, 1, rows)).astype(np.int16)
 
         fame = _normal_scores(columns, random)
-        self.counts = _share_out(ratings, np.exp(np.interp(fame, *_POPULARITY)), rows)
+        self.counts = _apportion(ratings, np.exp(np.interp(fame, *_POPULARITY)), rows)
         self.years = np.maximum(2005 - random.exponential(14, columns).astype(int), 1915)
         self._film_biases = _BIAS_OF_POPULARITY * fame + _FILM_BIAS * random.standard_normal(columns)
         strengths = 1 / np.sqrt(np.arange(1, _RANK + 1))
@@ -108,7 +108,7 @@ def _normal_scores(count: int, random: np.random.Generator) -> np.ndarray:
     return ndtri((random.permutation(count) + 0.5) / count)
 
 
-def _share_out(ratings: int, popularity: np.ndarray, rows: int) -> np.ndarray:
+def _apportion(ratings: int, popularity: np.ndarray, rows: int) -> np.ndarray:
     """Counts that add up to `ratings`, in proportion to popularity until they near the audience's size."""
     reach = rows * (0.48 + 0.52 * ratings / (rows * len(popularity)))
     too_few, enough = np.zeros(len(popularity), int), np.full(len(popularity), rows)

@@ -6,7 +6,7 @@ import pytest
 
 from pvdask.datasets import simulate as simulator
 from pvdask.datasets.simulate import is_simulated, simulate
-from pvdask.datasets.synthetic_ratings import Audience
+from pvdask.datasets.synthetic_ratings import SyntheticRatings
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
 from pvdask.parallel import progress
@@ -64,16 +64,16 @@ def test_the_ratings_depend_on_the_seed_and_not_on_the_layout(tmp_path, monkeypa
 
 
 def test_films_have_the_long_tail_of_netflix():
-    audience = Audience(480_189, 17_770, 100_480_507, seed=0)
-    assert audience.counts.sum() == 100_480_507
-    assert np.median(audience.counts) == pytest.approx(561, rel=0.1)
-    assert audience.counts.max() == pytest.approx(232_944, rel=0.1)
-    assert audience.ids.max() > 5 * 480_189
+    synthetic = SyntheticRatings(480_189, 17_770, 100_480_507, seed=0)
+    assert synthetic.counts.sum() == 100_480_507
+    assert np.median(synthetic.counts) == pytest.approx(561, rel=0.1)
+    assert synthetic.counts.max() == pytest.approx(232_944, rel=0.1)
+    assert synthetic.ids.max() > 5 * 480_189
 
 
 def test_customers_have_a_long_tail_and_ratings_the_spread_of_netflix():
-    audience = Audience(10_000, 2_000, 240_000, seed=0)
-    films = [audience.rate(film) for film in range(2_000)]
+    synthetic = SyntheticRatings(10_000, 2_000, 240_000, seed=0)
+    films = [synthetic.rate(film) for film in range(2_000)]
     counts = np.bincount(np.concatenate([film.customers for film in films]))
     stars = np.concatenate([film.stars for film in films])
     assert counts.mean() > 1.7 * np.median(counts)
@@ -83,11 +83,11 @@ def test_customers_have_a_long_tail_and_ratings_the_spread_of_netflix():
 
 
 def test_people_rate_what_they_like_in_crowded_films_and_others():
-    audience = Audience(5_000, 100, 40_000, seed=0)
-    order = np.argsort(audience.counts)
+    synthetic = SyntheticRatings(5_000, 100, 40_000, seed=0)
+    order = np.argsort(synthetic.counts)
     for film in (order[-1], order[-25]):
-        raters = audience.rate(film).customers
-        liking = audience._liking(film, np.arange(5_000))
+        raters = synthetic.rate(film).customers
+        liking = synthetic._liking(film, np.arange(5_000))
         assert liking[raters].mean() > 5 * liking.std() / np.sqrt(len(raters))
 
 

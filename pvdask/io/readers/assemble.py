@@ -11,61 +11,63 @@ from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers.ratings import FoundRatings
-from pvdask.io.readers.tables import FoundTable
+from pvdask.io.readers.ratings import ParsedRatings
+from pvdask.io.readers.tables import ParsedTable
 from pvdask.io.store import ids
 from pvdask.io.store.build import Contents, build, merge_ids
 from pvdask.io.store.manifest import Manifest
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Entries, RepeatedEntryError, Spill, spill
+from pvdask.io.store.shuffle import Entries, Partition, RepeatedEntryError, write_partition
 from pvdask.io.store.store import Store
 from pvdask.io.store.versions import Draft
 from pvdask.parallel import tasks
 
 
 def assemble(
-    found: FoundRatings | FoundTable | Store,
+    parsed: ParsedRatings | ParsedTable | Store,
     earlier: Store | None,
     draft: Draft,
     layout: str | None,
     options: ReadOptions,
     sources: list[str],
 ) -> Manifest:
-    if isinstance(found, Store):
-        options = found.options
-        found = _as_found(found, earlier, draft)
-    if earlier is not None and earlier.columns.ratings != isinstance(found, FoundRatings):
+    if isinstance(parsed, Store):
+        options = parsed.options
+        parsed = _parse_store(parsed, earlier, draft)
+    if earlier is not None and earlier.columns.ratings != isinstance(parsed, ParsedRatings):
         raise InputError(
             f"Of the store {earlier.location} and this batch, one holds ratings and the other a table. "
             "Check --format, or replace the store instead of appending."
         )
-    if isinstance(found, FoundTable):
-        return build(_table_contents(found, earlier, draft), draft.folder, layout, options.to_dict(), sources)
-    contents = _ratings_contents(found, earlier, draft)
+    if isinstance(parsed, ParsedTable):
+        return build(
+            _table_contents(parsed, earlier, draft), draft.folder, layout, options.to_dict(), sources
+        )
+    contents = _ratings_contents(parsed, earlier, draft)
     try:
         return build(contents, draft.folder, layout, options.to_dict(), sources)
     except RepeatedEntryError as error:
         user, item = str(contents.row_labels[error.args[0]]), contents.columns.name(error.args[1])
-        first, second = found.places(user, item)
+        first, second = parsed.places(user, item)
         raise InputError(
             f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
             "Remove one, or give --duplicates last or --duplicates mean."
         ) from None
 
 
-def _ratings_contents(found: FoundRatings, earlier: Store | None, draft: Draft) -> Contents:
-    before = respill_ratings(earlier, draft.scratch / "earlier") if earlier else []
-    spills = [*before, *found.spills]
-    users = [table for table in (found.users, _users_of(earlier)) if table is not None]
-    if found.users is not None:
+def _ratings_contents(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Contents:
+    before = _shuffle_ratings(earlier, draft.scratch / "earlier") if earlier else []
+    partitions = [*before, *parsed.partitions]
+    users = [table for table in (parsed.users, _users_of(earlier)) if table is not None]
+    if parsed.users is not None:
         # A user whose attribute is empty is there to be predicted, even without ratings.
-        unknown = reduce(pc.or_, (pc.equal(column, "") for column in found.users.columns[1:]))
-        listed, nothing = found.users["user"].filter(unknown).combine_chunks(), np.empty(0, np.int32)
+        unknown = reduce(pc.or_, (pc.equal(column, "") for column in parsed.users.columns[1:]))
+        listed, nothing = parsed.users["user"].filter(unknown).combine_chunks(), np.empty(0, np.int32)
         entries = Entries(
             ids.encode(listed)[0], nothing, np.empty(0, np.int64), nothing, np.empty(0, np.float32)
         )
-        spills.append(spill(entries, draft.scratch / "users"))
-    all_ids = merge_ids(spills)
+        partitions.append(write_partition(entries, draft.scratch / "users"))
+    all_ids = merge_ids(partitions)
     rows, items = map(ids.as_text, tasks.gather([all_ids])[0])
     if not len(rows) or not len(items):
         raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
@@ -74,13 +76,13 @@ def _ratings_contents(found: FoundRatings, earlier: Store | None, draft: Draft) 
         table = pa.concat_tables(users).combine_chunks()
         table = table.take(pc.index_in(rows, table["user"].combine_chunks()))
         attributes = {name: table[name].combine_chunks() for name in table.column_names[1:]}
-    titles = (earlier.titles if earlier else {}) | found.titles
+    titles = (earlier.titles if earlier else {}) | parsed.titles
     columns = Columns(len(items), tuple(items.to_pylist()), ratings=True)
-    return Contents(spills, all_ids, rows, columns, len(before), titles, attributes, found.fields)
+    return Contents(partitions, all_ids, rows, columns, len(before), titles, attributes, parsed.fields)
 
 
-def _table_contents(found: FoundTable, earlier: Store | None, draft: Draft) -> Contents:
-    spills, row_ids, n_rows = found.spills, found.row_ids, found.n_rows
+def _table_contents(parsed: ParsedTable, earlier: Store | None, draft: Draft) -> Contents:
+    partitions, row_ids, n_rows = parsed.partitions, parsed.row_ids, parsed.n_rows
     if earlier is not None:
         if (row_ids is None) != (earlier.options.id_column is None):
             raise InputError(
@@ -92,24 +94,24 @@ def _table_contents(found: FoundTable, earlier: Store | None, draft: Draft) -> C
             before = earlier.files.texts("row")
             kept = ~pc.is_in(before, row_ids).to_numpy(zero_copy_only=False)
             row_ids = pa.concat_arrays([before.filter(kept), row_ids])
-        spills = respill_table(earlier, draft.scratch / "earlier", kept, found.columns) + spills
+        partitions = _shuffle_table(earlier, draft.scratch / "earlier", kept, parsed.columns) + partitions
         n_rows += int(kept.sum())
     labels = ids.as_text(np.arange(n_rows)) if row_ids is None else row_ids
-    return Contents(spills, merge_ids(spills), labels, found.columns)
+    return Contents(partitions, merge_ids(partitions), labels, parsed.columns)
 
 
-def _as_found(store: Store, earlier: Store | None, draft: Draft) -> FoundRatings | FoundTable:
+def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | ParsedTable:
     scratch = draft.scratch / "source"
     if store.columns.ratings:
-        return FoundRatings(
-            respill_ratings(store, scratch), lambda user, item: [], (), store.titles, _users_of(store)
+        return ParsedRatings(
+            _shuffle_ratings(store, scratch), lambda user, item: [], (), store.titles, _users_of(store)
         )
     if earlier is not None:
         raise InputError(
             f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."
         )
-    spills = respill_table(store, scratch, np.ones(store.n_rows, bool), store.columns)
-    return FoundTable(spills, store.columns, store.n_rows, store.files.texts("row"))
+    partitions = _shuffle_table(store, scratch, np.ones(store.n_rows, bool), store.columns)
+    return ParsedTable(partitions, store.columns, store.n_rows, store.files.texts("row"))
 
 
 def _users_of(store: Store | None) -> pa.Table | None:
@@ -118,7 +120,7 @@ def _users_of(store: Store | None) -> pa.Table | None:
     return pa.table({"user": store.files.texts("row"), **store.attribute_texts()})
 
 
-def respill_ratings(store: Store, scratch: Location) -> list[Spill]:
+def _shuffle_ratings(store: Store, scratch: Location) -> list[Partition]:
     table, row_ids = store.table(), store.files.texts("row")
     dates = store.table(dates=True).parts if store.has_dates else [None] * len(table.parts)
     each = [
@@ -126,10 +128,10 @@ def respill_ratings(store: Store, scratch: Location) -> list[Spill]:
         for start, part, dated in zip(table.offsets, table.parts, dates, strict=False)
     ]
     items = tasks.broadcast(ids.encode(store.files.texts("column"))[0])
-    return table.map("copy-ratings", _spill_ratings, items, each=each)
+    return table.map("copy-ratings", _shuffle_ratings_block, items, each=each)
 
 
-def respill_table(store: Store, scratch: Location, kept: np.ndarray, columns: Columns) -> list[Spill]:
+def _shuffle_table(store: Store, scratch: Location, kept: np.ndarray, columns: Columns) -> list[Partition]:
     """The rows that are `kept`, with their categories numbered as in `columns`."""
     table = store.table()
     codes = {
@@ -140,21 +142,25 @@ def respill_table(store: Store, scratch: Location, kept: np.ndarray, columns: Co
         (int(start), own, scratch / str(start))
         for start, own in zip(table.offsets, table.split(kept), strict=False)
     ]
-    return table.map("copy-rows", _spill_rows, tasks.broadcast(codes), each=each)
+    return table.map("copy-rows", _shuffle_table_block, tasks.broadcast(codes), each=each)
 
 
-def _spill_ratings(block: Block, own: tuple[pa.Array, Part | None, Location], items: ids.Ids) -> Spill:
+def _shuffle_ratings_block(
+    block: Block, own: tuple[pa.Array, Part | None, Location], items: ids.Ids
+) -> Partition:
     row_ids, dated, location = own
     days = None if dated is None else dated.source().values.astype(np.int32)
-    return spill(
+    return write_partition(
         replace(Entries.of_block(block, ids.encode(row_ids)[0]), column_ids=items, days=days), location
     )
 
 
-def _spill_rows(block: Block, own: tuple[int, np.ndarray, Location], codes: dict[int, np.ndarray]) -> Spill:
+def _shuffle_table_block(
+    block: Block, own: tuple[int, np.ndarray, Location], codes: dict[int, np.ndarray]
+) -> Partition:
     start, kept, location = own
     block = block.take(np.flatnonzero(kept))
     for place, numbers in codes.items():
         entries = block.indices == place
         block.values[entries] = numbers[block.values[entries].astype(int)]
-    return spill(Entries.of_block(block, start + np.flatnonzero(kept)), location)
+    return write_partition(Entries.of_block(block, start + np.flatnonzero(kept)), location)

@@ -11,9 +11,9 @@ from pvdask.io.readers.assemble import assemble
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
-from pvdask.io.readers.ratings import FoundRatings, find_roles, read_ratings
+from pvdask.io.readers.ratings import ParsedRatings, find_roles, read_ratings
 from pvdask.io.readers.sources import read_titles, read_users
-from pvdask.io.readers.tables import FoundTable, read_table
+from pvdask.io.readers.tables import ParsedTable, read_table
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.store import versions
 from pvdask.io.store.manifest import NewerFormatError, digest, is_store
@@ -53,8 +53,8 @@ def ingest(
         original, earlier, history = earlier, None, history[:-1]
     try:
         with versions.drafting(store, replaces) as draft:
-            found = original or _read(files, options, draft.scratch, earlier)
-            manifest = assemble(found, earlier, draft, layout, options, history)
+            parsed = original or _read(files, options, draft.scratch, earlier)
+            manifest = assemble(parsed, earlier, draft, layout, options, history)
             draft.publish(manifest)
     except LineError as error:
         raise error.explained() from None
@@ -104,13 +104,13 @@ def _serves(store: Store, expect: tuple[str, ...]) -> bool:
 
 def _read(
     files: list[File], options: ReadOptions, scratch: Location, earlier: Store | None
-) -> FoundRatings | FoundTable:
+) -> ParsedRatings | ParsedTable:
     source = sources.open_source(files, scratch, options)
     if earlier is not None and options.format == "auto":
         options = replace(options, format="ratings" if earlier.columns.ratings else "table")
     first = next((file for file in source.data if file.size), source.data[0])
     if options.format == "netflix" or (options.format != "table" and is_prize(first)):
-        found = read_prize(source.data, options, scratch)
+        parsed = read_prize(source.data, options, scratch)
     else:
         table = open_tabular(source.data, options)
         roles = find_roles(table, options, source.named_as_ratings)
@@ -122,6 +122,6 @@ def _read(
             progress.note(
                 f"Reading {table.name} as user, item and rating. If it is a table, give --format table"
             )
-        found = read_ratings(table, roles, options, scratch)
+        parsed = read_ratings(table, roles, options, scratch)
     titles = read_titles(source.titles) if source.titles else {}
-    return replace(found, titles=titles, users=read_users(source.users) if source.users else None)
+    return replace(parsed, titles=titles, users=read_users(source.users) if source.users else None)

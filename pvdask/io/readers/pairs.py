@@ -55,14 +55,16 @@ def read_pairs(location: Location, options: ReadOptions) -> Pairs:
 
 
 def _read_prize(file: File, options: ReadOptions) -> Pairs:
-    recipe = prize.make_recipe(file, options)
-    records, films, lengths = prize.split_runs(Span(file, 0, file.size), recipe.separator)
+    dialect = prize.sniff_prize(file, options)
+    records, films, lengths = prize.split_runs(Span(file, 0, file.size), dialect.separator)
     records = records.fitted(1, 3, join=False)
     items = films.take(np.repeat(np.arange(len(films)), lengths))
     is_qualifying = (
         bool(len(records)) and np.isin(read_cells(records.column(1), ()).spellings, DATES).mean() > 0.5
     )
-    ratings = None if is_qualifying else read_values(records, 1, "rating", recipe.convention, options.missing)
+    ratings = (
+        None if is_qualifying else read_values(records, 1, "rating", dialect.convention, options.missing)
+    )
     return Pairs(_texts([read_ids(records, 0, "customer")]), _texts([items]), ratings, bool(is_qualifying))
 
 

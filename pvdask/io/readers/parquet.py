@@ -27,8 +27,8 @@ class RowRange:
     start: int
     stop: int
 
-    def place(self, line: int) -> str:
-        return f"{self.file.name}, row {self.start + line + 1}"
+    def place(self, row: int) -> str:
+        return f"{self.file.name}, row {self.start + row + 1}"
 
 
 class ParquetRows:
@@ -78,7 +78,7 @@ def as_text(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).fill_null("")
 
 
-def survey_file(file: File) -> tuple[tuple[str, ...], list[RowRange]]:
+def plan_pieces(file: File) -> tuple[tuple[str, ...], list[RowRange]]:
     """The columns' names, with none for the index that pandas adds, and the pieces."""
     with _explained(file):
         opened = pq.ParquetFile(file.open())

@@ -19,7 +19,7 @@ from pvdask.io.readers.delimited import NO_SEPARATOR, Records, head_of, split
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import Span, cut, read_pieces
 from pvdask.io.readers.ratings import (
-    FoundRatings,
+    ParsedRatings,
     entries_of,
     matching_lines,
     read_days,
@@ -28,7 +28,7 @@ from pvdask.io.readers.ratings import (
 )
 from pvdask.io.store import ids
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Spill, spill
+from pvdask.io.store.shuffle import Partition, write_partition
 from pvdask.parallel import tasks
 
 SPAN_BYTES, PIECE_BYTES = 2**22, 2**27
@@ -40,14 +40,14 @@ _MEMORY_A_BYTE = 16
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PrizeDialect:
     separator: str
     convention: Convention
     options: ReadOptions
 
 
 @dataclass(frozen=True)
-class _Parsed:
+class _FilmRuns:
     users: ids.Ids
     values: np.ndarray
     days: np.ndarray | None
@@ -60,21 +60,21 @@ def is_prize(file: File) -> bool:
     return bool(_FILM_LINE.match(Span(file, 0, min(file.size, _OVERLAP)).text().lstrip(b" \t\r\n,;")))
 
 
-def make_recipe(file: File, options: ReadOptions) -> Recipe:
+def sniff_prize(file: File, options: ReadOptions) -> PrizeDialect:
     text = head_of(file).text()
     separator = options.separator or next((mark for mark in ";\t|," if mark.encode() in text), NO_SEPARATOR)
-    return Recipe(separator, Convention(options.decimal, options.dates), options)
+    return PrizeDialect(separator, Convention(options.decimal, options.dates), options)
 
 
-def read_prize(files: list[File], options: ReadOptions, scratch: Location) -> FoundRatings:
+def read_prize(files: list[File], options: ReadOptions, scratch: Location) -> ParsedRatings:
     pieces = _group([span for file in files for span in cut(Span(file, 0, file.size), SPAN_BYTES)])
-    recipe = make_recipe(max(files, key=lambda file: file.size), options)
-    if _count_spellings(pieces[0][:1], recipe, sample=True)[EITHER_ORDER]:
-        counts = np.sum(read_pieces("survey-dates", _count_spellings, pieces, recipe), 0)
-        recipe = replace(recipe, convention=recipe.convention.given(counts))
+    dialect = sniff_prize(max(files, key=lambda file: file.size), options)
+    if _count_spellings(pieces[0][:1], dialect, sample=True)[EITHER_ORDER]:
+        counts = np.sum(read_pieces("infer-dates", _count_spellings, pieces, dialect), 0)
+        dialect = replace(dialect, convention=dialect.convention.given(counts))
     each = [scratch / f"piece-{number}" for number in range(len(pieces))]
-    spills = read_pieces("read-ratings", _spill_piece, pieces, recipe, each=each)
-    return FoundRatings(spills, partial(_places, pieces, spills, recipe))
+    partitions = read_pieces("read-ratings", _shuffle_piece, pieces, dialect, each=each)
+    return ParsedRatings(partitions, partial(_places, pieces, partitions, dialect))
 
 
 def split_runs(span: Span, separator: str) -> tuple[Records, pa.Array, np.ndarray]:
@@ -139,15 +139,17 @@ def _texts(spans: tuple[Span, ...]) -> Iterator[bytes]:
             yield from pool.map(read, spans)
 
 
-def _spill_piece(spans: tuple[Span, ...], location: Location, recipe: Recipe) -> Spill:
-    parsed = _parse_as_published(spans, recipe) or _parse_any_spelling(spans, recipe)
+def _shuffle_piece(spans: tuple[Span, ...], location: Location, dialect: PrizeDialect) -> Partition:
+    parsed = _parse_as_published(spans, dialect) or _parse_any_spelling(spans, dialect)
     filled = np.flatnonzero(parsed.lengths)
     film_ids, codes = ids.encode(parsed.films.take(filled))
     items = film_ids, np.repeat(codes, parsed.lengths[filled])
-    return spill(entries_of(parsed.users, items, parsed.values, parsed.days, recipe.options.drop), location)
+    return write_partition(
+        entries_of(parsed.users, items, parsed.values, parsed.days, dialect.options.drop), location
+    )
 
 
-def _parse_as_published(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed | None:
+def _parse_as_published(spans: tuple[Span, ...], dialect: PrizeDialect) -> _FilmRuns | None:
     room = sum((span.stop - span.start) // SHORTEST_LINE + 1 for span in spans)
     users, values, days = np.empty(room, np.int32), np.empty(room, np.float32), np.empty(room, np.int32)
     films: list[int] = []
@@ -168,26 +170,26 @@ def _parse_as_published(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed | No
         starts += (heads[:, 1] + filled).tolist()
         filled += count
     values = values[:filled]
-    for number in missing_numbers(recipe.options.missing):
+    for number in missing_numbers(dialect.options.missing):
         values[values == number] = np.nan
-    return _Parsed(
+    return _FilmRuns(
         users[:filled], values, days[:filled], np.array(films, np.int64), np.diff([*starts, filled])
     )
 
 
-def _parse_any_spelling(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed:
+def _parse_any_spelling(spans: tuple[Span, ...], dialect: PrizeDialect) -> _FilmRuns:
     parts = []
     for span in spans:
-        records, films, lengths = split_runs(span, recipe.separator)
+        records, films, lengths = split_runs(span, dialect.separator)
         has_dates = bool(len(records)) and (records.counts > 2).mean() >= 0.5
         records = records.fitted(3 if has_dates else 2, 3, join=False)
         users = read_ids(records, 0, "customer")
         if (wrong := pc.index(pc.match_substring_regex(users, r"[:,;|\s]"), True).as_py()) >= 0:
             raise records.fault(wrong, "expected a customer's id before the rating. Correct the line.")
-        values = read_values(records, 1, "rating", recipe.convention, recipe.options.missing)
-        parts.append(_Parsed(users, values, read_days(records, 2, recipe.convention), films, lengths))
+        values = read_values(records, 1, "rating", dialect.convention, dialect.options.missing)
+        parts.append(_FilmRuns(users, values, read_days(records, 2, dialect.convention), films, lengths))
     days = [np.zeros(len(part.values), np.int32) if part.days is None else part.days for part in parts]
-    return _Parsed(
+    return _FilmRuns(
         ids.join([part.users for part in parts]),
         np.concatenate([part.values for part in parts]),
         np.concatenate(days) if any(part.days is not None for part in parts) else None,
@@ -196,9 +198,9 @@ def _parse_any_spelling(spans: tuple[Span, ...], recipe: Recipe) -> _Parsed:
     )
 
 
-def _count_spellings(spans: tuple[Span, ...], recipe: Recipe, sample: bool = False) -> np.ndarray:
+def _count_spellings(spans: tuple[Span, ...], dialect: PrizeDialect, sample: bool = False) -> np.ndarray:
     columns = (
-        split(head_of(span.file) if sample else span, recipe.separator, whole=False).column(2)
+        split(head_of(span.file) if sample else span, dialect.separator, whole=False).column(2)
         for span in spans
     )
     return np.bincount(
@@ -207,20 +209,20 @@ def _count_spellings(spans: tuple[Span, ...], recipe: Recipe, sample: bool = Fal
 
 
 def _places(
-    pieces: list[tuple[Span, ...]], spills: list[Spill], recipe: Recipe, user: str, film: str
+    pieces: list[tuple[Span, ...]], partitions: list[Partition], dialect: PrizeDialect, user: str, film: str
 ) -> list[str]:
-    found = read_pieces("find-repeats", _find_pair, pieces, recipe, (user, film), each=spills)
+    found = read_pieces("find-repeats", _find_pair, pieces, dialect, (user, film), each=partitions)
     return [span.place(line) for span, line in islice(chain(*found), 2)]
 
 
 def _find_pair(
-    spans: tuple[Span, ...], spilled: Spill, recipe: Recipe, pair: tuple[str, str]
+    spans: tuple[Span, ...], partition: Partition, dialect: PrizeDialect, pair: tuple[str, str]
 ) -> list[tuple[Span, int]]:
-    if pc.index(ids.as_text(spilled.read_index()[2]), pair[1]).as_py() < 0:
+    if pc.index(ids.as_text(partition.read_index()[2]), pair[1]).as_py() < 0:
         return []
     found = []
     for span in spans:
-        records, films, lengths = split_runs(span, recipe.separator)
+        records, films, lengths = split_runs(span, dialect.separator)
         items = films.take(np.repeat(np.arange(len(films)), lengths))
         found += [(span, line) for line in matching_lines(records, records.column(0), items, pair)]
     return found

@@ -22,7 +22,7 @@ from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular
 from pvdask.io.store import ids
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Entries, Spill, spill
+from pvdask.io.store.shuffle import Entries, Partition, write_partition
 
 _ROLE_NAMES = {
     "user": re.compile(r"(user|customer|cust|member|reviewer|viewer|visitor)(id|name|idx)?|uid"),
@@ -35,8 +35,8 @@ _EARLIEST_TIMESTAMP = 10**8
 
 
 @dataclass(frozen=True)
-class FoundRatings:
-    spills: list[Spill]
+class ParsedRatings:
+    partitions: list[Partition]
     # Where a user rates an item, for the message about a repeated rating.
     places: Callable[[str, str], list[str]]
     fields: tuple[str, ...] = ()  # asking for one of these names would have made the file a table
@@ -138,29 +138,29 @@ def _looks_like_ratings(table: Tabular, width: int, options: ReadOptions) -> boo
 
 
 @dataclass(frozen=True)
-class Recipe:
+class _RatingsSchema:
     roles: Roles
     convention: Convention
     options: ReadOptions
 
 
-def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Location) -> FoundRatings:
-    recipe = make_recipe(table, roles, options)
+def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Location) -> ParsedRatings:
+    schema = _infer_schema(table, roles, options)
     each = [(form, scratch / f"piece-{number}") for number, form in enumerate(table.formats)]
-    spills = read_pieces("read-ratings", _spill_piece, table.pieces, recipe, each=each)
-    return FoundRatings(
-        spills, partial(_places, table, roles), table.header or (str(table.formats[0].least),)
+    partitions = read_pieces("read-ratings", _shuffle_piece, table.pieces, schema, each=each)
+    return ParsedRatings(
+        partitions, partial(_places, table, roles), table.header or (str(table.formats[0].least),)
     )
 
 
-def make_recipe(table: Tabular, roles: Roles, options: ReadOptions) -> Recipe:
+def _infer_schema(table: Tabular, roles: Roles, options: ReadOptions) -> _RatingsSchema:
     counts = _count_spellings(table.sample, table.formats[0], roles)
     convention = Convention(options.decimal, options.dates).given_file(counts, table.separator)
     if convention.dates is None and counts[EITHER_ORDER]:
         counts = np.sum(
-            read_pieces("survey-dates", _survey_piece, table.pieces, roles, each=table.formats), 0
+            read_pieces("infer-dates", _count_in_piece, table.pieces, roles, each=table.formats), 0
         )
-    return Recipe(roles, convention.given(counts), options)
+    return _RatingsSchema(roles, convention.given(counts), options)
 
 
 def read_ids(rows: Rows, position: int, role: str) -> pa.Array:
@@ -259,21 +259,21 @@ def _count_spellings(rows: Rows, form: Format, roles: Roles) -> np.ndarray:
     return counts
 
 
-def _survey_piece(piece: Piece, form: Format, roles: Roles) -> np.ndarray:
+def _count_in_piece(piece: Piece, form: Format, roles: Roles) -> np.ndarray:
     return _count_spellings(form.read(piece), form, roles)
 
 
-def _spill_piece(piece: Piece, own: tuple[Format, Location], recipe: Recipe) -> Spill:
-    (form, location), roles, options = own, recipe.roles, recipe.options
+def _shuffle_piece(piece: Piece, own: tuple[Format, Location], schema: _RatingsSchema) -> Partition:
+    (form, location), roles, options = own, schema.roles, schema.options
     rows = form.read(piece)
     assert roles.rating is not None
     users, items = (
         read_ids(rows, form.order[roles.user], "user"),
         read_ids(rows, form.order[roles.item], "item"),
     )
-    values = read_values(rows, form.order[roles.rating], "rating", recipe.convention, options.missing)
-    days = None if roles.date is None else read_days(rows, form.order[roles.date], recipe.convention)
-    return spill(entries_of(users, ids.encode(items), values, days, options.drop), location)
+    values = read_values(rows, form.order[roles.rating], "rating", schema.convention, options.missing)
+    days = None if roles.date is None else read_days(rows, form.order[roles.date], schema.convention)
+    return write_partition(entries_of(users, ids.encode(items), values, days, options.drop), location)
 
 
 def _places(table: Tabular, roles: Roles, user: str, item: str) -> list[str]:

@@ -69,7 +69,7 @@ def find_files(source: Location) -> list[File]:
             return chosen
         files = chosen
     folder = source.parent.parent if source.parent.name == "training_set" else source.parent
-    beside = (file_at(folder / name) for name in _companions(files[0]))
+    beside = (file_at(folder / name) for name in _metadata_names(files[0]))
     return [*files, *filter(None, beside)]
 
 
@@ -89,9 +89,9 @@ def choose(files: list[File]) -> list[File]:
         and not (file.name.endswith(".gz") and file.name.removesuffix(".gz") in names)
     ]
     files.sort(key=_natural_order)
-    for pattern, companions in _RATINGS.items():
+    for pattern, metadata in _RATINGS.items():
         if ratings := [file for file in files if pattern.fullmatch(file.short_name)]:
-            return ratings + [file for file in files if file.short_name in companions]
+            return ratings + [file for file in files if file.short_name in metadata]
     loose = [file for file in files if not _ARCHIVE.fullmatch(file.short_name)]
     # An archive beside data is most likely the download that the data came from.
     return loose if any(file.short_name not in _TITLES + _USERS for file in loose) else files
@@ -110,11 +110,11 @@ def open_source(files: list[File], scratch: Location, options: ReadOptions) -> S
         files = opened
     data = [file for file in files if file.short_name not in _TITLES + _USERS] or files
     others = [file for file in files if file.short_name in _TITLES + _USERS] if data is not files else []
-    if len(data) > 1 and not _companions(data[0]) and others:
+    if len(data) > 1 and not _metadata_names(data[0]) and others:
         data, others = files, []
     titles = next((file for file in others if file.short_name in _TITLES), None)
     users = next((file for file in others if file.short_name in _USERS), None)
-    return Source(data, titles, users, bool(_companions(data[0])))
+    return Source(data, titles, users, bool(_metadata_names(data[0])))
 
 
 def listing_digest(files: list[File]) -> str:
@@ -123,8 +123,8 @@ def listing_digest(files: list[File]) -> str:
 
 
 def content_digest(files: list[File]) -> str:
-    shares = [(files[start::_SAMPLED_FILES],) for start in range(min(len(files), _SAMPLED_FILES))]
-    return digest(tasks.run_each("hash-files", _hash, shares))
+    batches = [(files[start::_SAMPLED_FILES],) for start in range(min(len(files), _SAMPLED_FILES))]
+    return digest(tasks.run_each("hash-files", _hash, batches))
 
 
 def _hash(files: list[File]) -> str:
@@ -135,9 +135,9 @@ def _hash(files: list[File]) -> str:
     return content.hexdigest()
 
 
-def _companions(file: File) -> tuple[str, ...]:
+def _metadata_names(file: File) -> tuple[str, ...]:
     name = "u.data" if _SPLIT.fullmatch(file.short_name) else file.short_name
-    return next((companions for pattern, companions in _RATINGS.items() if pattern.fullmatch(name)), ())
+    return next((metadata for pattern, metadata in _RATINGS.items() if pattern.fullmatch(name)), ())
 
 
 def _natural_order(file: File) -> tuple[str, str]:

@@ -18,26 +18,26 @@ from pvdask.io.readers.cells import N_SPELLINGS, Convention, column_convention, 
 from pvdask.io.readers.parquet import as_text
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Tabular
-from pvdask.io.readers.type_inference import Judge, Survey, sentinels
+from pvdask.io.readers.type_inference import ColumnStats, Judge, sentinels
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Entries, Spill, spill
+from pvdask.io.store.shuffle import Entries, Partition, write_partition
 from pvdask.parallel import progress
 
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")
 
 
 @dataclass(frozen=True)
-class FoundTable:
+class ParsedTable:
     """In its spills, rows and columns are known by their positions."""
 
-    spills: list[Spill]
+    partitions: list[Partition]
     columns: Columns
     n_rows: int
     row_ids: pa.Array | None
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _Selection:
     """Columns are known by their positions in the source."""
 
     options: ReadOptions
@@ -52,34 +52,36 @@ def read_table(
     scratch: Location,
     earlier: Columns | None = None,
     first_row: int = 0,
-) -> FoundTable:
+) -> ParsedTable:
     """A batch for a store with the columns `earlier` gets those columns, and their categories too."""
     names, unnamed = _names(table, options)
-    plan = _plan(table, names, unnamed, options, earlier)
-    surveys, sizes, row_ids = _survey(table, plan)
+    selection = _select_columns(table, names, unnamed, options, earlier)
+    stats, sizes, row_ids = _collect_stats(table, selection)
     if not sum(sizes):
         raise InputError(f"{table.name} has no rows. Check that it was saved whole.")
-    declared = plan.labelled
+    declared = selection.labelled
     if earlier is None:
         unasked = unnamed - set(match_names(options.named_columns, names).values())
-        spare = [j for j in plan.read if j in unasked and surveys[j].is_blank()]
+        spare = [j for j in selection.read if j in unasked and stats[j].is_blank()]
         numeric = set(match_names(options.numeric, names).values())
-        worded = {j for j in plan.read if j not in numeric and surveys[j].holds_words()}
-        plan = replace(plan, read=_without_spare(plan.read, spare, table), labelled=declared | worded)
-    if not plan.read:
+        worded = {j for j in selection.read if j not in numeric and stats[j].holds_words()}
+        selection = replace(
+            selection, read=_without_spare(selection.read, spare, table), labelled=declared | worded
+        )
+    if not selection.read:
         raise InputError(_no_columns(table, names, options))
-    if again := [j for j in plan.read if j in plan.labelled and not surveys[j].has_all_labels]:
-        surveys |= _survey(table, replace(plan, read=again, identifier=None))[0]
-    readings = _decide(table, plan, names, surveys, declared)
+    if again := [j for j in selection.read if j in selection.labelled and not stats[j].has_all_labels]:
+        stats |= _collect_stats(table, replace(selection, read=again, identifier=None))[0]
+    readings = _infer_types(table, selection, names, stats, declared)
     if earlier is not None:
         readings = _after(earlier, readings)
 
     starts = (first_row + np.cumsum([0, *sizes])).tolist()
     each = [(form, starts[n], scratch / f"piece-{n}") for n, form in enumerate(table.formats)]
-    spills = read_pieces("read-rows", _spill_piece, table.pieces, readings, options.missing, each=each)
+    partitions = read_pieces("read-rows", _shuffle_piece, table.pieces, readings, options.missing, each=each)
     categories = {place: kind for place, kind in enumerate(readings.values()) if isinstance(kind, tuple)}
-    kept = earlier.names if earlier else tuple(names[j] for j in plan.read)
-    return FoundTable(spills, Columns(len(plan.read), kept, categories), sum(sizes), row_ids)
+    kept = earlier.names if earlier else tuple(names[j] for j in selection.read)
+    return ParsedTable(partitions, Columns(len(selection.read), kept, categories), sum(sizes), row_ids)
 
 
 def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
@@ -97,9 +99,9 @@ def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
     return header, unnamed
 
 
-def _plan(
+def _select_columns(
     table: Tabular, names: list[str], unnamed: set[int], options: ReadOptions, earlier: Columns | None
-) -> _Plan:
+) -> _Selection:
     def positions(wanted: tuple[str, ...], flag: str) -> set[int]:
         found = match_names(wanted, names)
         # What is among `only` is optional, and so is what would not be read anyway.
@@ -128,7 +130,7 @@ def _plan(
             f"{table.name} has several columns named {name_some(repeated)}. Rename or --drop them."
         )
     if earlier is None:
-        return _Plan(options, read, positions(options.categorical, "--categorical"), identifier)
+        return _Selection(options, read, positions(options.categorical, "--categorical"), identifier)
     places = match_names(earlier.names or (), names)
     extra = [names[j] for j in sorted(set(read) - set(places.values()) - unnamed)]
     if differing := [*(name for name in earlier.names or () if name not in places), *extra]:
@@ -137,7 +139,7 @@ def _plan(
             "store's columns, or replace the store instead of appending."
         )
     read = list(places.values())
-    return _Plan(options, read, {read[place] for place in earlier.categories}, identifier)
+    return _Selection(options, read, {read[place] for place in earlier.categories}, identifier)
 
 
 def _no_columns(table: Tabular, names: list[str], options: ReadOptions) -> str:
@@ -161,61 +163,65 @@ def _without_spare(read: list[int], spare: list[int], table: Tabular) -> list[in
     return [j for j in read if j <= last]
 
 
-def _survey(table: Tabular, plan: _Plan) -> tuple[dict[int, Survey], list[int], pa.Array | None]:
+def _collect_stats(
+    table: Tabular, selection: _Selection
+) -> tuple[dict[int, ColumnStats], list[int], pa.Array | None]:
     results = read_pieces(
-        "survey-columns", _survey_piece, table.pieces, plan, each=list(enumerate(table.formats))
+        "infer-types", _piece_stats, table.pieces, selection, each=list(enumerate(table.formats))
     )
-    surveys = results[0][0]
+    stats = results[0][0]
     for later, _, _ in results[1:]:
-        for position, survey in surveys.items():
-            survey.absorb(later[position])
-    row_ids = None if plan.identifier is None else pa.concat_arrays([found for _, _, found in results])
+        for position, seen in stats.items():
+            seen.merge(later[position])
+    row_ids = None if selection.identifier is None else pa.concat_arrays([found for _, _, found in results])
     if row_ids is not None and len(distinct := row_ids.value_counts()) < len(row_ids):
         repeated = distinct.field("values").filter(pc.greater(distinct.field("counts"), 1))
         warn(
             f"Several rows of {table.name} have the id {name_some(repeated.to_pylist(), 3)}. Each is "
             "kept as a row of its own."
         )
-    return surveys, [size for _, size, _ in results], row_ids
+    return stats, [size for _, size, _ in results], row_ids
 
 
-def _survey_piece(
-    piece: Piece, own: tuple[int, Format], plan: _Plan
-) -> tuple[dict[int, Survey], int, pa.Array | None]:
+def _piece_stats(
+    piece: Piece, own: tuple[int, Format], selection: _Selection
+) -> tuple[dict[int, ColumnStats], int, pa.Array | None]:
     number, form = own
     rows = form.read(piece)
-    row_ids = None if plan.identifier is None else as_text(rows.column(form.order[plan.identifier]))
+    row_ids = None if selection.identifier is None else as_text(rows.column(form.order[selection.identifier]))
     if row_ids is not None and (empty := pc.index(row_ids, "").as_py()) >= 0:
         raise rows.fault(
-            empty, f"the id in column {plan.options.id_column!r} is empty. Give every row an id."
+            empty, f"the id in column {selection.options.id_column!r} is empty. Give every row an id."
         )
-    surveys = {
-        j: Survey.of(rows.column(form.order[j]), number, rows.lines, plan.options, j in plan.labelled)
-        for j in plan.read
+    stats = {
+        j: ColumnStats.of(
+            rows.column(form.order[j]), number, rows.lines, selection.options, j in selection.labelled
+        )
+        for j in selection.read
     }
-    return surveys, len(rows), row_ids
+    return stats, len(rows), row_ids
 
 
-def _decide(
-    table: Tabular, plan: _Plan, names: list[str], surveys: dict[int, Survey], declared: set[int]
+def _infer_types(
+    table: Tabular, selection: _Selection, names: list[str], stats: dict[int, ColumnStats], declared: set[int]
 ) -> dict[int, Convention | tuple[str, ...]]:
     """For each column, the convention of its values or its categories."""
-    options, judge = plan.options, Judge(table.pieces, plan.options)
-    valued = {j: surveys[j] for j in plan.read if j not in plan.labelled}
-    everywhere = sum((survey.counts for survey in valued.values()), np.zeros(N_SPELLINGS, int))
+    options, judge = selection.options, Judge(table.pieces, selection.options)
+    valued = {j: stats[j] for j in selection.read if j not in selection.labelled}
+    everywhere = sum((seen.counts for seen in valued.values()), np.zeros(N_SPELLINGS, int))
     readings: dict[int, Convention | tuple[str, ...]] = {}
-    for j, survey in valued.items():
+    for j, seen in valued.items():
         given = Convention(options.decimal, options.dates)
-        readings[j] = convention = column_convention(given, survey.counts, everywhere, table.separator)
-        judge.check_values(names[j], survey, convention)
-    for j in plan.labelled.intersection(plan.read):
-        readings[j] = judge.labels(names[j], surveys[j], j in declared)
-    for value, where in sentinels({names[j]: survey for j, survey in valued.items()}).items():
+        readings[j] = convention = column_convention(given, seen.counts, everywhere, table.separator)
+        judge.check_values(names[j], seen, convention)
+    for j in selection.labelled.intersection(selection.read):
+        readings[j] = judge.labels(names[j], stats[j], j in declared)
+    for value, where in sentinels({names[j]: seen for j, seen in valued.items()}).items():
         warn(
             f"{value:.0f} stands apart from the other numbers in column {name_some(where, 3)}. "
             f"If it means missing, give --missing {value:.0f}."
         )
-    return {j: readings[j] for j in plan.read}
+    return {j: readings[j] for j in selection.read}
 
 
 def _after(
@@ -227,12 +233,12 @@ def _after(
     }
 
 
-def _spill_piece(
+def _shuffle_piece(
     piece: Piece,
     own: tuple[Format, int, Location],
     readings: dict[int, Convention | tuple[str, ...]],
     missing: tuple[str, ...],
-) -> Spill:
+) -> Partition:
     form, first_row, location = own
     rows = form.read(piece)
     dense = np.empty((len(readings), len(rows)))
@@ -243,4 +249,6 @@ def _spill_piece(
         else:
             codes = pc.index_in(as_text(column), pa.array(reading, pa.string()))
             dense[place] = codes.to_numpy(zero_copy_only=False)
-    return spill(Entries.of_block(Block.from_dense(dense.T), first_row + np.arange(len(rows))), location)
+    return write_partition(
+        Entries.of_block(Block.from_dense(dense.T), first_row + np.arange(len(rows))), location
+    )

@@ -72,7 +72,7 @@ def open_tabular(files: list[File], options: ReadOptions) -> Tabular:
 def _open_file(file: File, options: ReadOptions) -> Tabular | None:
     pieces: list[Piece]
     if file.read(0, 4) == PARQUET_MARK:
-        header, ranges = parquet.survey_file(file)
+        header, ranges = parquet.plan_pieces(file)
         if len(header) > limits.MOST_COLUMNS:
             raise InputError(
                 f"{file.name} has more than {limits.MOST_COLUMNS:,} columns. Save fewer of them."

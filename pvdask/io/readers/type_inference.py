@@ -27,7 +27,7 @@ class Example:
 
 
 @dataclass
-class Survey:
+class ColumnStats:
     """Of one column."""
 
     counts: np.ndarray  # of each spelling
@@ -40,7 +40,7 @@ class Survey:
     @classmethod
     def of(
         cls, column: pa.Array, piece: int, lines: np.ndarray, options: ReadOptions, labelled: bool
-    ) -> "Survey":
+    ) -> "ColumnStats":
         cells = read_cells(column, options.missing)
         counts = np.bincount(cells.spellings, minlength=N_SPELLINGS)
         firsts = {int(kind): int((cells.spellings == kind).argmax()) for kind in np.flatnonzero(counts)}
@@ -48,19 +48,19 @@ class Survey:
             kind: Example(piece, int(lines[at]), str(column[at])[:100]) for kind, at in firsts.items()
         }
         numbers = cells.values[(cells.spellings != EMPTY) & (cells.spellings < WORD)]
-        survey = cls(counts, examples, _extremes(numbers))
-        if labelled or counts[WORD] or not survey.n_values:
+        seen = cls(counts, examples, _extremes(numbers))
+        if labelled or counts[WORD] or not seen.n_values:
             labels = as_text(column).filter(cells.spellings != EMPTY).unique()
-            survey.labels = set(labels[: limits.MOST_CATEGORIES + 1].to_pylist())
+            seen.labels = set(labels[: limits.MOST_CATEGORIES + 1].to_pylist())
         else:
-            survey.has_all_labels = False
-        return survey
+            seen.has_all_labels = False
+        return seen
 
     @property
     def n_values(self) -> int:
         return int(self.counts.sum() - self.counts[[EMPTY, WORD, NOT_AVAILABLE]].sum())
 
-    def absorb(self, later: "Survey") -> None:
+    def merge(self, later: "ColumnStats") -> None:
         self.counts, self.examples = self.counts + later.counts, later.examples | self.examples
         self.extremes += later.extremes
         self.has_all_labels &= later.has_all_labels
@@ -85,67 +85,67 @@ class Survey:
 
 
 class Judge:
-    """Turns surveys into decisions, and into messages that name a line."""
+    """Turns statistics into decisions, and into messages that name a line."""
 
     def __init__(self, pieces: list[Any], options: ReadOptions) -> None:
         self._pieces, self._options = pieces, options
 
-    def check_values(self, name: str, survey: Survey, convention: Convention) -> None:
-        counts = survey.counts
+    def check_values(self, name: str, seen: ColumnStats, convention: Convention) -> None:
+        counts = seen.counts
         kinds = {"numbers": NUMBERS, "dates": DATES, "times": [TIME]}
         if convention.times:
             kinds |= {"dates": DATES[:-1], "times": [TIME, DATE_OR_TIME]}
         usual = max(kinds, key=lambda kind: counts[kinds[kind]].sum())
         strays = [WORD, *(spelling for kind in kinds if kind != usual for spelling in kinds[kind])]
-        if stray := survey.first(strays):
+        if stray := seen.first(strays):
             raise InputError(
                 f"{self._place(stray)}: column {name!r} holds {usual}, but here it has {shown(stray.text)}. "
                 f"Correct it; or if it means missing, give --missing {shown(stray.text)}; or if the column "
                 f"holds categories, give --categorical {name!r}."
             )
         objections = convention.objections()
-        if found := [(survey.examples[kind], why) for kind, why in objections.items() if counts[kind]]:
+        if found := [(seen.examples[kind], why) for kind, why in objections.items() if counts[kind]]:
             example, why = min(found)
             raise InputError(f"{self._place(example)}: {shown(example.text)} in column {name!r} {why}")
 
-    def labels(self, name: str, survey: Survey, declared: bool) -> tuple[str, ...]:
-        if len(survey.labels) > limits.MOST_CATEGORIES:
+    def labels(self, name: str, seen: ColumnStats, declared: bool) -> tuple[str, ...]:
+        if len(seen.labels) > limits.MOST_CATEGORIES:
             raise InputError(
                 f"Column {name!r} has more than {limits.MOST_CATEGORIES:,} different texts, which is the "
                 f"limit for categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
             )
-        if not declared and (value := survey.first([*NUMBERS, *DATES, TIME])):
+        if not declared and (value := seen.first([*NUMBERS, *DATES, TIME])):
             warn(
                 f"Column {name!r} is taken as categories, since it mostly holds words, but it has "
                 f"{shown(value.text)} at {self._place(value)}. Give --categorical {name!r} to "
                 "confirm that, or --missing for words that mean missing."
             )
-        others = {label for label in survey.labels if label.casefold() != "na"}
+        others = {label for label in seen.labels if label.casefold() != "na"}
         # New data for a model keeps NA, which counts as missing unless the model knows it.
         is_code = self._options.only is not None or _are_codes(others)
-        if is_code and self._options.only is None and "NA" in survey.labels:
+        if is_code and self._options.only is None and "NA" in seen.labels:
             warn(f"NA is taken as one of the codes in column {name!r}. If it is not, give --missing NA.")
-        return tuple(sorted(others | (survey.labels & {"NA"} if is_code else set())))
+        return tuple(sorted(others | (seen.labels & {"NA"} if is_code else set())))
 
     def _place(self, example: Example) -> str:
         return self._pieces[example.piece].place(example.line)
 
 
-def sentinels(surveys: dict[str, Survey]) -> dict[float, list[str]]:
+def sentinels(stats: dict[str, ColumnStats]) -> dict[float, list[str]]:
     """Numbers that look as if they stood for missing, each with its columns."""
     found: dict[float, list[str]] = {}
     scales = []
-    for name, survey in surveys.items():
-        values = sorted(survey.extremes)
+    for name, seen in stats.items():
+        values = sorted(seen.extremes)
         if len(values) < 3:
             continue
-        sure = not survey.counts[[POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS]].any()
+        sure = not seen.counts[[POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS]].any()
         for value, nearest, farthest in ((*values[:2], values[-1]), (*values[:-3:-1], values[0])):
-            if survey.extremes[value] >= 3 and _stands_apart(value, nearest, farthest, sure):
+            if seen.extremes[value] >= 3 and _stands_apart(value, nearest, farthest, sure):
                 found.setdefault(value, []).append(name)
         if values[:2] == [0, 1] and values[-1] in (5, 10):
             scales.append(name)
-    if len(scales) >= max(10, 0.8 * len(surveys)):  # Many columns of stars, which start at 1.
+    if len(scales) >= max(10, 0.8 * len(stats)):  # Many columns of stars, which start at 1.
         found.setdefault(0.0, []).extend(scales)
     return found
 

@@ -15,7 +15,7 @@ from pvdask.io.store import ids
 from pvdask.io.store.files import METADATA, Checksums, save_array, save_groups, save_root, save_texts
 from pvdask.io.store.layouts import Grid, compact, save_block
 from pvdask.io.store.manifest import Manifest, digest
-from pvdask.io.store.shuffle import RepeatedEntryError, Route, Spill, gather_block, route
+from pvdask.io.store.shuffle import Partition, RepeatedEntryError, Route, gather_block, route
 from pvdask.parallel import tasks
 
 _DENSE_FROM = 0.25
@@ -26,7 +26,7 @@ _MERGED_AT_ONCE = 8
 class Contents:
     """What a reader found. The first `n_earlier` spills hold entries that later ones may replace."""
 
-    spills: Sequence[Spill]
+    partitions: Sequence[Partition]
     all_ids: tasks.Handle
     row_labels: pa.Array
     columns: Columns
@@ -44,9 +44,9 @@ class _Written:
     single_precision: bool
 
 
-def merge_ids(spills: Sequence[Spill]) -> tasks.Handle:
+def merge_ids(partitions: Sequence[Partition]) -> tasks.Handle:
     """The distinct row ids and column ids of all the spills, in order."""
-    handles: list[Any] = list(spills)
+    handles: list[Any] = list(partitions)
     while True:
         groups = [
             handles[start : start + _MERGED_AT_ONCE] for start in range(0, len(handles), _MERGED_AT_ONCE)
@@ -63,14 +63,14 @@ def build(
     n_rows, n_columns = len(contents.row_labels), contents.columns.count
     size = rows_per_block(n_rows, n_columns)
     routes = tasks.run_each(
-        "number-rows", route, [(piece, contents.all_ids, size) for piece in contents.spills]
+        "number-rows", route, [(piece, contents.all_ids, size) for piece in contents.partitions]
     )
     if layout is None:
         n_entries = sum(int(piece.record_offsets[-1]) for piece in routes)
         layout = "dense" if n_entries >= _DENSE_FROM * n_rows * n_columns else "sparse"
-    single = options["duplicates"] != "mean" and all(piece.single_precision for piece in contents.spills)
+    single = options["duplicates"] != "mean" and all(piece.single_precision for piece in contents.partitions)
     grid = Grid(layout, n_rows, n_columns, size, "float32" if single else "float64")
-    has_dates = any(piece.has_dates for piece in contents.spills)
+    has_dates = any(piece.has_dates for piece in contents.partitions)
 
     shared = (tasks.broadcast(routes), contents.n_earlier, options["duplicates"], has_dates, grid, folder)
     handles = [tasks.submit("write-rows", _write_block, number, *shared) for number in range(grid.n_blocks)]
@@ -110,7 +110,7 @@ def build(
 
 
 def _merge_ids(parts: list[Any]) -> tuple[ids.Ids, ids.Ids]:
-    pairs = [part.read_index()[::2] if isinstance(part, Spill) else part for part in parts]
+    pairs = [part.read_index()[::2] if isinstance(part, Partition) else part for part in parts]
     return ids.union([rows for rows, _ in pairs]), ids.union([columns for _, columns in pairs])
 
 

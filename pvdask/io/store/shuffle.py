@@ -46,7 +46,7 @@ class Entries:
 
 
 @dataclass(frozen=True)
-class Spill:
+class Partition:
     """Three files: the records, row by row; their index; and, once rows have numbers, (row, length) runs."""
 
     records: Location
@@ -75,13 +75,13 @@ class Spill:
 class Route:
     """Where each block's share of a spill lies."""
 
-    spill: Spill
+    partition: Partition
     record_offsets: np.ndarray
     run_offsets: np.ndarray
     column_numbers: np.ndarray
 
 
-def spill(entries: Entries, location: Location) -> Spill:
+def write_partition(entries: Entries, location: Location) -> Partition:
     values = narrowed(entries.values, np.float32)
     days = np.zeros(len(values), np.int32) if entries.days is None else entries.days
     single = values.dtype == np.float32
@@ -92,7 +92,7 @@ def spill(entries: Entries, location: Location) -> Spill:
     records = np.empty(len(values), _NARROW if narrow else _WIDE)
     regroup.group_by_row(entries.rows, entries.columns, values, days, cursors, records)
     location.write_from(_as_stream(records))
-    spilled = Spill(location, narrow, single, entries.days is not None)
+    partition = Partition(location, narrow, single, entries.days is not None)
     arrays = {"rows": entries.row_ids, "counts": counts, "columns": entries.column_ids}
     index = pa.record_batch(
         {name: pa.ListArray.from_arrays([0, len(one)], one) for name, one in arrays.items()}
@@ -100,11 +100,11 @@ def spill(entries: Entries, location: Location) -> Spill:
     content = pa.BufferOutputStream()
     with pa.ipc.new_stream(content, index.schema) as writer:
         writer.write(index)
-    spilled.index.write(content.getvalue())
-    return spilled
+    partition.index.write(content.getvalue())
+    return partition
 
 
-def route(piece: Spill, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: int) -> Route:
+def route(piece: Partition, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: int) -> Route:
     row_ids, column_ids = all_ids
     own_rows, row_counts, own_columns = piece.read_index()
     rows = ids.positions(own_rows, row_ids)
@@ -121,23 +121,23 @@ def gather_block(
 ) -> tuple[Block, np.ndarray]:
     """A block and its entries' days. Entries of the first `n_earlier` routes give way to the others'."""
     span = grid.rows(number)
-    shares = [
+    present = [
         (place < n_earlier, piece, _read_runs(piece, number))
         for place, piece in enumerate(routes)
         if piece.record_offsets[number + 1] > piece.record_offsets[number]
     ]
     counts, earlier_counts = np.zeros((2, span.stop - span.start), np.int64)
-    for is_earlier, _, runs in shares:
+    for is_earlier, _, runs in present:
         regroup.add_runs(runs, counts)
         if is_earlier:
             regroup.add_runs(runs, earlier_counts)
     indptr = np.concatenate([[0], np.cumsum(counts)])
     indices, days = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], np.int32)
     values, cursors = np.empty(indptr[-1], grid.value_type), indptr[:-1].copy()
-    for _, piece, runs in shares:
-        record = _NARROW if piece.spill.narrow else _WIDE
+    for _, piece, runs in present:
+        record = _NARROW if piece.partition.narrow else _WIDE
         content = _read_range(
-            piece.spill.records, piece.record_offsets[number : number + 2] * record.itemsize
+            piece.partition.records, piece.record_offsets[number : number + 2] * record.itemsize
         )
         regroup.place_runs(
             np.frombuffer(content, record), runs, piece.column_numbers, cursors, indices, values, days
@@ -177,7 +177,7 @@ def _sort_and_merge(
 
 
 def _read_runs(piece: Route, number: int) -> np.ndarray:
-    content = _read_range(piece.spill.runs, piece.run_offsets[number : number + 2] * _RUN_BYTES)
+    content = _read_range(piece.partition.runs, piece.run_offsets[number : number + 2] * _RUN_BYTES)
     return np.frombuffer(content, np.int32).reshape(-1, 2)
 
 

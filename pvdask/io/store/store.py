@@ -101,18 +101,18 @@ class Store:
         field, files, grid = "date" if dates else "value", self.files, self.grid
         parts = []
         for number, size in enumerate(block_sizes(self.n_rows, grid.rows_per_block)):
-            hidden = [block_share(files, self.manifest.layers[name], grid, number) for name in hide]
+            hidden = [_hidden_in_block(files, self.manifest.layers[name], grid, number) for name in hide]
             own = block_files(files, grid, number, field)
             parts.append(Part(partial(_load, own, grid, number, field, hidden), size))
         return Table(tuple(parts), self.columns)
 
     def add_layer(self, name: str, rows: np.ndarray, columns: np.ndarray) -> None:
         """Keep these pairs of positions under a name, in place of any that it had."""
-        keys = layer_keys(name, rows, columns, self.grid)
-        layer = describe(name, keys, self.grid)
+        keys = _layer_keys(name, rows, columns, self.grid)
+        layer = _describe_layer(name, keys, self.grid)
         if self.manifest.layers.get(name) == layer:
             return
-        checksums = save_layer(versions.home(self.location, self.manifest.version), layer, keys)
+        checksums = _save_layer(versions.home(self.location, self.manifest.version), layer, keys)
 
         def with_layer(manifest: Manifest) -> Manifest:
             return replace(manifest, files=manifest.files | checksums, layers=manifest.layers | {name: layer})
@@ -129,8 +129,8 @@ class Store:
     def verify(self) -> None:
         """Read every file, and raise an error that names those which are lost, truncated or altered."""
         names = list(self.manifest.files)
-        shares = [(self.files.only(names[start::_CHECKING_TASKS]),) for start in range(_CHECKING_TASKS)]
-        faults = sorted(chain(*tasks.run_each("check-files", Files.faults, shares)))
+        batches = [(self.files.only(names[start::_CHECKING_TASKS]),) for start in range(_CHECKING_TASKS)]
+        faults = sorted(chain(*tasks.run_each("check-files", Files.faults, batches)))
         if faults:
             raise self.files.damaged(faults)
 
@@ -164,7 +164,7 @@ class Hidden:
         return block.keep(kept)
 
 
-def layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
+def _layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise InputError(f"{name!r} cannot name a layer. Use letters, digits, '-' and '_'.")
     rows, columns = np.asarray(rows, np.int64), np.asarray(columns, np.int64)
@@ -176,18 +176,18 @@ def layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) -> 
     return keys[np.diff(keys, prepend=-1) > 0]
 
 
-def describe(name: str, keys: np.ndarray, grid: Grid) -> dict[str, Any]:
+def _describe_layer(name: str, keys: np.ndarray, grid: Grid) -> dict[str, Any]:
     """The manifest's entry. The path follows the content, so a run never loses a layer that it is using."""
     borders = np.arange(grid.n_blocks + 1) * grid.rows_per_block * grid.n_columns
     path = f"layers/{name}-{hashlib.sha256(keys.data).hexdigest()[:16]}"
     return {"path": path, "offsets": np.searchsorted(keys, borders).tolist()}
 
 
-def save_layer(folder: Location, layer: dict[str, Any], keys: np.ndarray) -> Checksums:
+def _save_layer(folder: Location, layer: dict[str, Any], keys: np.ndarray) -> Checksums:
     return save_groups(folder, ["layers"]) | save_array(folder, layer["path"], keys, "pair", _PAIRS_PER_CHUNK)
 
 
-def block_share(files: Files, layer: dict[str, Any], grid: Grid, number: int) -> Hidden:
+def _hidden_in_block(files: Files, layer: dict[str, Any], grid: Grid, number: int) -> Hidden:
     start, stop = layer["offsets"][number : number + 2]
     chunks = (f"c/{chunk}" for chunk in range(start // _PAIRS_PER_CHUNK, -(-stop // _PAIRS_PER_CHUNK)))
     own = files.only(f"{layer['path']}/{name}" for name in (METADATA, *chunks))
