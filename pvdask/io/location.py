@@ -1,4 +1,8 @@
-"""A file or folder, on a disk or in an object store, behind one small interface."""
+"""A file or folder, on a disk or in an object store, behind one small interface.
+
+Disks do not go through obstore. Its local store has no compare-and-swap, cannot list every legal file name,
+and misses a change that keeps a file's size and modification time.
+"""
 
 import io
 import os
@@ -6,7 +10,7 @@ import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,11 +78,8 @@ class Location:
         return Location(self.url.rpartition("/")[0]) if self.url.count("/") > 2 else self
 
     def info(self) -> FileInfo | None:
-        """None unless this is a file."""
-        if self.is_local:
-            return _local_info(self.url, self.name)
-        meta = _s3().head(self.url)
-        return _remote_info(meta, self.name) if meta else None
+        """The file's size and stamp, or None if this is not a file."""
+        return _local_info(self.url, self.name) if self.is_local else _s3().info(self.url)
 
     def files(self) -> list[FileInfo]:
         """Every file below this folder, by name."""
@@ -89,7 +90,7 @@ class Location:
                 inside = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
                 found += [_local_info(f"{folder}/{name}", inside + name) for name in names]
         else:
-            found = [_remote_info(meta, name) for name, meta in _s3().walk(self.url)]
+            found = list(_s3().walk(self.url))
         return sorted(filter(None, found), key=lambda info: info.name)
 
     def exists(self) -> bool:
@@ -179,8 +180,41 @@ class Location:
             ) from error
 
 
+class RangeReader(io.RawIOBase):
+    """A seekable stream of `size` bytes, which `fetch(start, stop)` supplies."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._position = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        if position < 0:
+            raise OSError("the file is too short")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._take(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def readall(self) -> bytes:
+        return self._take(self._size)
+
+    def _take(self, count: int) -> bytes:
+        content = self._fetch(self._position, min(self._position + count, self._size))
+        self._position += len(content)
+        return content
+
+
 def _s3() -> ModuleType:
-    """It needs an extra, so it is loaded on first use."""
+    """The S3 module needs an extra, so it is loaded on first use."""
     return import_module("pvdask.io.s3")
 
 
@@ -221,7 +255,3 @@ def _local_info(path: str, name: str) -> FileInfo | None:
         return None
     stamp = f"{status.st_mtime_ns}-{status.st_ctime_ns}"
     return FileInfo(name, status.st_size, stamp) if stat.S_ISREG(status.st_mode) else None
-
-
-def _remote_info(meta: Any, name: str) -> FileInfo:
-    return FileInfo(name, meta["size"], meta["e_tag"])

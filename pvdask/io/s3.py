@@ -1,4 +1,4 @@
-"""Requests to S3: who is asking, how long they wait, and what a failure means to the user."""
+"""Requests to S3, with their credentials, retries and error messages."""
 
 import io
 import os
@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from itertools import chain
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -18,6 +19,7 @@ import dask
 from dask.utils import parse_timedelta
 
 from pvdask.exceptions import InputError, RunError, import_extra
+from pvdask.io.location import FileInfo, RangeReader
 
 _errors = import_extra("obstore.exceptions", "s3")
 
@@ -38,22 +40,25 @@ _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "Inv
 _answered: set[Any] = set()
 
 
-def head(url: str) -> dict[str, Any] | None:
+def info(url: str) -> FileInfo | None:
     try:
         with _request(url) as (bucket, key):
-            return bucket.head(key) if key else None
+            return _file_info(bucket.head(key), key.rpartition("/")[2]) if key else None
     except FileNotFoundError:
         return None
 
 
-def walk(url: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each object below a folder, with its name in there."""
+def walk(url: str) -> Iterator[FileInfo]:
+    """Yield each object below a folder."""
     with _request(url) as (bucket, key):
-        for page in bucket.list(key, chunk_size=1000):
-            for meta in page:
-                name = meta["path"][len(key) :].lstrip("/")
-                if name:  # Web consoles mark a new folder with an empty object of its own name.
-                    yield name, meta
+        for meta in chain.from_iterable(bucket.list(key, chunk_size=1000)):
+            # Web consoles mark a new folder with an empty object of the folder's own name.
+            if name := meta["path"][len(key) :].lstrip("/"):
+                yield _file_info(meta, name)
+
+
+def _file_info(meta: Any, name: str) -> FileInfo:
+    return FileInfo(name, meta["size"], meta["e_tag"])
 
 
 def read(url: str, start: int = 0, stop: int | None = None, e_tag: str | None = None) -> bytes:
@@ -74,14 +79,13 @@ def read(url: str, start: int = 0, stop: int | None = None, e_tag: str | None = 
 
 
 def open_reader(url: str) -> IO[bytes]:
-    meta = head(url)
-    if meta is None:
+    if (file := info(url)) is None:
         raise _not_found(url)
-    return io.BufferedReader(_Reader(url, meta["size"], meta["e_tag"]), _READ_AHEAD)
+    return io.BufferedReader(RangeReader(partial(read, url, e_tag=file.stamp), file.size), _READ_AHEAD)
 
 
 def write(url: str, stream: IO[bytes]) -> None:
-    if isinstance(getattr(stream, "raw", None), _Reader):
+    if isinstance(getattr(stream, "raw", None), RangeReader):
         # obstore cannot make one request from inside another.
         with tempfile.TemporaryFile() as local:
             shutil.copyfileobj(stream, local)
@@ -125,62 +129,26 @@ def _swap_once(bucket: Any, key: str, old: bytes | None, new: bytes) -> bool:
 
 
 def remove(url: str) -> None:
-    keys = [meta["path"] for _, meta in walk(url)]
     with _request(url) as (bucket, key):
-        bucket.delete([*keys, key] if head(url) else keys)
-
-
-@contextmanager
-def _explained(url: str) -> Iterator[None]:
-    """Replace obstore's errors. They are not chained, because a server's answer can quote the keys."""
-    try:
-        yield
-    except (FileNotFoundError, _errors.BaseError) as error:
-        raise _explain(error, url) from None
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, url: str, size: int, e_tag: str) -> None:
-        self.name, self._size, self._e_tag, self._position = url, size, e_tag, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        if position < 0:
-            raise OSError(f"Cannot seek before the start of {self.name}")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._take(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def readall(self) -> bytes:
-        return self._take(self._size)
-
-    def _take(self, count: int) -> bytes:
-        content = read(self.name, self._position, min(self._position + count, self._size), self._e_tag)
-        self._position += len(content)
-        return content
+        keys = [f"{key}/{file.name}".lstrip("/") for file in walk(url)]
+        bucket.delete([*keys, key] if info(url) else keys)
 
 
 @contextmanager
 def _request(url: str) -> Iterator[tuple[Any, str]]:
-    name, key = _split(url)
-    environment = _environment()
-    with _explained(url):
+    """Yield the bucket and the key, and turn obstore's errors into messages for the user."""
+    name, _, key = url.removeprefix("s3://").partition("/")
+    environment = tuple((each, os.environ[each]) for each in sorted(os.environ) if each.startswith("AWS_"))
+    try:
         # A wrong setting shows at the command's first request, and should not be retried for a minute.
         # Tasks run on other threads: there, a first request that fails has met an outage.
         if (name, environment) not in _answered and threading.current_thread() is threading.main_thread():
             _probe(_store(name, _FIRST_ANSWER_SECONDS, environment), key)
             _answered.add((name, environment))
         yield _store(name, _patience(), environment), key
+    except (FileNotFoundError, _errors.BaseError) as error:
+        # The cause is not chained, because a server's answer can quote the keys.
+        raise _explain(error, name, url) from None
 
 
 def _probe(bucket: Any, key: str) -> None:
@@ -195,15 +163,6 @@ def _probe(bucket: Any, key: str) -> None:
             ) from None
         if _code(error) != "AccessDenied":  # Some keys may read files but not list them.
             raise
-
-
-def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url.removeprefix("s3://").partition("/")
-    return bucket, key
-
-
-def _environment() -> tuple[tuple[str, str], ...]:
-    return tuple((name, os.environ[name]) for name in sorted(os.environ) if name.startswith("AWS_"))
 
 
 def _patience() -> float:
@@ -244,7 +203,7 @@ def _check_credentials(environment: dict[str, str]) -> None:
 
 
 def _endpoint() -> str:
-    """For messages: a URL can carry a password."""
+    """The server's address for messages, without any password that its URL carries."""
     for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
         if name in os.environ:
             if not re.fullmatch(r"https?://[^\s/]+\S*", os.environ[name]):
@@ -269,8 +228,8 @@ def _not_found(url: str) -> FileNotFoundError:
     return FileNotFoundError(2, "No such file", url)
 
 
-def _explain(error: Exception, url: str) -> Exception:
-    bucket, endpoint, status, code = _split(url)[0], _endpoint(), _status(error), _code(error)
+def _explain(error: Exception, bucket: str, url: str) -> Exception:
+    endpoint, status, code = _endpoint(), _status(error), _code(error)
     if code in ("NoSuchBucket", "InvalidBucketName"):
         return InputError(f"There is no bucket {bucket!r} at {endpoint}. Create it, or correct {url}.")
     if isinstance(error, FileNotFoundError):

@@ -1,12 +1,13 @@
-"""A file of a source, whether it lies as the user left it or was unpacked."""
+"""The bytes of a source's files, whether read in place or unpacked, and their decoding into text."""
 
+import codecs
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
 from pvdask.exceptions import InputError
-from pvdask.io.location import Location
+from pvdask.io.location import Location, RangeReader
 
 _CHUNK = 2**22
 
@@ -16,7 +17,7 @@ class File:
     name: str  # for messages
     extents: tuple[tuple[Location, int, int], ...]  # (where, start, stop) of each stretch of its bytes
     stamp: str = ""
-    # Text that pvdask wrote for a workbook's sheet, with commas between the cells.
+    # Whether this is the comma-separated text that pvdask wrote for a workbook's sheet.
     is_sheet: bool = False
 
     @property
@@ -25,7 +26,7 @@ class File:
 
     @property
     def short_name(self) -> str:
-        """In lower case, without its folders or the ending of its compression."""
+        """The name in lower case, without its folders or a compression's suffix."""
         name = self.name.rpartition("/")[2].lower()
         return name.rpartition(".")[0] if name.endswith((".gz", ".bz2", ".xz", ".zst")) else name
 
@@ -43,7 +44,7 @@ class File:
         return (self.read(start, min(start + _CHUNK, stop)) for start in range(0, stop, _CHUNK))
 
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Stream(self), 2**20)
+        return io.BufferedReader(RangeReader(self.read, self.size), 2**20)
 
 
 def list_files(source: Location) -> list[File]:
@@ -81,27 +82,19 @@ def _read_exactly(location: Location, start: int, stop: int) -> bytes:
     return content
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
+def to_utf8(content: bytes) -> bytes:
+    """Drop byte-order marks, and read each byte that is not valid UTF-8 as Windows-1252 or else Latin-1.
 
-    def readable(self) -> bool:
-        return True
+    The rule is per byte, so the result does not depend on where a file is cut into pieces.
+    """
+    if content.isascii():
+        return content
+    return content.decode("utf-8-sig", "pvdask-latin").removeprefix("\ufeff").encode()
 
-    def seekable(self) -> bool:
-        return True
 
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = (
-            offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}[whence]
-        )
-        if position < 0:
-            raise OSError("the file is too short")
-        self._position = position
-        return position
+def _as_latin(error: Any) -> tuple[str, int]:
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
 
-    def readinto(self, buffer: Any) -> int:
-        content = self._file.read(self._position, self._position + len(buffer))
-        buffer[: len(content)] = content
-        self._position += len(content)
-        return len(content)
+
+codecs.register_error("pvdask-latin", _as_latin)

@@ -1,6 +1,5 @@
 """Cutting text into pieces for tasks, and naming the file and line of what a task finds wrong."""
 
-import codecs
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any
 
 from pvdask.exceptions import InputError
 from pvdask.io.readers import limits
-from pvdask.io.readers.files import File
+from pvdask.io.readers.files import File, to_utf8
 from pvdask.parallel import tasks
 
 _LINE_END = re.compile(rb"\r\n?|\n")
@@ -25,16 +24,7 @@ class Span:
     stop: int
 
     def text(self) -> bytes:
-        """As UTF-8. What is not that is taken as Latin-1, with Windows' additions."""
-        content = self.file.read(self.start, self.stop)
-        if content.isascii():
-            return content
-        content = content.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)
-        try:
-            content.decode()
-        except UnicodeDecodeError:
-            return content.decode("utf-8", "pvdask-latin").encode()
-        return content
+        return to_utf8(self.file.read(self.start, self.stop))
 
     def place(self, line: int) -> str:
         """For a message. `line` counts from 0 at this span's start."""
@@ -135,12 +125,3 @@ def _move_cut(pieces: list[Any], number: int, line: int) -> bool:
         return False
     pieces[number : number + 2] = replace(piece, stop=border), replace(following, start=border)
     return True
-
-
-def _as_latin(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error("pvdask-latin", _as_latin)

@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any
 
 import pyarrow as pa
@@ -76,9 +77,8 @@ class _Unpacker:
         try:
             with file.open() as stream:
                 if head.startswith(_OLD_WORKBOOK) or (head.startswith(_ZIP) and self._is_workbook(file)):
-                    return [
-                        self._keep(file.name, sheet_text(stream, file.name, self._options), is_sheet=True)
-                    ]
+                    text = sheet_text(stream, file.name, self._options)
+                    return [self._keep(file.name, text, is_sheet=True)]
                 if not (head.startswith(_ZIP) or _is_tar(head) or _decompressor(head)):
                     return [self._keep(file.name, _as_utf8(file, _encoding(head, self._options) or ""))]
                 members = list(self._members(file, stream, head, depth))
@@ -96,35 +96,38 @@ class _Unpacker:
             self._pack, self._n_packs = bytearray(), self._n_packs + 1
 
     def _members(self, file: File, stream: IO[bytes], head: bytes, depth: int) -> Iterator[File]:
-        def expand(name: str, source: IO[bytes]) -> File:
-            return self._keep(name, self._metered(source, stream if depth == 0 else None))
+        def metered(source: IO[bytes]) -> Any:
+            return SimpleNamespace(read=partial(self._read_metered, source, stream if depth == 0 else None))
+
+        def keep(name: str, source: Any) -> File:
+            return self._keep(name, iter(partial(source.read, _CHUNK), b""))
 
         if head.startswith(_ZIP):
             with zipfile.ZipFile(stream) as archive:
                 for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
                     if not info.is_dir():
-                        yield expand(f"{file.name}/{info.filename}", _open_member(archive, info, file))
+                        yield keep(f"{file.name}/{info.filename}", metered(_open_member(archive, info, file)))
             return
         decompress = _decompressor(head) or (lambda plain: plain)
         if not _is_tar(decompress(file.open()).read(512)):
-            yield expand(file.name, decompress(stream))
+            yield keep(file.name, metered(decompress(stream)))
             return
-        content = _Metered(self._metered(decompress(stream), stream if depth == 0 else None))
-        with tarfile.open(fileobj=content, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
+        content = metered(decompress(stream))
+        with tarfile.open(fileobj=content, mode="r|", bufsize=2**16) as tar:
             for member in tar:
                 if member.isfile() and not member.issparse():
-                    chunks = iter(partial(tar.extractfile(member).read, _CHUNK), b"")
-                    yield self._keep(f"{file.name}/{member.name.removeprefix('./')}", chunks)
+                    yield keep(f"{file.name}/{member.name.removeprefix('./')}", tar.extractfile(member))
         while content.read(_CHUNK):  # The compression's checksum comes at the very end.
             pass
 
-    def _metered(self, source: IO[bytes], outermost: IO[bytes] | None) -> Iterator[bytes]:
-        while chunk := source.read(_CHUNK):
-            if outermost is not None and not outermost.closed:
-                self._consumed = outermost.tell()
-            self._expanded += len(chunk)
-            self._check_expansion(self._expanded, self._consumed)
-            yield chunk
+    def _read_metered(self, source: IO[bytes], outermost: IO[bytes] | None, size: int) -> bytes:
+        """Read from a decompressor, and refuse a file that expands too far."""
+        chunk = source.read(size)
+        if outermost is not None and not outermost.closed:
+            self._consumed = outermost.tell()
+        self._expanded += len(chunk)
+        self._check_expansion(self._expanded, self._consumed)
+        return chunk
 
     def _check_expansion(self, expanded: int, consumed: int) -> None:
         if expanded > max(limits.FREE_EXPANSION, limits.MOST_EXPANSION * consumed):
@@ -158,18 +161,6 @@ class _Unpacker:
         return File(name, tuple(extents), is_sheet=is_sheet)
 
 
-class _Metered:
-    """Chunks as a stream, for tarfile."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._held = chunks, memoryview(b"")
-
-    def read(self, size: int) -> bytes:
-        self._held = self._held or memoryview(next(self._chunks, b""))
-        taken, self._held = self._held[:size], self._held[size:]
-        return bytes(taken)
-
-
 def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File) -> IO[bytes]:
     try:
         return archive.open(info)
@@ -188,7 +179,7 @@ def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
 
 
 def _encoding(head: bytes, options: ReadOptions) -> str | None:
-    """None where the bytes can be read as they lie."""
+    """The encoding to convert from, or None if the file can be read in place."""
     if head.startswith(PARQUET_MARK):
         return None
     marked = next((name for marks, name in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), None)
