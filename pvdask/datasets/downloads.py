@@ -34,7 +34,8 @@ def obtain(name: str, entry: Entry, data_folder: Path) -> Path:
         return paths[0]
     for path in paths:
         if path.parent != home:
-            _copy(path, home / path.name)
+            with _arriving(home / path.name) as partial:
+                shutil.copyfile(path, partial)
     return home
 
 
@@ -82,11 +83,6 @@ def _download(url: str, file: File, home: Path) -> None:
                 f"{url} does not have the catalog's checksum {file.checksum}, so it was not kept. If its "
                 "publisher has changed it, fetch it yourself and give its path as the source."
             ) from error
-
-
-def _copy(source: Path, destination: Path) -> None:
-    with _arriving(destination) as partial:
-        shutil.copyfile(source, partial)
 
 
 @contextmanager

@@ -57,6 +57,11 @@ class Cells:
     values: np.ndarray  # with a lone mark as decimal, the day first, and 10.03.04 as a date
     others: np.ndarray | None  # the other reading of dates that have two
 
+    @property
+    def counts(self) -> np.ndarray:
+        """How many cells have each spelling."""
+        return np.bincount(self.spellings, minlength=N_SPELLINGS)
+
 
 def read_cells(column: pa.Array, missing: tuple[str, ...]) -> Cells:
     cells = _read_text(column, missing) if column.type == pa.string() else _read_typed(column)
@@ -170,10 +175,9 @@ class Convention:
     def given_file(self, counts: np.ndarray, separator: str | None) -> "Convention":
         """Settle it by the other columns and, failing that, by the habits that go with the separator."""
         settled = self.given(counts)
-        if settled.decimal is None:
-            only_points = separator != ";" and not counts[COMMA_OR_THOUSANDS]
-            if separator == "," or only_points:
-                return replace(settled, decimal=".")
+        only_points = separator != ";" and not counts[COMMA_OR_THOUSANDS]
+        if settled.decimal is None and (separator == "," or only_points):
+            return replace(settled, decimal=".")
         return settled
 
     def objections(self) -> dict[int, str]:
@@ -209,12 +213,6 @@ class Convention:
             values[(values == number) & (spellings <= NUMBERS[-1])] = np.nan
         values[(spellings == EMPTY) | (spellings == NOT_AVAILABLE)] = np.nan
         return values + 0.0  # -0.0 becomes 0.0
-
-
-def column_convention(
-    given: Convention, own: np.ndarray, file: np.ndarray, separator: str | None
-) -> Convention:
-    return replace(given.given(own).given_file(file, separator), times=bool(own[TIME]))
 
 
 def _commoner(counts: dict[str, Any]) -> str | None:

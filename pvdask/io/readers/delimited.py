@@ -147,11 +147,8 @@ def head_of(file: File) -> Span:
 def sniff(file: File, options: ReadOptions) -> Dialect:
     head = head_of(file)
     names = {loosely(name) for name in options.named_columns if not name.isdecimal()}
-    try:
-        separator = "," if file.is_sheet else options.separator or _find_separator(head, names)
-        records = split(head, separator, whole=head.stop == file.size)
-    except LineError as error:
-        raise error.explained() from None
+    separator = "," if file.is_sheet else options.separator or _find_separator(head, names)
+    records = split(head, separator, whole=head.stop == file.size)
     if not len(records):
         raise InputError(f"{file.name} holds no data. Check that it was saved.")
     if records.counts.max() > limits.MOST_COLUMNS and records.filled_counts().max() > limits.MOST_COLUMNS:

@@ -77,12 +77,8 @@ def _if_current(
     try:
         store = Store.open(location)
         held = store.manifest.sources
-        if not (identity in held if mode == "append" else held == [identity]) or layout not in (
-            None,
-            store.layout,
-        ):
-            return None
-        if mode == "replace" and not _serves(store, options.expect):
+        same = identity in held if mode == "append" else held == [identity] and _serves(store, options.expect)
+        if not same or layout not in (None, store.layout):
             return None
         store.verify()
     except NewerFormatError:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +13,16 @@ import pyarrow.compute as pc
 
 from pvdask._loops.prize import SHORTEST_LINE, parse_ratings
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import N_SPELLINGS, Convention, missing_numbers, read_cells
+from pvdask.io.readers.cells import Convention, missing_numbers, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER
 from pvdask.io.readers.delimited import NO_SEPARATOR, Records, head_of, split
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import Span, cut, read_pieces
 from pvdask.io.readers.ratings import (
+    Matches,
     ParsedRatings,
     entries_of,
+    find_repeats,
     matching_lines,
     read_days,
     read_ids,
@@ -69,12 +71,12 @@ def sniff_prize(file: File, options: ReadOptions) -> PrizeDialect:
 def read_prize(files: list[File], options: ReadOptions, scratch: Location) -> ParsedRatings:
     pieces = _group([span for file in files for span in cut(Span(file, 0, file.size), SPAN_BYTES)])
     dialect = sniff_prize(max(files, key=lambda file: file.size), options)
-    if _count_spellings(pieces[0][:1], dialect, sample=True)[EITHER_ORDER]:
+    if _count_spellings((head_of(pieces[0][0].file),), dialect)[EITHER_ORDER]:
         counts = np.sum(read_pieces("infer-dates", _count_spellings, pieces, dialect), 0)
         dialect = replace(dialect, convention=dialect.convention.given(counts))
     each = [scratch / f"piece-{number}" for number in range(len(pieces))]
     partitions = read_pieces("read-ratings", _shuffle_piece, pieces, dialect, each=each)
-    return ParsedRatings(partitions, partial(_places, pieces, partitions, dialect))
+    return ParsedRatings(partitions, partial(find_repeats, _find_pair, pieces, partitions, dialect))
 
 
 def split_runs(span: Span, separator: str) -> tuple[Records, pa.Array, np.ndarray]:
@@ -198,31 +200,19 @@ def _parse_any_spelling(spans: tuple[Span, ...], dialect: PrizeDialect) -> _Film
     )
 
 
-def _count_spellings(spans: tuple[Span, ...], dialect: PrizeDialect, sample: bool = False) -> np.ndarray:
-    columns = (
-        split(head_of(span.file) if sample else span, dialect.separator, whole=False).column(2)
-        for span in spans
-    )
-    return np.bincount(
-        np.concatenate([read_cells(one, ()).spellings for one in columns]), minlength=N_SPELLINGS
-    )
-
-
-def _places(
-    pieces: list[tuple[Span, ...]], partitions: list[Partition], dialect: PrizeDialect, user: str, film: str
-) -> list[str]:
-    found = read_pieces("find-repeats", _find_pair, pieces, dialect, (user, film), each=partitions)
-    return [span.place(line) for span, line in islice(chain(*found), 2)]
+def _count_spellings(spans: tuple[Span, ...], dialect: PrizeDialect) -> np.ndarray:
+    dates = (split(span, dialect.separator, whole=False).column(2) for span in spans)
+    return np.sum([read_cells(column, ()).counts for column in dates], 0)
 
 
 def _find_pair(
     spans: tuple[Span, ...], partition: Partition, dialect: PrizeDialect, pair: tuple[str, str]
-) -> list[tuple[Span, int]]:
+) -> Matches:
     if pc.index(ids.as_text(partition.read_index()[2]), pair[1]).as_py() < 0:
         return []
     found = []
     for span in spans:
         records, films, lengths = split_runs(span, dialect.separator)
         items = films.take(np.repeat(np.arange(len(films)), lengths))
-        found += [(span, line) for line in matching_lines(records, records.column(0), items, pair)]
+        found += matching_lines(records, records.column(0), items, pair)
     return found

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from pvdask._loops.numerals import EMPTY, WHOLE, WORD
 from pvdask.data.names import loosely, match_names
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, NUMBERS, Convention, read_cells
+from pvdask.io.readers.cells import DATES, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.parquet import as_text
@@ -32,6 +33,9 @@ _ROLE_NAMES = {
 }
 _MOST_LEVELS = 101
 _EARLIEST_TIMESTAMP = 10**8
+
+# Where a pair occurs: each piece, and the line in it.
+Matches = list[tuple[Piece, int]]
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,11 @@ class Roles:
     item: int
     rating: int | None
     date: int | None
+
+    def within(self, form: Format) -> "Roles":
+        """The positions in one file of the source, whose columns may be in another order."""
+        rating, date = (None if j is None else form.order[j] for j in (self.rating, self.date))
+        return Roles(form.order[self.user], form.order[self.item], rating, date)
 
 
 def named_roles(header: tuple[str, ...] | None) -> Roles | None:
@@ -137,30 +146,17 @@ def _looks_like_ratings(table: Tabular, width: int, options: ReadOptions) -> boo
     return (max(n_users, n_items) < size and few_levels) or min(n_users, n_items) <= size // 20
 
 
-@dataclass(frozen=True)
-class _RatingsSchema:
-    roles: Roles
-    convention: Convention
-    options: ReadOptions
-
-
 def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Location) -> ParsedRatings:
-    schema = _infer_schema(table, roles, options)
-    each = [(form, scratch / f"piece-{number}") for number, form in enumerate(table.formats)]
-    partitions = read_pieces("read-ratings", _shuffle_piece, table.pieces, schema, each=each)
-    return ParsedRatings(
-        partitions, partial(_places, table, roles), table.header or (str(table.formats[0].least),)
-    )
-
-
-def _infer_schema(table: Tabular, roles: Roles, options: ReadOptions) -> _RatingsSchema:
-    counts = _count_spellings(table.sample, table.formats[0], roles)
+    formats, pieces = table.formats, table.pieces
+    counts = _count_spellings(table.sample, roles.within(formats[0]))
     convention = Convention(options.decimal, options.dates).given_file(counts, table.separator)
     if convention.dates is None and counts[EITHER_ORDER]:
-        counts = np.sum(
-            read_pieces("infer-dates", _count_in_piece, table.pieces, roles, each=table.formats), 0
-        )
-    return _RatingsSchema(roles, convention.given(counts), options)
+        counts = np.sum(read_pieces("infer-dates", _count_in_piece, pieces, roles, each=formats), 0)
+    convention = convention.given(counts)
+    each = [(form, scratch / f"piece-{number}") for number, form in enumerate(formats)]
+    partitions = read_pieces("read-ratings", _shuffle_piece, pieces, roles, convention, options, each=each)
+    find = partial(find_repeats, _find_pair, pieces, formats, roles)
+    return ParsedRatings(partitions, find, table.header or (str(formats[0].least),))
 
 
 def read_ids(rows: Rows, position: int, role: str) -> pa.Array:
@@ -176,7 +172,7 @@ def read_values(
     """Ratings, or with the role "date", days since 1970. NaN where they are missing."""
     column = rows.column(position)
     cells = read_cells(column, missing if role == "rating" else ())
-    counts = np.bincount(cells.spellings, minlength=N_SPELLINGS)
+    counts = cells.counts
     convention = convention.given(counts)
     wrong = [WORD, TIME, *(DATES if role == "rating" else [])]
     remedy = (
@@ -214,23 +210,25 @@ def entries_of(
     if drop:
         wanted = ~pc.is_in(ids.as_text(column_ids), pa.array(drop)).to_numpy(zero_copy_only=False)
         kept &= wanted[columns]
-        column_ids, columns = (
-            column_ids.take(np.flatnonzero(wanted)),
-            (np.cumsum(wanted, dtype=np.int32) - 1)[columns],
-        )
+        column_ids = column_ids.take(np.flatnonzero(wanted))
+        columns = (np.cumsum(wanted, dtype=np.int32) - 1)[columns]
     if not kept.all():
-        rows, columns, values, days = (
-            rows[kept],
-            columns[kept],
-            values[kept],
-            None if days is None else days[kept],
-        )
+        rows, columns, values = rows[kept], columns[kept], values[kept]
+        days = None if days is None else days[kept]
     return Entries(row_ids, rows, column_ids, columns, values, days)
 
 
-def matching_lines(rows: Any, users: pa.Array, items: pa.Array, pair: tuple[str, str]) -> list[int]:
+def find_repeats(
+    search: Callable[..., Matches], pieces: list[Any], each: list[Any], shared: Any, user: str, item: str
+) -> list[str]:
+    """Name the first two places where the user rates the item, by running `search` on each piece."""
+    found = read_pieces("find-repeats", search, pieces, shared, (user, item), each=each)
+    return [piece.place(line) for piece, line in islice(chain(*found), 2)]
+
+
+def matching_lines(rows: Rows, users: pa.Array, items: pa.Array, pair: tuple[str, str]) -> Matches:
     found = pc.and_(pc.equal(users, pair[0]), pc.equal(items, pair[1])).to_numpy(zero_copy_only=False)
-    return rows.lines[found][:2].tolist()
+    return [(rows.span, line) for line in rows.lines[found][:2].tolist()]
 
 
 def _days_of_numbers(numbers: np.ndarray) -> np.ndarray:
@@ -249,40 +247,27 @@ def _days_of_numbers(numbers: np.ndarray) -> np.ndarray:
     return days
 
 
-def _count_spellings(rows: Rows, form: Format, roles: Roles) -> np.ndarray:
-    counts = np.zeros(N_SPELLINGS, int)
-    for position in (roles.rating, roles.date):
-        if position is not None:
-            counts += np.bincount(
-                read_cells(rows.column(form.order[position]), ()).spellings, minlength=N_SPELLINGS
-            )
-    return counts
+def _count_spellings(rows: Rows, roles: Roles) -> np.ndarray:
+    positions = (j for j in (roles.rating, roles.date) if j is not None)
+    return np.sum([read_cells(rows.column(j), ()).counts for j in positions], 0)
 
 
 def _count_in_piece(piece: Piece, form: Format, roles: Roles) -> np.ndarray:
-    return _count_spellings(form.read(piece), form, roles)
+    return _count_spellings(form.read(piece), roles.within(form))
 
 
-def _shuffle_piece(piece: Piece, own: tuple[Format, Location], schema: _RatingsSchema) -> Partition:
-    (form, location), roles, options = own, schema.roles, schema.options
-    rows = form.read(piece)
+def _shuffle_piece(
+    piece: Piece, own: tuple[Format, Location], roles: Roles, convention: Convention, options: ReadOptions
+) -> Partition:
+    form, location = own
+    rows, roles = form.read(piece), roles.within(form)
     assert roles.rating is not None
-    users, items = (
-        read_ids(rows, form.order[roles.user], "user"),
-        read_ids(rows, form.order[roles.item], "item"),
-    )
-    values = read_values(rows, form.order[roles.rating], "rating", schema.convention, options.missing)
-    days = None if roles.date is None else read_days(rows, form.order[roles.date], schema.convention)
+    users, items = read_ids(rows, roles.user, "user"), read_ids(rows, roles.item, "item")
+    values = read_values(rows, roles.rating, "rating", convention, options.missing)
+    days = None if roles.date is None else read_days(rows, roles.date, convention)
     return write_partition(entries_of(users, ids.encode(items), values, days, options.drop), location)
 
 
-def _places(table: Tabular, roles: Roles, user: str, item: str) -> list[str]:
-    found = read_pieces("find-repeats", _find_pair, table.pieces, roles, (user, item), each=table.formats)
-    lines = [(piece, line) for piece, own in zip(table.pieces, found, strict=True) for line in own]
-    return [piece.place(line) for piece, line in lines[:2]]
-
-
-def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) -> list[int]:
-    rows = form.read(piece)
-    users, items = (as_text(rows.column(form.order[position])) for position in (roles.user, roles.item))
-    return matching_lines(rows, users, items, pair)
+def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) -> Matches:
+    rows, roles = form.read(piece), roles.within(form)
+    return matching_lines(rows, as_text(rows.column(roles.user)), as_text(rows.column(roles.item)), pair)

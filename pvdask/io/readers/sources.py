@@ -16,8 +16,9 @@ from pvdask.io.location import Location
 from pvdask.io.readers.cells import NOT_AVAILABLE, spelling_of
 from pvdask.io.readers.delimited import split
 from pvdask.io.readers.files import File, file_at, list_files
-from pvdask.io.readers.pieces import LineError, Span
+from pvdask.io.readers.pieces import Span
 from pvdask.io.readers.unpack import is_plain, unpack
+from pvdask.io.store import ids
 from pvdask.io.store.files import VERSIONS
 from pvdask.io.store.manifest import MANIFEST, digest
 from pvdask.io.store.options import ReadOptions
@@ -165,15 +166,10 @@ def read_titles(file: File) -> dict[str, str]:
 def read_users(file: File) -> pa.Table:
     """Each user's id, age, gender and occupation as text, with empty for missing."""
     separator, names = _USER_FIELDS[file.short_name]
-    try:
-        records = split(Span(file, 0, file.size), separator).fitted(4, 5)
-    except LineError as error:
-        raise error.explained() from None
+    records = split(Span(file, 0, file.size), separator).fitted(4, 5)
     users = records.column(0)
-    if len(users.unique()) < len(users):
-        counts = users.value_counts()
-        user = counts.field("values").filter(pc.greater(counts.field("counts"), 1))[0]
-        raise InputError(f"{file.name} lists user {user} more than once. Keep one of the lines.")
+    if repeated := ids.repeated(users):
+        raise InputError(f"{file.name} lists user {repeated[0]} more than once. Keep one of the lines.")
     columns = {name: _without_gaps(records.column(place)) for place, name in enumerate(names, 1)}
     return pa.table({"user": users, **dict(sorted(columns.items()))})
 

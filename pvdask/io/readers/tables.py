@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +15,21 @@ from pvdask.data.names import match_names
 from pvdask.data.table import Columns
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import N_SPELLINGS, Convention, column_convention, read_cells
+from pvdask.io.readers.cells import N_SPELLINGS, Convention, read_cells
+from pvdask.io.readers.dates import TIME
 from pvdask.io.readers.parquet import as_text
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Tabular
-from pvdask.io.readers.type_inference import ColumnStats, Judge, sentinels
+from pvdask.io.readers.type_inference import ColumnStats, check_values, infer_categories, sentinels
+from pvdask.io.store import ids
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.shuffle import Entries, Partition, write_partition
 from pvdask.parallel import progress
 
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")
+
+# By position in the source: the convention of a column's values, or else its categories.
+_Readings = dict[int, Convention | tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -68,13 +74,17 @@ def read_table(
         selection = replace(
             selection, read=_without_spare(selection.read, spare, table), labelled=declared | worded
         )
+    if not selection.read and options.only:
+        hint = _hint(table, names, options.only[0])
+        raise InputError(f"{table.name} has no column {name_some(options.only)}. {hint}")
     if not selection.read:
-        raise InputError(_no_columns(table, names, options))
+        raise InputError(f"{table.name} has no columns left to read. Check --drop and --id.")
     if again := [j for j in selection.read if j in selection.labelled and not stats[j].has_all_labels]:
         stats |= _collect_stats(table, replace(selection, read=again, identifier=None))[0]
     readings = _infer_types(table, selection, names, stats, declared)
-    if earlier is not None:
-        readings = _after(earlier, readings)
+    for place, labels in earlier.categories.items() if earlier else ():
+        j = selection.read[place]
+        readings[j] = tuple(sorted({*labels, *cast(tuple[str, ...], readings[j])}))
 
     starts = (first_row + np.cumsum([0, *sizes])).tolist()
     each = [(form, starts[n], scratch / f"piece-{n}") for n, form in enumerate(table.formats)]
@@ -142,12 +152,6 @@ def _select_columns(
     return _Selection(options, read, {read[place] for place in earlier.categories}, identifier)
 
 
-def _no_columns(table: Tabular, names: list[str], options: ReadOptions) -> str:
-    if options.only:
-        return f"{table.name} has no column {name_some(options.only)}. {_hint(table, names, options.only[0])}"
-    return f"{table.name} has no columns left to read. Check --drop and --id."
-
-
 def _hint(table: Tabular, names: list[str], wanted: str) -> str:
     if table.header is None:
         return f"Its columns are called {names[0]} to {names[-1]}, since no header was found. See --header."
@@ -171,13 +175,12 @@ def _collect_stats(
     )
     stats = results[0][0]
     for later, _, _ in results[1:]:
-        for position, seen in stats.items():
-            seen.merge(later[position])
+        for position in stats:
+            stats[position].merge(later[position])
     row_ids = None if selection.identifier is None else pa.concat_arrays([found for _, _, found in results])
-    if row_ids is not None and len(distinct := row_ids.value_counts()) < len(row_ids):
-        repeated = distinct.field("values").filter(pc.greater(distinct.field("counts"), 1))
+    if row_ids is not None and (repeated := ids.repeated(row_ids)):
         warn(
-            f"Several rows of {table.name} have the id {name_some(repeated.to_pylist(), 3)}. Each is "
+            f"Several rows of {table.name} have the id {name_some(repeated, 3)}. Each is "
             "kept as a row of its own."
         )
     return stats, [size for _, size, _ in results], row_ids
@@ -204,19 +207,18 @@ def _piece_stats(
 
 def _infer_types(
     table: Tabular, selection: _Selection, names: list[str], stats: dict[int, ColumnStats], declared: set[int]
-) -> dict[int, Convention | tuple[str, ...]]:
-    """For each column, the convention of its values or its categories."""
-    options, judge = selection.options, Judge(table.pieces, selection.options)
+) -> _Readings:
+    options = selection.options
     valued = {j: stats[j] for j in selection.read if j not in selection.labelled}
-    everywhere = sum((seen.counts for seen in valued.values()), np.zeros(N_SPELLINGS, int))
-    readings: dict[int, Convention | tuple[str, ...]] = {}
-    for j, seen in valued.items():
-        given = Convention(options.decimal, options.dates)
-        readings[j] = convention = column_convention(given, seen.counts, everywhere, table.separator)
-        judge.check_values(names[j], seen, convention)
+    everywhere = sum((column.counts for column in valued.values()), np.zeros(N_SPELLINGS, int))
+    readings: _Readings = {}
+    for j, column in valued.items():
+        given = Convention(options.decimal, options.dates, times=bool(column.counts[TIME]))
+        readings[j] = convention = given.given(column.counts).given_file(everywhere, table.separator)
+        check_values(names[j], column, convention, table.pieces)
     for j in selection.labelled.intersection(selection.read):
-        readings[j] = judge.labels(names[j], stats[j], j in declared)
-    for value, where in sentinels({names[j]: seen for j, seen in valued.items()}).items():
+        readings[j] = infer_categories(names[j], stats[j], j in declared, options, table.pieces)
+    for value, where in sentinels({names[j]: stats[j] for j in valued}).items():
         warn(
             f"{value:.0f} stands apart from the other numbers in column {name_some(where, 3)}. "
             f"If it means missing, give --missing {value:.0f}."
@@ -224,19 +226,10 @@ def _infer_types(
     return {j: readings[j] for j in selection.read}
 
 
-def _after(
-    earlier: Columns, readings: dict[int, Convention | tuple[str, ...]]
-) -> dict[int, Convention | tuple[str, ...]]:
-    return {
-        j: tuple(sorted({*earlier.categories[place], *kind})) if isinstance(kind, tuple) else kind
-        for place, (j, kind) in enumerate(readings.items())
-    }
-
-
 def _shuffle_piece(
     piece: Piece,
     own: tuple[Format, int, Location],
-    readings: dict[int, Convention | tuple[str, ...]],
+    readings: _Readings,
     missing: tuple[str, ...],
 ) -> Partition:
     form, first_row, location = own

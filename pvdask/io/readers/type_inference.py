@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +9,11 @@ import pyarrow as pa
 from pvdask._loops.numerals import COMMA_OR_THOUSANDS, EMPTY, POINT_OR_THOUSANDS, WORD
 from pvdask.exceptions import InputError, warn
 from pvdask.io.readers import limits
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, NOT_AVAILABLE, NUMBERS, Convention, read_cells
+from pvdask.io.readers.cells import DATES, NOT_AVAILABLE, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import DATE_OR_TIME, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.parquet import as_text
+from pvdask.io.readers.tabular import Piece
 from pvdask.io.store.options import ReadOptions
 
 _ANSWERS = {"NO", "YES", "OK"}
@@ -24,6 +24,9 @@ class Example:
     piece: int
     line: int
     text: str
+
+    def place(self, pieces: list[Piece]) -> str:
+        return pieces[self.piece].place(self.line)
 
 
 @dataclass
@@ -42,19 +45,19 @@ class ColumnStats:
         cls, column: pa.Array, piece: int, lines: np.ndarray, options: ReadOptions, labelled: bool
     ) -> "ColumnStats":
         cells = read_cells(column, options.missing)
-        counts = np.bincount(cells.spellings, minlength=N_SPELLINGS)
+        counts = cells.counts
         firsts = {int(kind): int((cells.spellings == kind).argmax()) for kind in np.flatnonzero(counts)}
         examples = {
             kind: Example(piece, int(lines[at]), str(column[at])[:100]) for kind, at in firsts.items()
         }
         numbers = cells.values[(cells.spellings != EMPTY) & (cells.spellings < WORD)]
-        seen = cls(counts, examples, _extremes(numbers))
-        if labelled or counts[WORD] or not seen.n_values:
+        stats = cls(counts, examples, _extremes(numbers))
+        if labelled or counts[WORD] or not stats.n_values:
             labels = as_text(column).filter(cells.spellings != EMPTY).unique()
-            seen.labels = set(labels[: limits.MOST_CATEGORIES + 1].to_pylist())
+            stats.labels = set(labels[: limits.MOST_CATEGORIES + 1].to_pylist())
         else:
-            seen.has_all_labels = False
-        return seen
+            stats.has_all_labels = False
+        return stats
 
     @property
     def n_values(self) -> int:
@@ -84,68 +87,65 @@ class ColumnStats:
         return bool((spellings == WORD).sum() > 2)
 
 
-class Judge:
-    """Turns statistics into decisions, and into messages that name a line."""
-
-    def __init__(self, pieces: list[Any], options: ReadOptions) -> None:
-        self._pieces, self._options = pieces, options
-
-    def check_values(self, name: str, seen: ColumnStats, convention: Convention) -> None:
-        counts = seen.counts
-        kinds = {"numbers": NUMBERS, "dates": DATES, "times": [TIME]}
-        if convention.times:
-            kinds |= {"dates": DATES[:-1], "times": [TIME, DATE_OR_TIME]}
-        usual = max(kinds, key=lambda kind: counts[kinds[kind]].sum())
-        strays = [WORD, *(spelling for kind in kinds if kind != usual for spelling in kinds[kind])]
-        if stray := seen.first(strays):
-            raise InputError(
-                f"{self._place(stray)}: column {name!r} holds {usual}, but here it has {shown(stray.text)}. "
-                f"Correct it; or if it means missing, give --missing {shown(stray.text)}; or if the column "
-                f"holds categories, give --categorical {name!r}."
-            )
-        objections = convention.objections()
-        if found := [(seen.examples[kind], why) for kind, why in objections.items() if counts[kind]]:
-            example, why = min(found)
-            raise InputError(f"{self._place(example)}: {shown(example.text)} in column {name!r} {why}")
-
-    def labels(self, name: str, seen: ColumnStats, declared: bool) -> tuple[str, ...]:
-        if len(seen.labels) > limits.MOST_CATEGORIES:
-            raise InputError(
-                f"Column {name!r} has more than {limits.MOST_CATEGORIES:,} different texts, which is the "
-                f"limit for categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
-            )
-        if not declared and (value := seen.first([*NUMBERS, *DATES, TIME])):
-            warn(
-                f"Column {name!r} is taken as categories, since it mostly holds words, but it has "
-                f"{shown(value.text)} at {self._place(value)}. Give --categorical {name!r} to "
-                "confirm that, or --missing for words that mean missing."
-            )
-        others = {label for label in seen.labels if label.casefold() != "na"}
-        # New data for a model keeps NA, which counts as missing unless the model knows it.
-        is_code = self._options.only is not None or _are_codes(others)
-        if is_code and self._options.only is None and "NA" in seen.labels:
-            warn(f"NA is taken as one of the codes in column {name!r}. If it is not, give --missing NA.")
-        return tuple(sorted(others | (seen.labels & {"NA"} if is_code else set())))
-
-    def _place(self, example: Example) -> str:
-        return self._pieces[example.piece].place(example.line)
+def check_values(name: str, stats: ColumnStats, convention: Convention, pieces: list[Piece]) -> None:
+    """Raise at the first cell that is not of the column's usual type, or does not fit its convention."""
+    counts = stats.counts
+    kinds = {"numbers": NUMBERS, "dates": DATES, "times": [TIME]}
+    if convention.times:
+        kinds |= {"dates": DATES[:-1], "times": [TIME, DATE_OR_TIME]}
+    usual = max(kinds, key=lambda kind: counts[kinds[kind]].sum())
+    strays = [WORD, *(spelling for kind in kinds if kind != usual for spelling in kinds[kind])]
+    if stray := stats.first(strays):
+        raise InputError(
+            f"{stray.place(pieces)}: column {name!r} holds {usual}, but here it has {shown(stray.text)}. "
+            f"Correct it; or if it means missing, give --missing {shown(stray.text)}; or if the column "
+            f"holds categories, give --categorical {name!r}."
+        )
+    if found := [
+        (stats.examples[kind], why) for kind, why in convention.objections().items() if counts[kind]
+    ]:
+        example, why = min(found)
+        raise InputError(f"{example.place(pieces)}: {shown(example.text)} in column {name!r} {why}")
 
 
-def sentinels(stats: dict[str, ColumnStats]) -> dict[float, list[str]]:
+def infer_categories(
+    name: str, stats: ColumnStats, declared: bool, options: ReadOptions, pieces: list[Piece]
+) -> tuple[str, ...]:
+    """The sorted categories of a column. `declared` means that the user or the store said it has some."""
+    if len(stats.labels) > limits.MOST_CATEGORIES:
+        raise InputError(
+            f"Column {name!r} has more than {limits.MOST_CATEGORIES:,} different texts, which is the "
+            f"limit for categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
+        )
+    if not declared and (value := stats.first([*NUMBERS, *DATES, TIME])):
+        warn(
+            f"Column {name!r} is taken as categories, since it mostly holds words, but it has "
+            f"{shown(value.text)} at {value.place(pieces)}. Give --categorical {name!r} to "
+            "confirm that, or --missing for words that mean missing."
+        )
+    others = {label for label in stats.labels if label.casefold() != "na"}
+    # New data for a model keeps NA, which counts as missing unless the model knows it.
+    is_code = options.only is not None or _are_codes(others)
+    if is_code and options.only is None and "NA" in stats.labels:
+        warn(f"NA is taken as one of the codes in column {name!r}. If it is not, give --missing NA.")
+    return tuple(sorted(others | (stats.labels & {"NA"} if is_code else set())))
+
+
+def sentinels(columns: dict[str, ColumnStats]) -> dict[float, list[str]]:
     """Numbers that look as if they stood for missing, each with its columns."""
     found: dict[float, list[str]] = {}
     scales = []
-    for name, seen in stats.items():
-        values = sorted(seen.extremes)
+    for name, stats in columns.items():
+        values = sorted(stats.extremes)
         if len(values) < 3:
             continue
-        sure = not seen.counts[[POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS]].any()
+        sure = not stats.counts[[POINT_OR_THOUSANDS, COMMA_OR_THOUSANDS]].any()
         for value, nearest, farthest in ((*values[:2], values[-1]), (*values[:-3:-1], values[0])):
-            if seen.extremes[value] >= 3 and _stands_apart(value, nearest, farthest, sure):
+            if stats.extremes[value] >= 3 and _stands_apart(value, nearest, farthest, sure):
                 found.setdefault(value, []).append(name)
         if values[:2] == [0, 1] and values[-1] in (5, 10):
             scales.append(name)
-    if len(scales) >= max(10, 0.8 * len(stats)):  # Many columns of stars, which start at 1.
+    if len(scales) >= max(10, 0.8 * len(columns)):  # Many columns of stars, which start at 1.
         found.setdefault(0.0, []).extend(scales)
     return found
 

@@ -29,7 +29,6 @@ METADATA = "zarr.json"
 # A file's name in the store -> "size:crc32".
 Checksums = dict[str, str]
 
-_TEXTS_PER_CHUNK = 2**18
 _FAULTS_NAMED = 5
 _BLOSC = Blosc("lz4", 1, Blosc.SHUFFLE)
 
@@ -159,10 +158,6 @@ def save_array(
         part = part if isinstance(part, np.ndarray) else part.fill_null("").to_numpy(zero_copy_only=False)
         checksums |= save_chunk(folder, path, part, (dimension,), (length,), (size,), (start // size,))
     return checksums
-
-
-def save_texts(folder: Location, path: str, texts: pa.Array, dimension: str) -> Checksums:
-    return save_array(folder, path, texts, dimension, _TEXTS_PER_CHUNK)
 
 
 def save_groups(folder: Location, paths: Iterable[str]) -> Checksums:

@@ -59,6 +59,12 @@ def union(parts: Sequence[Ids]) -> Ids:
     return encode(join(parts))[0]
 
 
+def repeated(ids: pa.Array) -> list[str]:
+    """The ids that occur more than once, in order of first appearance."""
+    distinct = ids.value_counts()
+    return distinct.field("values").filter(pc.greater(distinct.field("counts"), 1)).to_pylist()
+
+
 def positions(ids: Ids, among: Ids) -> np.ndarray:
     """Where each id is in `among`, which holds them all. Both are in order."""
     if isinstance(ids, np.ndarray) and isinstance(among, np.ndarray):

@@ -3,10 +3,10 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ from pvdask.data.table import Columns, Part, Table, block_sizes
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
 from pvdask.io.store import versions
-from pvdask.io.store.files import METADATA, Checksums, Files, save_array, save_groups
+from pvdask.io.store.files import METADATA, Files, save_array, save_groups
 from pvdask.io.store.layouts import Grid, block_files, load_block
 from pvdask.io.store.manifest import MANIFEST, Manifest
 from pvdask.io.store.options import ReadOptions
@@ -29,16 +29,15 @@ if TYPE_CHECKING:
 _CHECKING_TASKS = 16
 _PAIRS_PER_CHUNK = 2**17
 
+# One block's part of a mask layer: the files that hold it, the array's path, and its start and stop there.
+_LayerPart = tuple[Files, str, int, int]
+
 
 class Store:
     def __init__(self, location: Location, manifest: Manifest) -> None:
         self.location, self.manifest = location, manifest
-        self.layout, self.fingerprint, self.has_dates = (
-            manifest.layout,
-            manifest.fingerprint,
-            manifest.has_dates,
-        )
-        self.n_rows, self.n_entries = manifest.n_rows, manifest.n_entries
+        self.layout, self.fingerprint = manifest.layout, manifest.fingerprint
+        self.n_rows, self.n_entries, self.has_dates = manifest.n_rows, manifest.n_entries, manifest.has_dates
         self.grid = Grid(
             self.layout, self.n_rows, manifest.n_columns, manifest.rows_per_block, manifest.value_type
         )
@@ -101,18 +100,28 @@ class Store:
         field, files, grid = "date" if dates else "value", self.files, self.grid
         parts = []
         for number, size in enumerate(block_sizes(self.n_rows, grid.rows_per_block)):
-            hidden = [_hidden_in_block(files, self.manifest.layers[name], grid, number) for name in hide]
+            hidden = [self._layer_part(name, number) for name in hide]
             own = block_files(files, grid, number, field)
             parts.append(Part(partial(_load, own, grid, number, field, hidden), size))
         return Table(tuple(parts), self.columns)
 
+    def _layer_part(self, name: str, number: int) -> _LayerPart:
+        layer = self.manifest.layers[name]
+        path, (start, stop) = layer["path"], layer["offsets"][number : number + 2]
+        chunks = (f"c/{chunk}" for chunk in range(start // _PAIRS_PER_CHUNK, -(-stop // _PAIRS_PER_CHUNK)))
+        return self.files.only(f"{path}/{file}" for file in (METADATA, *chunks)), path, start, stop
+
     def add_layer(self, name: str, rows: np.ndarray, columns: np.ndarray) -> None:
         """Keep these pairs of positions under a name, in place of any that it had."""
         keys = _layer_keys(name, rows, columns, self.grid)
-        layer = _describe_layer(name, keys, self.grid)
+        # The path follows from the content, so a run never loses a layer that it is using.
+        path = f"layers/{name}-{hashlib.sha256(keys.data).hexdigest()[:16]}"
+        borders = np.arange(self.grid.n_blocks + 1) * self.grid.rows_per_block * self.grid.n_columns
+        layer = {"path": path, "offsets": np.searchsorted(keys, borders).tolist()}
         if self.manifest.layers.get(name) == layer:
             return
-        checksums = _save_layer(versions.home(self.location, self.manifest.version), layer, keys)
+        folder = versions.home(self.location, self.manifest.version)
+        checksums = save_groups(folder, ["layers"]) | save_array(folder, path, keys, "pair", _PAIRS_PER_CHUNK)
 
         def with_layer(manifest: Manifest) -> Manifest:
             return replace(manifest, files=manifest.files | checksums, layers=manifest.layers | {name: layer})
@@ -135,36 +144,25 @@ class Store:
             raise self.files.damaged(faults)
 
 
-def _load(files: Files, grid: Grid, number: int, field: str, hidden: Sequence["Hidden"]) -> Block:
+def _load(files: Files, grid: Grid, number: int, field: str, layers: list[_LayerPart]) -> Block:
     block = load_block(files, grid, number, field)
-    for layer in hidden:
-        block = layer.apply(block)
+    for own, path, start, stop in layers:
+        if start < stop:
+            block = _hide(block, own.array(path, start, stop) - grid.rows(number).start * grid.n_columns)
     return block
 
 
-@dataclass(frozen=True)
-class Hidden:
-    """One block's share of a layer, whose pairs are held as row × columns + column, in order."""
-
-    files: Files
-    path: str
-    start: int
-    stop: int
-    first_row: int
-
-    def apply(self, block: Block) -> Block:
-        if self.start == self.stop:
-            return block
-        rows, columns = np.divmod(self.files.array(self.path, self.start, self.stop), block.n_columns)
-        rows -= self.first_row
-        inside = (rows >= 0) & (rows < block.n_rows)
-        found = find_entries(block.indptr, block.indices, rows[inside], columns[inside])
-        kept = np.ones(len(block.indices), bool)
-        kept[found[found >= 0]] = False
-        return block.keep(kept)
+def _hide(block: Block, keys: np.ndarray) -> Block:
+    rows, columns = np.divmod(keys, block.n_columns)
+    inside = (rows >= 0) & (rows < block.n_rows)
+    found = find_entries(block.indptr, block.indices, rows[inside], columns[inside])
+    kept = np.ones(len(block.indices), bool)
+    kept[found[found >= 0]] = False
+    return block.keep(kept)
 
 
 def _layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:
+    """A layer's distinct pairs, each as row × columns + column, in order."""
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise InputError(f"{name!r} cannot name a layer. Use letters, digits, '-' and '_'.")
     rows, columns = np.asarray(rows, np.int64), np.asarray(columns, np.int64)
@@ -174,21 +172,3 @@ def _layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) ->
         raise InputError(f"Layer {name!r} has pairs outside the store's {grid.n_rows} × {grid.n_columns}.")
     keys = np.sort(rows * grid.n_columns + columns)
     return keys[np.diff(keys, prepend=-1) > 0]
-
-
-def _describe_layer(name: str, keys: np.ndarray, grid: Grid) -> dict[str, Any]:
-    """The manifest's entry. The path follows the content, so a run never loses a layer that it is using."""
-    borders = np.arange(grid.n_blocks + 1) * grid.rows_per_block * grid.n_columns
-    path = f"layers/{name}-{hashlib.sha256(keys.data).hexdigest()[:16]}"
-    return {"path": path, "offsets": np.searchsorted(keys, borders).tolist()}
-
-
-def _save_layer(folder: Location, layer: dict[str, Any], keys: np.ndarray) -> Checksums:
-    return save_groups(folder, ["layers"]) | save_array(folder, layer["path"], keys, "pair", _PAIRS_PER_CHUNK)
-
-
-def _hidden_in_block(files: Files, layer: dict[str, Any], grid: Grid, number: int) -> Hidden:
-    start, stop = layer["offsets"][number : number + 2]
-    chunks = (f"c/{chunk}" for chunk in range(start // _PAIRS_PER_CHUNK, -(-stop // _PAIRS_PER_CHUNK)))
-    own = files.only(f"{layer['path']}/{name}" for name in (METADATA, *chunks))
-    return Hidden(own, layer["path"], start, stop, grid.rows(number).start)
