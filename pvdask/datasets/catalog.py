@@ -1,4 +1,4 @@
-"""From what the user names as a source to where the data lies."""
+"""Resolving a source, given as a path, an address or a catalog name, to a location."""
 
 import os
 from dataclasses import dataclass, field

@@ -109,7 +109,7 @@ def _quiet_pooch() -> Iterator[None]:
 
 
 class _Progress:
-    """As much of a tqdm bar as pooch uses."""
+    """The part of a tqdm bar's interface that pooch calls."""
 
     def __init__(self, name: str) -> None:
         self.label = f"download {name}"

@@ -20,7 +20,7 @@ _RANK = 16
 _MEAN, _CUSTOMER_BIAS, _FILM_BIAS, _LIKING, _NOISE = 3.05, 0.5, 0.45, 0.6, 0.8
 _BIAS_OF_POPULARITY = 0.22
 _PULL_OF_LIKING = 2.5
-# Logarithms of activity and popularity, as broken lines over a standard normal score.
+# Logarithms of activity and popularity, as piecewise linear functions of a standard normal score.
 _ACTIVITY = ([-6.0, 0.0, 3.7, 4.6], [-11.0, 0.0, 6.0, 10.0])
 _POPULARITY = ([-6.0, -1.0, 0.0, 6.0], [-4.4, -1.4, 0.0, 14.7])
 _TICKETS_OF_MEDIAN_CUSTOMER = 5
@@ -95,7 +95,7 @@ class SyntheticRatings:
         return chosen
 
     def _race(self, film: int, promised: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """The same distribution: everyone arrives after an exponential wait, and the first get in."""
+        """Sample as `_draw` does, by giving each customer an exponential wait and taking the shortest."""
         everyone = np.arange(len(self.ids))
         waits = random.standard_exponential(len(everyone)) / (self._activity * self._appeal(film, everyone))
         waits[promised] = -1
@@ -109,7 +109,7 @@ def _normal_scores(count: int, random: np.random.Generator) -> np.ndarray:
 
 
 def _apportion(ratings: int, popularity: np.ndarray, rows: int) -> np.ndarray:
-    """Counts that add up to `ratings`, in proportion to popularity until they near the audience's size."""
+    """Counts that add up to `ratings`, in proportion to popularity until they approach `rows`."""
     reach = rows * (0.48 + 0.52 * ratings / (rows * len(popularity)))
     too_few, enough = np.zeros(len(popularity), int), np.full(len(popularity), rows)
     low, high = -60.0, 60.0

@@ -1,4 +1,4 @@
-"""Joining what a reader found, and what the store held if this is a batch, into the store's next version."""
+"""Building a store's next version from a parsed source and, for a batch, from what the store held."""
 
 from dataclasses import replace
 from functools import reduce

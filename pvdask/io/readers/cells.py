@@ -1,4 +1,4 @@
-"""What a column's cells are (missing, numbers, dates, times or words) and what they are worth.
+"""Parsing a column's cells as missing values, numbers, dates, times or words.
 
 1,234 and 01/02/2024 have two readings. Both are kept until the rest of the column shows which holds.
 """
@@ -122,7 +122,7 @@ def _read_word(text: str, missing: tuple[str, ...]) -> tuple[int, float, float]:
 
 
 def _read_number(text: str) -> tuple[int, float] | None:
-    """As a spreadsheet may show it: with thousands marks, a currency, a percent sign or brackets."""
+    """Parse a number as a spreadsheet shows it: with thousands marks, a currency, a percent or brackets."""
     text = text.replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
@@ -162,6 +162,8 @@ def _read_typed(column: pa.Array) -> Cells:
 
 @dataclass(frozen=True)
 class Convention:
+    """A column's decimal mark and order of day and month. None means that nothing has shown it yet."""
+
     decimal: str | None = None
     dates: str | None = None
     times: bool = False
@@ -173,7 +175,7 @@ class Convention:
         return Convention(decimal, dates, self.times)
 
     def given_file(self, counts: np.ndarray, separator: str | None) -> "Convention":
-        """Settle it by the other columns and, failing that, by the habits that go with the separator."""
+        """Settle what is open by the whole file's counts or, failing that, by the separator."""
         settled = self.given(counts)
         only_points = separator != ";" and not counts[COMMA_OR_THOUSANDS]
         if settled.decimal is None and (separator == "," or only_points):
@@ -201,7 +203,7 @@ class Convention:
         return found
 
     def values(self, cells: Cells, missing: tuple[str, ...]) -> np.ndarray:
-        """With NaN where a cell is missing."""
+        """The cells' values under this convention, with NaN where a cell is missing."""
         values, spellings = cells.values.copy(), cells.spellings
         grouped = spellings == (COMMA_OR_THOUSANDS if self.decimal == "." else POINT_OR_THOUSANDS)
         values[grouped] = np.rint(values[grouped] * 1000)

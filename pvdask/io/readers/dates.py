@@ -1,4 +1,4 @@
-"""The usual spellings of dates and times. A date is worth days since 1970, and a time alone hours."""
+"""The usual spellings of dates and times. Dates become days since 1970, and times alone become hours."""
 
 import re
 from datetime import date
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from pvdask._loops.numerals import WORD
 
-# These go on from the spellings of numbers. 10.03.04 is a date or a time.
+# These codes continue those of numbers. DATE_OR_TIME is for text such as 10.03.04.
 DATE, DAY_FIRST, MONTH_FIRST, EITHER_ORDER, TIME, DATE_OR_TIME = range(WORD + 1, WORD + 7)
 
 _NAN = float("nan")

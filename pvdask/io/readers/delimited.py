@@ -1,4 +1,4 @@
-"""Pieces of delimited text, as columns of text."""
+"""Splitting delimited text into fields, and sniffing its separator and header from its first lines."""
 
 import re
 from collections import Counter
@@ -45,7 +45,7 @@ class Records:
         return len(self.lines)
 
     def column(self, position: int) -> pa.Array:
-        """Records that end before it give empty text."""
+        """One field of every record. A record that is too short gives empty text."""
         absent = self.counts <= position
         if not absent.any():
             return self.fields.take(self.firsts + position)
@@ -127,8 +127,8 @@ def shown(text: object) -> str:
 class Dialect:
     separator: str
     header: tuple[str, ...] | None
-    least: int  # fields that a record must have
-    width: int  # and after which it may have only empty ones
+    least: int  # the number of fields that a record must have
+    width: int  # any fields after this many must be empty
     data_start: int
     skipped_lines: int
     sample: Records  # the first records of data

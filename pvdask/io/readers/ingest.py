@@ -1,4 +1,4 @@
-"""From a source to a store: a whole snapshot in place of what the store held, or a batch on top of it."""
+"""Reading a source into a store, as a snapshot that replaces it or as a batch that extends it."""
 
 from dataclasses import replace
 from typing import Literal

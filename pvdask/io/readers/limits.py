@@ -1,4 +1,4 @@
-"""Past these a source is refused, quickly and in bounded memory."""
+"""A source that exceeds these limits is refused, quickly and in bounded memory."""
 
 LONGEST_LINE = 8 * 2**20
 MOST_COLUMNS = 100_000  # of a table; items that are rated have no limit

@@ -29,7 +29,7 @@ class Pairs:
 
 
 def read_pairs(location: Location, options: ReadOptions) -> Pairs:
-    """Read probe.txt, qualifying.txt or user,item[,rating] lines, here rather than on workers."""
+    """Read probe.txt, qualifying.txt or user,item[,rating] lines, in this process."""
     # The other options describe the source's own files.
     options = ReadOptions(missing=options.missing, decimal=options.decimal)
     if not location.info() and location.exists():

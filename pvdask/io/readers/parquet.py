@@ -43,7 +43,7 @@ class ParquetRows:
         return len(self.lines)
 
     def column(self, position: int) -> pa.Array:
-        """Text, with empty for null; or numbers, dates or times."""
+        """Numbers, dates and times keep their type. Anything else becomes text, which is empty for null."""
         name = self._file.schema_arrow.field(position).name
         with _explained(self.span.file):
             whole = self._file.read_row_groups(self.span.groups, [name], use_threads=False).column(name)
@@ -66,7 +66,7 @@ class ParquetRows:
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Booleans are spelled as pandas spells them."""
+    """Convert a column to text. Booleans are spelled as pandas spells them."""
     if column.type == pa.bool_():
         column = pc.if_else(column, "True", "False")
     elif pa.types.is_floating(column.type):

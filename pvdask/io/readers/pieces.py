@@ -27,7 +27,7 @@ class Span:
         return to_utf8(self.file.read(self.start, self.stop))
 
     def place(self, line: int) -> str:
-        """For a message. `line` counts from 0 at this span's start."""
+        """Name the file and line for a message. `line` counts from 0 at this span's start."""
         before, last = 0, b""
         for chunk in self.file.chunks(self.start):
             before += count_lines(last + chunk) - count_lines(last)
@@ -55,7 +55,7 @@ def count_lines(text: bytes) -> int:
 
 
 def cut(whole: Span, size: int) -> list[Span]:
-    """Spans of about equal length, which is about `size` at most."""
+    """Cut at line ends into spans of similar length, each of about `size` bytes at most."""
     length = whole.stop - whole.start
     count = -(-length // size)
     inner = {end_of_line(whole.file, whole.start + length * number // count) for number in range(1, count)}
@@ -91,7 +91,7 @@ def read_pieces(
     *shared: Any,
     each: Sequence[Any] | None = None,
 ) -> list[Any]:
-    """function(piece, each[i], *shared) in a task for each piece. The first fault in the source is raised.
+    """Run `function(piece, each[i], *shared)` as a task for each piece, and raise the first fault.
 
     A cut inside a quoted field is moved back, in `pieces` itself, and both sides are read again.
     """

@@ -108,7 +108,7 @@ def _group(spans: list[Span]) -> list[tuple[Span, ...]]:
 
 
 def _piece_count(n_bytes: int) -> int:
-    """Few pieces leave less to join, but every thread should have its share, and room for it."""
+    """Use few pieces, to leave less to merge, but enough to occupy every thread and to fit its memory."""
     workers = tasks.workers()
     threads = max(sum(worker.threads for worker in workers), 1)
     room = min(

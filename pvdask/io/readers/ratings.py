@@ -41,7 +41,7 @@ Matches = list[tuple[Piece, int]]
 @dataclass(frozen=True)
 class ParsedRatings:
     partitions: list[Partition]
-    # Where a user rates an item, for the message about a repeated rating.
+    # This finds the lines where a user rates an item, for the message about a repeated rating.
     places: Callable[[str, str], list[str]]
     fields: tuple[str, ...] = ()  # asking for one of these names would have made the file a table
     titles: dict[str, str] = field(default_factory=dict)
@@ -74,7 +74,7 @@ def named_roles(header: tuple[str, ...] | None) -> Roles | None:
 
 
 def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> Roles | None:
-    """None if this is a table."""
+    """Find the columns of user, item, rating and date. None means that the file is a table."""
     named, width = named_roles(table.header), table.formats[0].least
     if options.format == "table" or (
         options.format == "auto" and not _is_ratings(table, options, named_as_ratings)
@@ -97,7 +97,7 @@ def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> 
 def _is_ratings(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> bool:
     named, width = named_roles(table.header), table.formats[0].least
     asked = (*options.expect, *(options.only or ()), *options.categorical)
-    # Those who ask for a column by its name in the header see a table.
+    # A caller who asks for a column by its name in the header means a table.
     if match_names(asked, table.header or ()):
         return False
     if named is not None and named.rating is not None:
@@ -125,7 +125,7 @@ def _by_position(table: Tabular, named: Roles | None) -> Roles:
 
 
 def _looks_like_ratings(table: Tabular, width: int, options: ReadOptions) -> bool:
-    """Ids that come again, in pairs that do not; few levels of rating; and if there is more, dates."""
+    """In ratings, ids repeat but pairs do not, values have few levels, and a fourth column holds dates."""
     users, items, ratings, *rest = (table.sample.column(j) for j in range(width))
     size = len(users)
     for column in (users, items):
@@ -190,7 +190,7 @@ def read_values(
 
 
 def read_days(rows: Rows, position: int, convention: Convention) -> np.ndarray | None:
-    """With day 0 where a date is missing, or None if all are."""
+    """Days since 1970, with 0 for a missing date. None means that every date is missing."""
     days = read_values(rows, position, "date", convention, ())
     if np.isnan(days).all():
         return None
@@ -232,7 +232,7 @@ def matching_lines(rows: Rows, users: pa.Array, items: pa.Array, pair: tuple[str
 
 
 def _days_of_numbers(numbers: np.ndarray) -> np.ndarray:
-    """Unix time in any unit, 20240131, or a spreadsheet's serial number, which their sizes tell apart."""
+    """Convert Unix times in any unit, 20240131 and spreadsheets' serial numbers, told apart by size."""
     size = np.abs(numbers)
     days = numbers / (86_400 * 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], size))
     serial = (size >= 20_000) & (size < 80_000)

@@ -1,4 +1,4 @@
-"""Which files of a source hold the data, which hold titles or users' attributes, and which are neither."""
+"""Choosing a source's files of data, and reading the titles and users' attributes that come with them."""
 
 import csv
 import hashlib
@@ -61,7 +61,7 @@ class Source:
 
 
 def find_files(source: Location) -> list[File]:
-    """The files that will be read, as they lie: a folder's choice, or a file and those that describe it."""
+    """The files to read, still packed: those chosen from a folder, or one file and its metadata."""
     files = list_files(source)
     if not source.info():
         if not (chosen := choose(files)):
@@ -119,7 +119,7 @@ def open_source(files: list[File], scratch: Location, options: ReadOptions) -> S
 
 
 def listing_digest(files: list[File]) -> str:
-    """It changes whenever a file is touched, and costs no reading."""
+    """A digest of names, sizes and stamps, which notices a changed file without reading it."""
     return digest([(file.name, file.size, file.stamp) for file in files])
 
 
@@ -147,7 +147,7 @@ def _natural_order(file: File) -> tuple[str, str]:
 
 
 def read_titles(file: File) -> dict[str, str]:
-    """Titles only decorate, so a line that gives none is passed over."""
+    """Titles are only for display, so a line without one is skipped."""
     text = Span(file, 0, file.size).text().decode()
     lines = text.replace("\r", "\n").split("\n")
     if file.short_name.startswith("movie_titles"):

@@ -34,7 +34,7 @@ _Readings = dict[int, Convention | tuple[str, ...]]
 
 @dataclass(frozen=True)
 class ParsedTable:
-    """In its spills, rows and columns are known by their positions."""
+    """In its partitions, the ids of rows and columns are their positions."""
 
     partitions: list[Partition]
     columns: Columns
@@ -44,7 +44,7 @@ class ParsedTable:
 
 @dataclass(frozen=True)
 class _Selection:
-    """Columns are known by their positions in the source."""
+    """Which columns to read, which of them hold categories and which is the id, by position."""
 
     options: ReadOptions
     read: list[int]

@@ -31,7 +31,7 @@ class Example:
 
 @dataclass
 class ColumnStats:
-    """Of one column."""
+    """Statistics of one column, which merge across pieces."""
 
     counts: np.ndarray  # of each spelling
     examples: dict[int, Example]  # the first of each spelling

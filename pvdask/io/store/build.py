@@ -1,4 +1,4 @@
-"""Writing one version of a store from spilled pieces, a task for each block."""
+"""Writing one version of a store from shuffled partitions, with a task for each block."""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _TEXTS_PER_CHUNK = 2**18
 
 @dataclass(frozen=True)
 class Contents:
-    """What a reader found. The first `n_earlier` spills hold entries that later ones may replace."""
+    """The data of a version. Entries in the first `n_earlier` partitions give way to later ones."""
 
     partitions: Sequence[Partition]
     all_ids: tasks.Handle
@@ -46,7 +46,7 @@ class _Written:
 
 
 def merge_ids(partitions: Sequence[Partition]) -> tasks.Handle:
-    """The distinct row ids and column ids of all the spills, in order."""
+    """The distinct row ids and column ids of all the partitions, in order."""
     handles: list[Any] = list(partitions)
     while True:
         groups = [
@@ -60,7 +60,7 @@ def merge_ids(partitions: Sequence[Partition]) -> tasks.Handle:
 def build(
     contents: Contents, folder: Location, layout: str | None, options: dict[str, Any], sources: list[str]
 ) -> Manifest:
-    """With no `layout`, it follows from the density."""
+    """Write the arrays into `folder`. With no `layout`, the density decides between dense and sparse."""
     n_rows, n_columns = len(contents.row_labels), contents.columns.count
     size = rows_per_block(n_rows, n_columns)
     routes = tasks.run_each(

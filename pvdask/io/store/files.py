@@ -1,6 +1,6 @@
 """Zarr arrays whose files are checksummed on the way out and checked on the way in.
 
-Zarr reads a lost chunk as its fill value, and spends longer on opening an array than on decoding a block.
+Zarr reads a lost chunk as its fill value, and takes longer to open an array than to decode a block.
 So zarr makes the metadata, numcodecs the chunks, and this module moves the bytes.
 """
 
@@ -96,7 +96,7 @@ class Files:
         return self._decode(path, metadata, place)
 
     def array(self, path: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A stretch of an array of one dimension."""
+        """Read a slice of a one-dimensional array."""
         metadata = json.loads(self.read(f"{path}/{METADATA}"))
         (size,), stop = _chunk_shape(metadata), metadata["shape"][0] if stop is None else stop
         chunks = [
@@ -149,7 +149,7 @@ def save_chunk(
 def save_array(
     folder: Location, path: str, values: np.ndarray | pa.Array, dimension: str, chunk: int | None = None
 ) -> Checksums:
-    """An array of one dimension, in chunks of at most `chunk`. Null text is saved as empty."""
+    """Write a one-dimensional array in chunks of at most `chunk` values. Null text is saved as empty."""
     length = len(values)
     size = max(min(length, chunk or length), 1)
     checksums: Checksums = {}
@@ -165,7 +165,7 @@ def save_groups(folder: Location, paths: Iterable[str]) -> Checksums:
 
 
 def save_root(folder: Location, members: Iterable[str] | None) -> Checksums:
-    """The top group. With the members' metadata copied into it, xarray opens it without a warning."""
+    """Write the root group. With the `members`' metadata consolidated, xarray opens it without a warning."""
     held: dict[str, Any] = {name: Buffer.from_bytes((folder / name).read()) for name in members or ()}
     zarr.create_group(MemoryStore(held), attributes={"format": "pvdask-store"})
     if members is not None:

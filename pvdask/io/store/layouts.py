@@ -1,4 +1,4 @@
-"""How a block of rows lies in zarr arrays, in the dense and in the sparse layout."""
+"""How a block of rows is stored in zarr arrays, in the dense and in the sparse layout."""
 
 from dataclasses import dataclass
 from functools import reduce
@@ -47,7 +47,7 @@ def narrowed(values: np.ndarray, *types: type) -> np.ndarray:
 
 
 def compact(block: Block, days: np.ndarray | None) -> dict[str, np.ndarray]:
-    """The sparse layout's arrays. They follow from the content alone, so the fingerprint is of them too."""
+    """The sparse layout's arrays. They depend only on the content, so the fingerprint hashes them too."""
     arrays = {
         "indptr": block.indptr,
         "indices": block.indices.astype(np.uint16) if block.n_columns <= 2**16 else block.indices,

@@ -1,7 +1,7 @@
-"""From entries in any order to blocks of rows, through files, so that memory stays bounded.
+"""Shuffling entries from any order into blocks of rows, through files, so that memory stays bounded.
 
-Each piece of a source is grouped by row and spilled. Rows are in the same order in every piece,
-so a block finds its share of a piece in one range of bytes.
+Each piece of a source is grouped by row and written as a partition. All partitions order rows the same way,
+so a block reads one range of bytes from each.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Entries:
 
     @classmethod
     def of_block(cls, block: Block, row_ids: ids.Ids) -> "Entries":
-        """Columns are known by their positions."""
+        """The block's entries, with the columns' positions as their ids."""
         rows = np.repeat(np.arange(block.n_rows, dtype=np.int32), block.row_counts)
         return cls(row_ids, rows, np.arange(block.n_columns), block.indices, block.values)
 
@@ -73,7 +73,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class Route:
-    """Where each block's share of a spill lies."""
+    """Where each block's records and runs start in a partition."""
 
     partition: Partition
     record_offsets: np.ndarray

@@ -1,4 +1,4 @@
-"""A store that is complete, and what can be read from it."""
+"""A complete store: its entries, its labels and its mask layers."""
 
 import hashlib
 import re
@@ -112,7 +112,7 @@ class Store:
         return self.files.only(f"{path}/{file}" for file in (METADATA, *chunks)), path, start, stop
 
     def add_layer(self, name: str, rows: np.ndarray, columns: np.ndarray) -> None:
-        """Keep these pairs of positions under a name, in place of any that it had."""
+        """Save these (row, column) positions as a mask layer, replacing any layer of that name."""
         keys = _layer_keys(name, rows, columns, self.grid)
         # The path follows from the content, so a run never loses a layer that it is using.
         path = f"layers/{name}-{hashlib.sha256(keys.data).hexdigest()[:16]}"

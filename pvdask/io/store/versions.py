@@ -81,7 +81,7 @@ def current_version(root: Location) -> str | None:
 
 
 def was_published(root: Location) -> bool:
-    """Also if the manifest is lost, since a batch must then not pass for the whole data."""
+    """True even if the manifest is lost, so that a batch is never mistaken for the whole data."""
     if (root / MANIFEST).info() or (root / METADATA).info():
         return is_store(root)
     return not root.is_local and any((home(root, version) / METADATA).info() for version in _versions(root))
@@ -89,7 +89,7 @@ def was_published(root: Location) -> bool:
 
 @contextmanager
 def drafting(root: Location, replaces: str | None) -> Iterator[Draft]:
-    """A place for the next version. Unless that is published, nothing of it stays."""
+    """Yield a folder for the next version, and remove it if the run fails before publishing."""
     generation = max(map(_generation, [replaces or "0", *_versions(root)])) + 1
     draft, is_new = Draft(root, f"{generation}-{uuid.uuid4().hex[:12]}", replaces), not root.exists()
     try:
@@ -130,7 +130,7 @@ def _settle(root: Location, manifest: Manifest) -> None:
 
 
 def _move_up(root: Location, manifest: Manifest) -> None:
-    """Safe to repeat. Until the top group's metadata is back, other zarr readers see no store at all."""
+    """This is safe to repeat. The root's metadata moves last, so no zarr reader sees a partial store."""
     folder = root / VERSIONS / manifest.version
     if not (folder / METADATA).info():
         return

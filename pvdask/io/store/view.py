@@ -16,10 +16,29 @@ from pvdask.io.store.store import Store
 def open_store(path: str | os.PathLike[str]) -> xarray.Dataset:
     """Open a store, on a disk or at an s3:// address, without loading its entries.
 
-    The dimensions `row` and `column` are labelled with your own ids, as text. `observed` is true where an
-    entry is present, and `value` is NaN elsewhere. A column of categories holds positions in
-    `attrs["categories"][name]`. Where the source had them, there are also `date` (days since 1970), `title`
-    and the users' attributes. Chunks are checked against the manifest as they are read.
+    Chunks are checked against the store's manifest as they are read.
+
+    Parameters
+    ----------
+    path : str or path-like
+        The store's folder or s3:// address.
+
+    Returns
+    -------
+    xarray.Dataset
+        Backed by Dask, with the dimensions `row` and `column` labelled by your own ids, as text.
+
+        - `value`, float of shape (n_rows, n_columns), is NaN where an entry is missing. A column of
+          categories holds positions in ``attrs["categories"][name]``.
+        - `observed`, bool of shape (n_rows, n_columns), is true where an entry is present.
+        - `date`, float of shape (n_rows, n_columns), is days since 1970, if the source had dates.
+        - `title`, of shape (n_columns,), and the users' attributes, each of shape (n_rows,), are
+          coordinates, if the source had them.
+
+    Raises
+    ------
+    InputError
+        If there is no store at `path`, or it is incomplete, damaged or of a newer format.
     """
     store = Store.open(Location.of(path))
     columns, dimensions = store.columns, ("row", "column")

@@ -1,4 +1,4 @@
-"""Joining a scheduler that is already running."""
+"""Joining a scheduler that is already running, and checking that its cluster runs the same code."""
 
 import asyncio
 import socket
@@ -70,7 +70,7 @@ async def _shake_hands(address: str) -> None:
 
 
 def _check_listening(address: str) -> None:
-    """Dask would retry a refused connection for half a minute."""
+    """Fail at once on a refused connection, which Dask would retry for half a minute."""
     try:
         host, port = get_address_host_port(address)
         socket.create_connection((host, port), _ANSWER_SECONDS).close()
@@ -86,6 +86,7 @@ def _check_listening(address: str) -> None:
 
 
 def check_versions(client: Client, remedy: str) -> None:
+    """Tasks travel as pickles and results must not depend on the worker, so versions must match."""
     report = _reporter()
     here = report()
     try:

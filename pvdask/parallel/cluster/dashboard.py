@@ -93,6 +93,8 @@ def _reporting(client: Client) -> Iterator[None]:
 
 
 class Recorder(progress.Listener):
+    """Summarises a run for the scheduler, in plain values and in bounded space."""
+
     def __init__(self) -> None:
         self.state = "running"
         self._began = time.monotonic()
@@ -175,7 +177,7 @@ def _add(points: list[Any], point: Any) -> None:
 
 
 class Board(SchedulerPlugin):
-    """One serves every run on its scheduler. A run goes by the id of its client."""
+    """Keeps each run's latest status on the scheduler, by the id of its client."""
 
     name = "pvdask"
     idempotent = True

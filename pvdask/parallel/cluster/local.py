@@ -110,7 +110,7 @@ def _ctrl_c_withheld() -> Iterator[None]:
 
 
 def _start_resource_tracker() -> None:
-    """It removes the lock that numba leaves in a killed worker, and need not warn of that."""
+    """Start the tracker with warnings off, since removing a killed worker's numba lock is routine."""
     sys.warnoptions.append("ignore")  # Its process inherits these.
     try:
         resource_tracker.ensure_running()

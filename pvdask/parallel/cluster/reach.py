@@ -31,7 +31,7 @@ def check_reach(client: Client, readable: Sequence[Location], writable: Sequence
 
 
 def visible_to_workers(client: Client, location: Location) -> bool:
-    """For a file or folder that exists here."""
+    """Whether every worker sees this file or folder, which must exist here."""
     return isinstance(client.cluster, LocalCluster) or not _reading(client, location)
 
 
@@ -83,7 +83,7 @@ def _leave_mark(folder: Location) -> None:
 
 @contextmanager
 def _probe_folder(location: Location) -> Iterator[Location]:
-    """It leaves no trace, not even the folders that had to be made to hold it."""
+    """Yield a temporary folder. It is removed afterwards, with any parents that were made for it."""
     folder = location / f".probe-{uuid.uuid4().hex}"
     made = [path for path in folder.path.parents if not path.exists()] if location.is_local else []
     try:

@@ -202,6 +202,6 @@ def _state(pod: Resource) -> str:
 
 
 def _brief(status: Resource) -> str:
-    """Its end, since a crashed container's message is its log."""
+    """Keep the end of the message, since a crashed container's message is its log."""
     message = " ".join(status.get("message", "").split())[-_MESSAGE_LENGTH:]
     return ": ".join(filter(None, [status.get("reason"), message]))
