@@ -106,7 +106,7 @@ DAMAGE = st.sampled_from([b"", *(bytes([byte]) for byte in b'\n\r,;:" \t-.09e\0\
 )
 
 
-@pytest.mark.filterwarnings("ignore::pvdask.core.errors.PvdaskWarning")
+@pytest.mark.filterwarnings("ignore::pvdask.exceptions.PvdaskWarning")
 @settings(max_examples=int(os.environ.get("PVDASK_FUZZ_EXAMPLES", 60)))
 @given(
     st.sampled_from(SEEDS), st.lists(st.tuples(st.integers(0, 200), st.integers(0, 5), DAMAGE), max_size=4)

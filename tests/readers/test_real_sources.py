@@ -4,7 +4,7 @@ import pytest
 
 from tests.readers.reading import read
 
-pytestmark = pytest.mark.filterwarnings("ignore::pvdask.core.errors.PvdaskWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::pvdask.exceptions.PvdaskWarning")
 
 JESTER = {"missing": ("99",), "drop": ("1",)}
 

@@ -16,7 +16,7 @@ from pvdask.exceptions import InputError, PvdaskWarning
 from pvdask.io.readers import parquet, tabular
 from tests.readers.reading import columns_of, read, write
 
-pytestmark = pytest.mark.filterwarnings("error::pvdask.core.errors.PvdaskWarning")
+pytestmark = pytest.mark.filterwarnings("error::pvdask.exceptions.PvdaskWarning")
 
 ROWS = [
     ["id", "age", "income", "city", "seen"],
