@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pvdask.exceptions import InputError
-from pvdask.io.readers import limits, unpack
+from pvdask.io.readers import delimited, pieces, type_inference, unpack
 from tests.readers.reading import columns_of, read, write
 from tests.readers.test_ratings import COMBINED, LINES, joined
 from tests.readers.test_tables import SAVED_AS, tarred, zipped
@@ -19,17 +19,18 @@ TABLE = b"a,b\n1,2\n"
 
 def test_an_endless_line_is_refused(tmp_path):
     with pytest.raises(InputError, match="line 3: this line is longer than 8 MiB"):
-        read(write(tmp_path / "t.csv", TABLE + b"1" * (limits.LONGEST_LINE + 2**17)))
+        read(write(tmp_path / "t.csv", TABLE + b"1" * (pieces.LONGEST_LINE + 2**17)))
 
 
 def test_too_many_columns_are_refused(tmp_path):
     with pytest.raises(InputError, match="more than 100,000 columns"):
-        read(write(tmp_path / "t.csv", "1," * limits.MOST_COLUMNS + "1\n"))
+        read(write(tmp_path / "t.csv", "1," * delimited.MOST_COLUMNS + "1\n"))
 
 
 def test_too_many_categories_are_refused(tmp_path):
     source = write(
-        tmp_path / "t.csv", "name,x\n" + "".join(f"n{n},1\n" for n in range(limits.MOST_CATEGORIES + 1))
+        tmp_path / "t.csv",
+        "name,x\n" + "".join(f"n{n},1\n" for n in range(type_inference.MOST_CATEGORIES + 1)),
     )
     with pytest.raises(InputError, match=r"more than 100,000 different texts.* --id 'name'"):
         read(source)
@@ -39,14 +40,14 @@ def test_too_many_categories_are_refused(tmp_path):
     "pack", [gzip.compress, lambda text: zipped({"t": text}), lambda text: tarred({"t": text})]
 )
 def test_an_archive_that_expands_too_far_is_refused(pack, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_EXPANSION", 2**20)
+    monkeypatch.setattr(unpack, "FREE_EXPANSION", 2**20)
     with pytest.raises(InputError, match="expands to more than 200 times"):
         read(write(tmp_path / "packed", pack(b"\n" * 2**23)), tmp_path / "store")
     assert not (tmp_path / "store").exists()
 
 
 def test_a_large_archive_of_ordinary_data_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_EXPANSION", 100)
+    monkeypatch.setattr(unpack, "FREE_EXPANSION", 100)
     monkeypatch.setattr(unpack, "_PACK_BYTES", 1_000)
     monkeypatch.setattr(unpack, "_CHUNK", 700)
     text = "".join(f"{n}\n" for n in range(2_000)).encode()
@@ -57,7 +58,7 @@ def test_a_large_archive_of_ordinary_data_is_read(tmp_path, monkeypatch):
 
 def test_archives_cannot_nest_for_ever(tmp_path):
     content = TABLE
-    for _ in range(limits.DEEPEST_NESTING + 2):
+    for _ in range(unpack.DEEPEST_NESTING + 2):
         content = zipped({"inner": content})
     with pytest.raises(InputError, match="nested"):
         read(write(tmp_path / "t.zip", content))

@@ -12,22 +12,22 @@ from pvdask._loops.fields import split_fields
 from pvdask._loops.numerals import EMPTY, WHOLE, WORD
 from pvdask.data.names import loosely
 from pvdask.exceptions import InputError
-from pvdask.io.readers import limits
 from pvdask.io.readers.cells import NOT_AVAILABLE, spelling_of
 from pvdask.io.readers.files import File
-from pvdask.io.readers.pieces import LineError, OpenQuoteError, Span, end_of_line, skip_lines
+from pvdask.io.readers.pieces import LONGEST_LINE, LineError, OpenQuoteError, Span, end_of_line, skip_lines
 from pvdask.io.store.ids import text_buffers
 from pvdask.io.store.options import ReadOptions
 
 _SHOWN_CHARACTERS = 60
 _DOS_END = b"\x1a"
+MOST_COLUMNS = 100_000  # of a table; items that are rated have no limit
 NO_SEPARATOR = "\x1f"
 _SEPARATORS = ("::", "\t", ";", "|", ",", " ")
 _HOLDS_SEPARATOR = re.compile(r"::|[\t;|,]")
 # A name, then numbers with decimal commas.
 _ONE_COLUMN = re.compile(rb"[^\d,;|\t\r\n][^,;|\t\r\n]*+(?:[\r\n]++-?\d++(?:,\d++)?)++\s*+")
 _HEAD_BYTES, _HEAD_LINES = 2**16, 12
-_JUDGED_ROWS, _JUDGED_COLUMNS = 120, 64
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 120, 64
 _GAPS = (EMPTY, NOT_AVAILABLE)
 
 
@@ -139,7 +139,7 @@ def head_of(file: File) -> Span:
     head = Span(file, 0, stop)
     if b"\0" not in (text := file.read(0, stop)):
         for _ in range(_HEAD_LINES - len(text.splitlines())):
-            if head.stop < limits.LONGEST_LINE:
+            if head.stop < LONGEST_LINE:
                 head = Span(file, 0, end_of_line(file, head.stop))
     return head
 
@@ -151,9 +151,9 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
     records = split(head, separator, whole=head.stop == file.size)
     if not len(records):
         raise InputError(f"{file.name} holds no data. Check that it was saved.")
-    if records.counts.max() > limits.MOST_COLUMNS and records.filled_counts().max() > limits.MOST_COLUMNS:
+    if records.counts.max() > MOST_COLUMNS and records.filled_counts().max() > MOST_COLUMNS:
         raise InputError(
-            f"{file.name} has more than {limits.MOST_COLUMNS:,} columns, which is the limit for a table. "
+            f"{file.name} has more than {MOST_COLUMNS:,} columns, which is the limit for a table. "
             "Give its entries as row,column,value lines, with --format ratings."
         )
     header, first = _find_header(records, options, names)
@@ -171,7 +171,7 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
     elif found is not None and len(found) < width:
         width, least = width - 1, least - 1
     start = skip_lines(head, records.lines[first]) if first < len(records) else head.stop
-    return Dialect(separator, found, least, min(width, limits.MOST_COLUMNS), start, above, data)
+    return Dialect(separator, found, least, min(width, MOST_COLUMNS), start, above, data)
 
 
 def _uncommented(names: list[str], separator: str) -> tuple[str, ...]:
@@ -199,8 +199,8 @@ def _find_separator(head: Span, names: set[str]) -> str:
 
 def _merit(records: Records, separator: str, names: set[str]) -> float:
     """A good separator gives rows of one width, fields free of other separators, and the names asked for."""
-    records = records.take(slice(_JUDGED_ROWS))
-    rows = [records.row(record)[:_JUDGED_COLUMNS] for record in range(len(records))]
+    records = records.take(slice(_SAMPLED_ROWS))
+    rows = [records.row(record)[:_SAMPLED_COLUMNS] for record in range(len(records))]
     named = any(
         loosely(field) in names for row in rows[: 1 if separator == NO_SEPARATOR else None] for field in row
     )
@@ -227,7 +227,7 @@ def _find_header(records: Records, options: ReadOptions, names: set[str]) -> tup
         if not len(found := np.flatnonzero(records.lines == options.header - 1)):
             raise InputError(f"{records.span.place(options.header - 1)} holds no header. Correct --header.")
         return int(found[0]), int(found[0]) + 1
-    top = _Top(records.take(slice(_JUDGED_ROWS)), options.missing)
+    top = _Top(records.take(slice(_SAMPLED_ROWS)), options.missing)
     header = top.by_names(names)
     if header is None:
         header = top.by_content() if top.numeric else top.among_words(options)
@@ -242,8 +242,8 @@ class _Top:
         later = len(records) // 2
         self.width = _usual(records.filled_counts()[later:])
         self.full = records.counts >= min(self.width, _usual(records.counts[later:]))
-        judged = np.unique(np.linspace(0, max(self.width, 1) - 1, _JUDGED_COLUMNS).astype(int)).tolist()
-        self.columns = sorted({*judged, *range(min(_usual(records.counts[later:]), _JUDGED_COLUMNS))})
+        sampled = np.unique(np.linspace(0, max(self.width, 1) - 1, _SAMPLED_COLUMNS).astype(int)).tolist()
+        self.columns = sorted({*sampled, *range(min(_usual(records.counts[later:]), _SAMPLED_COLUMNS))})
         self.texts = [[row[j] if j < len(row) else "" for j in self.columns] for row in self.rows]
         self.spellings = np.array([[spelling_of(text, missing) for text in row] for row in self.texts])
         self.words, self.gaps = self.spellings == WORD, np.isin(self.spellings, _GAPS)

@@ -1,13 +1,19 @@
 """Reading a source into a store, as a snapshot that replaces it or as a batch that extends it."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask.data.block import Block
 from pvdask.data.names import match_names
+from pvdask.data.table import Columns, Part
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
-from pvdask.io.readers.assemble import assemble
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
@@ -15,11 +21,14 @@ from pvdask.io.readers.ratings import ParsedRatings, find_roles, read_ratings
 from pvdask.io.readers.sources import read_titles, read_users
 from pvdask.io.readers.tables import ParsedTable, read_table
 from pvdask.io.readers.tabular import open_tabular
-from pvdask.io.store import versions
-from pvdask.io.store.manifest import NewerFormatError, digest, is_store
+from pvdask.io.store import ids, versions
+from pvdask.io.store.build import Contents, build, merge_ids
+from pvdask.io.store.manifest import Manifest, NewerFormatError, digest, is_store
 from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.shuffle import Entries, Partition, RepeatedEntryError, write_partition
 from pvdask.io.store.store import Store
-from pvdask.parallel import progress
+from pvdask.io.store.versions import Draft
+from pvdask.parallel import progress, tasks
 
 
 def ingest(
@@ -54,7 +63,7 @@ def ingest(
     try:
         with versions.drafting(store, replaces) as draft:
             parsed = original or _read(files, options, draft.scratch, earlier)
-            manifest = assemble(parsed, earlier, draft, layout, options, history)
+            manifest = _assemble(parsed, earlier, draft, layout, options, history)
             draft.publish(manifest)
     except LineError as error:
         raise error.explained() from None
@@ -121,3 +130,146 @@ def _read(
         parsed = read_ratings(table, roles, options, scratch)
     titles = read_titles(source.titles) if source.titles else {}
     return replace(parsed, titles=titles, users=read_users(source.users) if source.users else None)
+
+
+def _assemble(
+    parsed: ParsedRatings | ParsedTable | Store,
+    earlier: Store | None,
+    draft: Draft,
+    layout: str | None,
+    options: ReadOptions,
+    sources: list[str],
+) -> Manifest:
+    if isinstance(parsed, Store):
+        options = parsed.options
+        parsed = _parse_store(parsed, earlier, draft)
+    if earlier is not None and earlier.columns.ratings != isinstance(parsed, ParsedRatings):
+        raise InputError(
+            f"Of the store {earlier.location} and this batch, one holds ratings and the other a table. "
+            "Check --format, or replace the store instead of appending."
+        )
+    if isinstance(parsed, ParsedTable):
+        return build(
+            _table_contents(parsed, earlier, draft), draft.folder, layout, options.to_dict(), sources
+        )
+    contents = _ratings_contents(parsed, earlier, draft)
+    try:
+        return build(contents, draft.folder, layout, options.to_dict(), sources)
+    except RepeatedEntryError as error:
+        user, item = str(contents.row_labels[error.args[0]]), contents.columns.name(error.args[1])
+        first, second = parsed.places(user, item)
+        raise InputError(
+            f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
+            "Remove one, or give --duplicates last or --duplicates mean."
+        ) from None
+
+
+def _ratings_contents(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Contents:
+    before = _shuffle_ratings(earlier, draft.scratch / "earlier") if earlier else []
+    partitions = [*before, *parsed.partitions]
+    users = [table for table in (parsed.users, _users_of(earlier)) if table is not None]
+    if parsed.users is not None:
+        # A user whose attribute is empty is there to be predicted, even without ratings.
+        unknown = reduce(pc.or_, (pc.equal(column, "") for column in parsed.users.columns[1:]))
+        listed, nothing = parsed.users["user"].filter(unknown).combine_chunks(), np.empty(0, np.int32)
+        entries = Entries(
+            ids.encode(listed)[0], nothing, np.empty(0, np.int64), nothing, np.empty(0, np.float32)
+        )
+        partitions.append(write_partition(entries, draft.scratch / "users"))
+    all_ids = merge_ids(partitions)
+    rows, items = map(ids.as_text, tasks.gather([all_ids])[0])
+    if not len(rows) or not len(items):
+        raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
+    attributes = {}
+    if users:
+        table = pa.concat_tables(users).combine_chunks()
+        table = table.take(pc.index_in(rows, table["user"].combine_chunks()))
+        attributes = {name: table[name].combine_chunks() for name in table.column_names[1:]}
+    titles = (earlier.titles if earlier else {}) | parsed.titles
+    columns = Columns(len(items), tuple(items.to_pylist()), ratings=True)
+    return Contents(partitions, all_ids, rows, columns, len(before), titles, attributes, parsed.fields)
+
+
+def _table_contents(parsed: ParsedTable, earlier: Store | None, draft: Draft) -> Contents:
+    partitions, row_ids, n_rows = parsed.partitions, parsed.row_ids, parsed.n_rows
+    if earlier is not None:
+        if (row_ids is None) != (earlier.options.id_column is None):
+            raise InputError(
+                f"The store {earlier.location} was read with{'out' * (row_ids is not None)} --id, and "
+                "its batches must be too."
+            )
+        kept = np.ones(earlier.n_rows, bool)
+        if row_ids is not None:  # A row of the batch replaces, whole, those with its id.
+            before = earlier.files.texts("row")
+            kept = ~pc.is_in(before, row_ids).to_numpy(zero_copy_only=False)
+            row_ids = pa.concat_arrays([before.filter(kept), row_ids])
+        partitions = _shuffle_table(earlier, draft.scratch / "earlier", kept, parsed.columns) + partitions
+        n_rows += int(kept.sum())
+    labels = ids.as_text(np.arange(n_rows)) if row_ids is None else row_ids
+    return Contents(partitions, merge_ids(partitions), labels, parsed.columns)
+
+
+def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | ParsedTable:
+    scratch = draft.scratch / "source"
+    if store.columns.ratings:
+        return ParsedRatings(
+            _shuffle_ratings(store, scratch), lambda user, item: [], (), store.titles, _users_of(store)
+        )
+    if earlier is not None:
+        raise InputError(
+            f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."
+        )
+    partitions = _shuffle_table(store, scratch, np.ones(store.n_rows, bool), store.columns)
+    return ParsedTable(partitions, store.columns, store.n_rows, store.files.texts("row"))
+
+
+def _users_of(store: Store | None) -> pa.Table | None:
+    if store is None or not store.manifest.attributes:
+        return None
+    return pa.table({"user": store.files.texts("row"), **store.attribute_texts()})
+
+
+def _shuffle_ratings(store: Store, scratch: Location) -> list[Partition]:
+    table, row_ids = store.table(), store.files.texts("row")
+    dates = store.table(dates=True).parts if store.has_dates else [None] * len(table.parts)
+    each = [
+        (row_ids.take(np.arange(start, start + part.n_rows)), dated, scratch / str(start))
+        for start, part, dated in zip(table.offsets, table.parts, dates, strict=False)
+    ]
+    items = tasks.broadcast(ids.encode(store.files.texts("column"))[0])
+    return table.map("copy-ratings", _shuffle_ratings_block, items, each=each)
+
+
+def _shuffle_table(store: Store, scratch: Location, kept: np.ndarray, columns: Columns) -> list[Partition]:
+    """The rows that are `kept`, with their categories numbered as in `columns`."""
+    table = store.table()
+    codes = {
+        place: np.searchsorted(np.array(columns.categories[place], object), np.array(labels, object))
+        for place, labels in store.columns.categories.items()
+    }
+    each = [
+        (int(start), own, scratch / str(start))
+        for start, own in zip(table.offsets, table.split(kept), strict=False)
+    ]
+    return table.map("copy-rows", _shuffle_table_block, tasks.broadcast(codes), each=each)
+
+
+def _shuffle_ratings_block(
+    block: Block, own: tuple[pa.Array, Part | None, Location], items: ids.Ids
+) -> Partition:
+    row_ids, dated, location = own
+    days = None if dated is None else dated.source().values.astype(np.int32)
+    return write_partition(
+        replace(Entries.of_block(block, ids.encode(row_ids)[0]), column_ids=items, days=days), location
+    )
+
+
+def _shuffle_table_block(
+    block: Block, own: tuple[int, np.ndarray, Location], codes: dict[int, np.ndarray]
+) -> Partition:
+    start, kept, location = own
+    block = block.take(np.flatnonzero(kept))
+    for place, numbers in codes.items():
+        entries = block.indices == place
+        block.values[entries] = numbers[block.values[entries].astype(int)]
+    return write_partition(Entries.of_block(block, start + np.flatnonzero(kept)), location)

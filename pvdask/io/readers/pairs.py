@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
-from pvdask.io.readers import limits, prize
+from pvdask.io.readers import prize
 from pvdask.io.readers.cells import DATES, Convention, read_cells
 from pvdask.io.readers.files import File, list_files
 from pvdask.io.readers.pieces import LineError, Span
@@ -16,6 +16,8 @@ from pvdask.io.readers.ratings import Roles, named_roles, read_ids, read_values
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.readers.unpack import unpack
 from pvdask.io.store.options import ReadOptions
+
+LARGEST_PAIRS_FILE = 2**30
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def read_pairs(location: Location, options: ReadOptions) -> Pairs:
         if len(files) != 1:
             names = name_some(file.short_name for file in files) or "nothing"
             raise InputError(f"{location} holds {names}. Unpack it, and give the one file of pairs.")
-        if files[0].size > limits.LARGEST_PAIRS_FILE:
+        if files[0].size > LARGEST_PAIRS_FILE:
             raise InputError(
                 f"{location} is over 1 GiB, which is the limit for pairs. Split it between runs."
             )

@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from pvdask.exceptions import InputError
-from pvdask.io.readers import limits
 from pvdask.io.readers.files import File, to_utf8
 from pvdask.parallel import tasks
 
+LONGEST_LINE = 8 * 2**20
 _LINE_END = re.compile(rb"\r\n?|\n")
 _WINDOW = 2**14
 
@@ -65,13 +65,13 @@ def cut(whole: Span, size: int) -> list[Span]:
 
 def end_of_line(file: File, position: int) -> int:
     """Where the line after the one at `position` starts."""
-    for window in (_WINDOW, limits.LONGEST_LINE):
+    for window in (_WINDOW, LONGEST_LINE):
         text = file.read(position, position + window + 1)
         if (found := _LINE_END.search(text)) and found.start() < window:
             return position + found.end()
         if position + window >= file.size:
             return file.size
-    place, limit = Span(file, position, position).place(0), limits.LONGEST_LINE // 2**20
+    place, limit = Span(file, position, position).place(0), LONGEST_LINE // 2**20
     raise InputError(
         f"{place}: this line is longer than {limit} MiB, which is the limit. Check that the file is "
         "delimited text, with a line for each row."
@@ -121,7 +121,7 @@ def _move_cut(pieces: list[Any], number: int, line: int) -> bool:
     if number + 1 == len(pieces) or not isinstance(piece := pieces[number], Span):
         return False
     border, following = skip_lines(piece, line), pieces[number + 1]
-    if following.file != piece.file or piece.stop - border > limits.LONGEST_LINE:
+    if following.file != piece.file or piece.stop - border > LONGEST_LINE:
         return False
     pieces[number : number + 2] = replace(piece, stop=border), replace(following, start=border)
     return True

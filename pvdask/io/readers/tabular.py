@@ -7,8 +7,8 @@ import numpy as np
 
 from pvdask.data.names import loosely
 from pvdask.exceptions import InputError, warn
-from pvdask.io.readers import limits, parquet
-from pvdask.io.readers.delimited import Dialect, Records, sniff, split
+from pvdask.io.readers import parquet
+from pvdask.io.readers.delimited import MOST_COLUMNS, Dialect, Records, sniff, split
 from pvdask.io.readers.files import File
 from pvdask.io.readers.parquet import ParquetRows, RowRange
 from pvdask.io.readers.pieces import Span, cut
@@ -73,10 +73,8 @@ def _open_file(file: File, options: ReadOptions) -> Tabular | None:
     pieces: list[Piece]
     if file.read(0, 4) == PARQUET_MARK:
         header, ranges = parquet.plan_pieces(file)
-        if len(header) > limits.MOST_COLUMNS:
-            raise InputError(
-                f"{file.name} has more than {limits.MOST_COLUMNS:,} columns. Save fewer of them."
-            )
+        if len(header) > MOST_COLUMNS:
+            raise InputError(f"{file.name} has more than {MOST_COLUMNS:,} columns. Save fewer of them.")
         if not ranges:
             return None
         sample = ParquetRows(replace(ranges[0], stop=min(ranges[0].stop, _SAMPLED_ROWS)))

@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from pvdask._loops.numerals import COMMA_OR_THOUSANDS, EMPTY, POINT_OR_THOUSANDS, WORD
 from pvdask.exceptions import InputError, warn
-from pvdask.io.readers import limits
 from pvdask.io.readers.cells import DATES, NOT_AVAILABLE, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import DATE_OR_TIME, TIME
 from pvdask.io.readers.delimited import shown
@@ -16,6 +15,7 @@ from pvdask.io.readers.parquet import as_text
 from pvdask.io.readers.tabular import Piece
 from pvdask.io.store.options import ReadOptions
 
+MOST_CATEGORIES = 100_000  # in one column
 _ANSWERS = {"NO", "YES", "OK"}
 
 
@@ -54,7 +54,7 @@ class ColumnStats:
         stats = cls(counts, examples, _extremes(numbers))
         if labelled or counts[WORD] or not stats.n_values:
             labels = as_text(column).filter(cells.spellings != EMPTY).unique()
-            stats.labels = set(labels[: limits.MOST_CATEGORIES + 1].to_pylist())
+            stats.labels = set(labels[: MOST_CATEGORIES + 1].to_pylist())
         else:
             stats.has_all_labels = False
         return stats
@@ -67,7 +67,7 @@ class ColumnStats:
         self.counts, self.examples = self.counts + later.counts, later.examples | self.examples
         self.extremes += later.extremes
         self.has_all_labels &= later.has_all_labels
-        if len(self.labels) <= limits.MOST_CATEGORIES:
+        if len(self.labels) <= MOST_CATEGORIES:
             self.labels |= later.labels
 
     def first(self, spellings: list[int]) -> Example | None:
@@ -112,9 +112,9 @@ def infer_categories(
     name: str, stats: ColumnStats, declared: bool, options: ReadOptions, pieces: list[Piece]
 ) -> tuple[str, ...]:
     """The sorted categories of a column. `declared` means that the user or the store said it has some."""
-    if len(stats.labels) > limits.MOST_CATEGORIES:
+    if len(stats.labels) > MOST_CATEGORIES:
         raise InputError(
-            f"Column {name!r} has more than {limits.MOST_CATEGORIES:,} different texts, which is the "
+            f"Column {name!r} has more than {MOST_CATEGORIES:,} different texts, which is the "
             f"limit for categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
         )
     if not declared and (value := stats.first([*NUMBERS, *DATES, TIME])):

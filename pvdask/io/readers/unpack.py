@@ -19,11 +19,14 @@ import pyarrow as pa
 
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers import limits
 from pvdask.io.readers.files import File
 from pvdask.io.readers.workbook import check_extent, sheet_text
 from pvdask.io.store.options import ReadOptions
 
+# An archive may expand to any size up to the first figure, and beyond it to this many times its own.
+FREE_EXPANSION, MOST_EXPANSION = 256 * 2**20, 200
+MOST_MEMBERS = 1_000_000
+DEEPEST_NESTING = 4
 PARQUET_MARK = b"PAR1"
 
 _PACK_BYTES, _CHUNK = 2**26, 2**20
@@ -69,9 +72,9 @@ class _Unpacker:
     def open(self, file: File, depth: int) -> list[File]:
         if is_plain(file, self._options):
             return [file]
-        if depth > limits.DEEPEST_NESTING:
+        if depth > DEEPEST_NESTING:
             raise InputError(
-                f"{self._name} has archives nested more than {limits.DEEPEST_NESTING} deep. Unpack it first."
+                f"{self._name} has archives nested more than {DEEPEST_NESTING} deep. Unpack it first."
             )
         head = file.read(0, 512)
         try:
@@ -130,9 +133,9 @@ class _Unpacker:
         return chunk
 
     def _check_expansion(self, expanded: int, consumed: int) -> None:
-        if expanded > max(limits.FREE_EXPANSION, limits.MOST_EXPANSION * consumed):
+        if expanded > max(FREE_EXPANSION, MOST_EXPANSION * consumed):
             raise InputError(
-                f"{self._name} expands to more than {limits.MOST_EXPANSION} times its size, which is the "
+                f"{self._name} expands to more than {MOST_EXPANSION} times its size, which is the "
                 "limit for an archive. If you trust it, unpack it and give what it holds."
             )
 
@@ -146,10 +149,8 @@ class _Unpacker:
 
     def _keep(self, name: str, chunks: Iterable[bytes], is_sheet: bool = False) -> File:
         self._n_members += 1
-        if self._n_members > limits.MOST_MEMBERS:
-            raise InputError(
-                f"{self._name} holds more than {limits.MOST_MEMBERS:,} files. Join them into fewer."
-            )
+        if self._n_members > MOST_MEMBERS:
+            raise InputError(f"{self._name} holds more than {MOST_MEMBERS:,} files. Join them into fewer.")
         extents, start = [], len(self._pack)
         for chunk in chunks:
             self._pack += chunk

@@ -13,9 +13,9 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, name_some
-from pvdask.io.readers import limits
 from pvdask.io.store.options import ReadOptions
 
+MOST_SHEET_CELLS = 50_000_000  # up to the last row and column that are in use
 _ROWS_AT_ONCE = 1_000
 _FILLED_CELL = re.compile(rb' r="([A-Z]{1,3})(\d{1,9})"[^>/]*>')
 
@@ -33,10 +33,10 @@ def check_extent(archive: zipfile.ZipFile, name: str) -> None:
                     last_row = max(last_row, int(cells[-1][1]))
         last_column = max(letters, key=lambda column: (len(column), column))
         width = sum((letter - 64) * 26**power for power, letter in enumerate(reversed(last_column)))
-        if last_row * width > limits.MOST_SHEET_CELLS:
+        if last_row * width > MOST_SHEET_CELLS:
             raise InputError(
                 f"{name} has a sheet that reaches to {last_column.decode()}{last_row}, past the limit of "
-                f"{limits.MOST_SHEET_CELLS:,} cells. Clear any stray cells, or save it as CSV."
+                f"{MOST_SHEET_CELLS:,} cells. Clear any stray cells, or save it as CSV."
             )
 
 
