@@ -34,7 +34,8 @@ def obtain(name: str, entry: Entry, data_folder: Path) -> Path:
         return paths[0]
     for path in paths:
         if path.parent != home:
-            _copy(path, home / path.name)
+            with _arriving(home / path.name) as partial:
+                shutil.copyfile(path, partial)
     return home
 
 
@@ -84,11 +85,6 @@ def _download(url: str, file: File, home: Path) -> None:
             ) from error
 
 
-def _copy(source: Path, destination: Path) -> None:
-    with _arriving(destination) as partial:
-        shutil.copyfile(source, partial)
-
-
 @contextmanager
 def _arriving(destination: Path) -> Iterator[Path]:
     """A path to write, which joins the set's folder only once it is whole."""
@@ -113,7 +109,7 @@ def _quiet_pooch() -> Iterator[None]:
 
 
 class _Progress:
-    """As much of a tqdm bar as pooch uses."""
+    """The part of a tqdm bar's interface that pooch calls."""
 
     def __init__(self, name: str) -> None:
         self.label = f"download {name}"

@@ -20,7 +20,7 @@ _RANK = 16
 _MEAN, _CUSTOMER_BIAS, _FILM_BIAS, _LIKING, _NOISE = 3.05, 0.5, 0.45, 0.6, 0.8
 _BIAS_OF_POPULARITY = 0.22
 _PULL_OF_LIKING = 2.5
-# Logarithms of activity and popularity, as broken lines over a standard normal score.
+# Logarithms of activity and popularity, as piecewise linear functions of a standard normal score.
 _ACTIVITY = ([-6.0, 0.0, 3.7, 4.6], [-11.0, 0.0, 6.0, 10.0])
 _POPULARITY = ([-6.0, -1.0, 0.0, 6.0], [-4.4, -1.4, 0.0, 14.7])
 _TICKETS_OF_MEDIAN_CUSTOMER = 5
@@ -32,12 +32,12 @@ _CROWDED = 0.2
 class Ratings:
     """One film's ratings."""
 
-    customers: np.ndarray  # positions in Audience.ids
+    customers: np.ndarray  # positions in SyntheticRatings.ids
     stars: np.ndarray
     days: np.ndarray  # since FIRST_DAY
 
 
-class Audience:
+class SyntheticRatings:
     """Holds a few numbers for each customer and film, and makes each film's ratings on demand."""
 
     def __init__(self, rows: int, columns: int, ratings: int, seed: int) -> None:
@@ -52,7 +52,7 @@ class Audience:
         self._joined = (_DAYS * random.beta(2.2, 1, rows)).astype(np.int16)
 
         fame = _normal_scores(columns, random)
-        self.counts = _share_out(ratings, np.exp(np.interp(fame, *_POPULARITY)), rows)
+        self.counts = _apportion(ratings, np.exp(np.interp(fame, *_POPULARITY)), rows)
         self.years = np.maximum(2005 - random.exponential(14, columns).astype(int), 1915)
         self._film_biases = _BIAS_OF_POPULARITY * fame + _FILM_BIAS * random.standard_normal(columns)
         strengths = 1 / np.sqrt(np.arange(1, _RANK + 1))
@@ -95,7 +95,7 @@ class Audience:
         return chosen
 
     def _race(self, film: int, promised: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """The same distribution: everyone arrives after an exponential wait, and the first get in."""
+        """Sample as `_draw` does, by giving each customer an exponential wait and taking the shortest."""
         everyone = np.arange(len(self.ids))
         waits = random.standard_exponential(len(everyone)) / (self._activity * self._appeal(film, everyone))
         waits[promised] = -1
@@ -108,8 +108,8 @@ def _normal_scores(count: int, random: np.random.Generator) -> np.ndarray:
     return ndtri((random.permutation(count) + 0.5) / count)
 
 
-def _share_out(ratings: int, popularity: np.ndarray, rows: int) -> np.ndarray:
-    """Counts that add up to `ratings`, in proportion to popularity until they near the audience's size."""
+def _apportion(ratings: int, popularity: np.ndarray, rows: int) -> np.ndarray:
+    """Counts that add up to `ratings`, in proportion to popularity until they approach `rows`."""
     reach = rows * (0.48 + 0.52 * ratings / (rows * len(popularity)))
     too_few, enough = np.zeros(len(popularity), int), np.full(len(popularity), rows)
     low, high = -60.0, 60.0

@@ -1,11 +1,12 @@
-"""What a column's cells are (missing, numbers, dates, times or words) and what they are worth.
+"""Parsing a column's cells as missing values, numbers, dates, times or words.
 
 1,234 and 01/02/2024 have two readings. Both are kept until the rest of the column shows which holds.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,6 +56,11 @@ class Cells:
     spellings: np.ndarray
     values: np.ndarray  # with a lone mark as decimal, the day first, and 10.03.04 as a date
     others: np.ndarray | None  # the other reading of dates that have two
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many cells have each spelling."""
+        return np.bincount(self.spellings, minlength=N_SPELLINGS)
 
 
 def read_cells(column: pa.Array, missing: tuple[str, ...]) -> Cells:
@@ -116,7 +122,7 @@ def _read_word(text: str, missing: tuple[str, ...]) -> tuple[int, float, float]:
 
 
 def _read_number(text: str) -> tuple[int, float] | None:
-    """As a spreadsheet may show it: with thousands marks, a currency, a percent sign or brackets."""
+    """Parse a number as a spreadsheet shows it: with thousands marks, a currency, a percent or brackets."""
     text = text.replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1]}"
@@ -152,3 +158,65 @@ def _read_typed(column: pa.Array) -> Cells:
     spellings = np.full(len(values), spelling, np.uint8)
     spellings[np.isnan(values)], spellings[np.isinf(values)] = EMPTY, WORD
     return Cells(spellings, values, None)
+
+
+@dataclass(frozen=True)
+class Convention:
+    """A column's decimal mark and order of day and month. None means that nothing has shown it yet."""
+
+    decimal: str | None = None
+    dates: str | None = None
+    times: bool = False
+
+    def given(self, counts: np.ndarray) -> "Convention":
+        """Settle what is still open by these counts of each spelling."""
+        decimal = self.decimal or _commoner({".": counts[POINT], ",": counts[COMMA]})
+        dates = self.dates or _commoner({"day-first": counts[DAY_FIRST], "month-first": counts[MONTH_FIRST]})
+        return Convention(decimal, dates, self.times)
+
+    def given_file(self, counts: np.ndarray, separator: str | None) -> "Convention":
+        """Settle what is open by the whole file's counts or, failing that, by the separator."""
+        settled = self.given(counts)
+        only_points = separator != ";" and not counts[COMMA_OR_THOUSANDS]
+        if settled.decimal is None and (separator == "," or only_points):
+            return replace(settled, decimal=".")
+        return settled
+
+    def objections(self) -> dict[int, str]:
+        """The spellings that cannot be read under this convention, and why."""
+        found: dict[int, str] = {}
+        if self.decimal is None:
+            either = "could have a decimal mark or a thousands mark. Give --decimal . or --decimal ,"
+            found |= {POINT_OR_THOUSANDS: either, COMMA_OR_THOUSANDS: either}
+        else:
+            found[COMMA if self.decimal == "." else POINT] = (
+                f"does not fit the decimal mark {self.decimal!r}. Correct it, or give --decimal."
+            )
+        if self.dates is None:
+            found[EITHER_ORDER] = (
+                "could have the day or the month first. Give --dates day-first or month-first."
+            )
+        else:
+            found[MONTH_FIRST if self.dates == "day-first" else DAY_FIRST] = (
+                f"is not {self.dates}. Correct it, or give --dates."
+            )
+        return found
+
+    def values(self, cells: Cells, missing: tuple[str, ...]) -> np.ndarray:
+        """The cells' values under this convention, with NaN where a cell is missing."""
+        values, spellings = cells.values.copy(), cells.spellings
+        grouped = spellings == (COMMA_OR_THOUSANDS if self.decimal == "." else POINT_OR_THOUSANDS)
+        values[grouped] = np.rint(values[grouped] * 1000)
+        if cells.others is not None:
+            other = (spellings == EITHER_ORDER) & (self.dates == "month-first")
+            other |= (spellings == DATE_OR_TIME) & self.times
+            values[other] = cells.others[other]
+        for number in missing_numbers(missing):
+            values[(values == number) & (spellings <= NUMBERS[-1])] = np.nan
+        values[(spellings == EMPTY) | (spellings == NOT_AVAILABLE)] = np.nan
+        return values + 0.0  # -0.0 becomes 0.0
+
+
+def _commoner(counts: dict[str, Any]) -> str | None:
+    best = max(counts, key=lambda name: counts[name])
+    return best if counts[best] else None

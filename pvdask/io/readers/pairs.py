@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
-from pvdask.io.readers import limits, prize
-from pvdask.io.readers.cells import DATES, read_cells
-from pvdask.io.readers.conventions import Convention
+from pvdask.io.readers import prize
+from pvdask.io.readers.cells import DATES, Convention, read_cells
 from pvdask.io.readers.files import File, list_files
 from pvdask.io.readers.pieces import LineError, Span
 from pvdask.io.readers.ratings import Roles, named_roles, read_ids, read_values
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.readers.unpack import unpack
 from pvdask.io.store.options import ReadOptions
+
+LARGEST_PAIRS_FILE = 2**30
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Pairs:
 
 
 def read_pairs(location: Location, options: ReadOptions) -> Pairs:
-    """Read probe.txt, qualifying.txt or user,item[,rating] lines, here rather than on workers."""
+    """Read probe.txt, qualifying.txt or user,item[,rating] lines, in this process."""
     # The other options describe the source's own files.
     options = ReadOptions(missing=options.missing, decimal=options.decimal)
     if not location.info() and location.exists():
@@ -40,7 +41,7 @@ def read_pairs(location: Location, options: ReadOptions) -> Pairs:
         if len(files) != 1:
             names = name_some(file.short_name for file in files) or "nothing"
             raise InputError(f"{location} holds {names}. Unpack it, and give the one file of pairs.")
-        if files[0].size > limits.LARGEST_PAIRS_FILE:
+        if files[0].size > LARGEST_PAIRS_FILE:
             raise InputError(
                 f"{location} is over 1 GiB, which is the limit for pairs. Split it between runs."
             )
@@ -56,14 +57,16 @@ def read_pairs(location: Location, options: ReadOptions) -> Pairs:
 
 
 def _read_prize(file: File, options: ReadOptions) -> Pairs:
-    recipe = prize.make_recipe(file, options)
-    records, films, lengths = prize.split_runs(Span(file, 0, file.size), recipe.separator)
+    dialect = prize.sniff_prize(file, options)
+    records, films, lengths = prize.split_runs(Span(file, 0, file.size), dialect.separator)
     records = records.fitted(1, 3, join=False)
     items = films.take(np.repeat(np.arange(len(films)), lengths))
     is_qualifying = (
         bool(len(records)) and np.isin(read_cells(records.column(1), ()).spellings, DATES).mean() > 0.5
     )
-    ratings = None if is_qualifying else read_values(records, 1, "rating", recipe.convention, options.missing)
+    ratings = (
+        None if is_qualifying else read_values(records, 1, "rating", dialect.convention, options.missing)
+    )
     return Pairs(_texts([read_ids(records, 0, "customer")]), _texts([items]), ratings, bool(is_qualifying))
 
 

@@ -27,8 +27,8 @@ class RowRange:
     start: int
     stop: int
 
-    def place(self, line: int) -> str:
-        return f"{self.file.name}, row {self.start + line + 1}"
+    def place(self, row: int) -> str:
+        return f"{self.file.name}, row {self.start + row + 1}"
 
 
 class ParquetRows:
@@ -43,7 +43,7 @@ class ParquetRows:
         return len(self.lines)
 
     def column(self, position: int) -> pa.Array:
-        """Text, with empty for null; or numbers, dates or times."""
+        """Numbers, dates and times keep their type. Anything else becomes text, which is empty for null."""
         name = self._file.schema_arrow.field(position).name
         with _explained(self.span.file):
             whole = self._file.read_row_groups(self.span.groups, [name], use_threads=False).column(name)
@@ -66,7 +66,7 @@ class ParquetRows:
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Booleans are spelled as pandas spells them."""
+    """Convert a column to text. Booleans are spelled as pandas spells them."""
     if column.type == pa.bool_():
         column = pc.if_else(column, "True", "False")
     elif pa.types.is_floating(column.type):
@@ -78,7 +78,7 @@ def as_text(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).fill_null("")
 
 
-def survey_file(file: File) -> tuple[tuple[str, ...], list[RowRange]]:
+def plan_pieces(file: File) -> tuple[tuple[str, ...], list[RowRange]]:
     """The columns' names, with none for the index that pandas adds, and the pieces."""
     with _explained(file):
         opened = pq.ParquetFile(file.open())

@@ -1,6 +1,5 @@
 """Cutting text into pieces for tasks, and naming the file and line of what a task finds wrong."""
 
-import codecs
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,10 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from pvdask.exceptions import InputError
-from pvdask.io.readers import limits
-from pvdask.io.readers.files import File
+from pvdask.io.readers.files import File, to_utf8
 from pvdask.parallel import tasks
 
+LONGEST_LINE = 8 * 2**20
 _LINE_END = re.compile(rb"\r\n?|\n")
 _WINDOW = 2**14
 
@@ -25,19 +24,10 @@ class Span:
     stop: int
 
     def text(self) -> bytes:
-        """As UTF-8. What is not that is taken as Latin-1, with Windows' additions."""
-        content = self.file.read(self.start, self.stop)
-        if content.isascii():
-            return content
-        content = content.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)
-        try:
-            content.decode()
-        except UnicodeDecodeError:
-            return content.decode("utf-8", "pvdask-latin").encode()
-        return content
+        return to_utf8(self.file.read(self.start, self.stop))
 
     def place(self, line: int) -> str:
-        """For a message. `line` counts from 0 at this span's start."""
+        """Name the file and line for a message. `line` counts from 0 at this span's start."""
         before, last = 0, b""
         for chunk in self.file.chunks(self.start):
             before += count_lines(last + chunk) - count_lines(last)
@@ -65,7 +55,7 @@ def count_lines(text: bytes) -> int:
 
 
 def cut(whole: Span, size: int) -> list[Span]:
-    """Spans of about equal length, which is about `size` at most."""
+    """Cut at line ends into spans of similar length, each of about `size` bytes at most."""
     length = whole.stop - whole.start
     count = -(-length // size)
     inner = {end_of_line(whole.file, whole.start + length * number // count) for number in range(1, count)}
@@ -75,13 +65,13 @@ def cut(whole: Span, size: int) -> list[Span]:
 
 def end_of_line(file: File, position: int) -> int:
     """Where the line after the one at `position` starts."""
-    for window in (_WINDOW, limits.LONGEST_LINE):
+    for window in (_WINDOW, LONGEST_LINE):
         text = file.read(position, position + window + 1)
         if (found := _LINE_END.search(text)) and found.start() < window:
             return position + found.end()
         if position + window >= file.size:
             return file.size
-    place, limit = Span(file, position, position).place(0), limits.LONGEST_LINE // 2**20
+    place, limit = Span(file, position, position).place(0), LONGEST_LINE // 2**20
     raise InputError(
         f"{place}: this line is longer than {limit} MiB, which is the limit. Check that the file is "
         "delimited text, with a line for each row."
@@ -101,7 +91,7 @@ def read_pieces(
     *shared: Any,
     each: Sequence[Any] | None = None,
 ) -> list[Any]:
-    """function(piece, each[i], *shared) in a task for each piece. The first fault in the source is raised.
+    """Run `function(piece, each[i], *shared)` as a task for each piece, and raise the first fault.
 
     A cut inside a quoted field is moved back, in `pieces` itself, and both sides are read again.
     """
@@ -131,16 +121,7 @@ def _move_cut(pieces: list[Any], number: int, line: int) -> bool:
     if number + 1 == len(pieces) or not isinstance(piece := pieces[number], Span):
         return False
     border, following = skip_lines(piece, line), pieces[number + 1]
-    if following.file != piece.file or piece.stop - border > limits.LONGEST_LINE:
+    if following.file != piece.file or piece.stop - border > LONGEST_LINE:
         return False
     pieces[number : number + 2] = replace(piece, stop=border), replace(following, start=border)
     return True
-
-
-def _as_latin(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
-
-
-codecs.register_error("pvdask-latin", _as_latin)

@@ -1,8 +1,10 @@
 """Files with a line for each rating: a user, an item, a rating and perhaps a date."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,17 +15,15 @@ from pvdask._loops.numerals import EMPTY, WHOLE, WORD
 from pvdask.data.names import loosely, match_names
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, NUMBERS, read_cells
-from pvdask.io.readers.conventions import Convention
+from pvdask.io.readers.cells import DATES, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.parquet import as_text
-from pvdask.io.readers.parsed import FoundRatings
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular
 from pvdask.io.store import ids
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Entries, Spill, spill
+from pvdask.io.store.shuffle import Entries, Partition, write_partition
 
 _ROLE_NAMES = {
     "user": re.compile(r"(user|customer|cust|member|reviewer|viewer|visitor)(id|name|idx)?|uid"),
@@ -34,6 +34,19 @@ _ROLE_NAMES = {
 _MOST_LEVELS = 101
 _EARLIEST_TIMESTAMP = 10**8
 
+# Where a pair occurs: each piece, and the line in it.
+Matches = list[tuple[Piece, int]]
+
+
+@dataclass(frozen=True)
+class ParsedRatings:
+    partitions: list[Partition]
+    # This finds the lines where a user rates an item, for the message about a repeated rating.
+    places: Callable[[str, str], list[str]]
+    fields: tuple[str, ...] = ()  # asking for one of these names would have made the file a table
+    titles: dict[str, str] = field(default_factory=dict)
+    users: pa.Table | None = None  # the ids first, then the attributes
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -43,6 +56,11 @@ class Roles:
     item: int
     rating: int | None
     date: int | None
+
+    def within(self, form: Format) -> "Roles":
+        """The positions in one file of the source, whose columns may be in another order."""
+        rating, date = (None if j is None else form.order[j] for j in (self.rating, self.date))
+        return Roles(form.order[self.user], form.order[self.item], rating, date)
 
 
 def named_roles(header: tuple[str, ...] | None) -> Roles | None:
@@ -56,7 +74,7 @@ def named_roles(header: tuple[str, ...] | None) -> Roles | None:
 
 
 def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> Roles | None:
-    """None if this is a table."""
+    """Find the columns of user, item, rating and date. None means that the file is a table."""
     named, width = named_roles(table.header), table.formats[0].least
     if options.format == "table" or (
         options.format == "auto" and not _is_ratings(table, options, named_as_ratings)
@@ -79,7 +97,7 @@ def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> 
 def _is_ratings(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> bool:
     named, width = named_roles(table.header), table.formats[0].least
     asked = (*options.expect, *(options.only or ()), *options.categorical)
-    # Those who ask for a column by its name in the header see a table.
+    # A caller who asks for a column by its name in the header means a table.
     if match_names(asked, table.header or ()):
         return False
     if named is not None and named.rating is not None:
@@ -107,7 +125,7 @@ def _by_position(table: Tabular, named: Roles | None) -> Roles:
 
 
 def _looks_like_ratings(table: Tabular, width: int, options: ReadOptions) -> bool:
-    """Ids that come again, in pairs that do not; few levels of rating; and if there is more, dates."""
+    """In ratings, ids repeat but pairs do not, values have few levels, and a fourth column holds dates."""
     users, items, ratings, *rest = (table.sample.column(j) for j in range(width))
     size = len(users)
     for column in (users, items):
@@ -128,30 +146,17 @@ def _looks_like_ratings(table: Tabular, width: int, options: ReadOptions) -> boo
     return (max(n_users, n_items) < size and few_levels) or min(n_users, n_items) <= size // 20
 
 
-@dataclass(frozen=True)
-class Recipe:
-    roles: Roles
-    convention: Convention
-    options: ReadOptions
-
-
-def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Location) -> FoundRatings:
-    recipe = make_recipe(table, roles, options)
-    each = [(form, scratch / f"piece-{number}") for number, form in enumerate(table.formats)]
-    spills = read_pieces("read-ratings", _spill_piece, table.pieces, recipe, each=each)
-    return FoundRatings(
-        spills, partial(_places, table, roles), table.header or (str(table.formats[0].least),)
-    )
-
-
-def make_recipe(table: Tabular, roles: Roles, options: ReadOptions) -> Recipe:
-    counts = _count_spellings(table.sample, table.formats[0], roles)
+def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Location) -> ParsedRatings:
+    formats, pieces = table.formats, table.pieces
+    counts = _count_spellings(table.sample, roles.within(formats[0]))
     convention = Convention(options.decimal, options.dates).given_file(counts, table.separator)
     if convention.dates is None and counts[EITHER_ORDER]:
-        counts = np.sum(
-            read_pieces("survey-dates", _survey_piece, table.pieces, roles, each=table.formats), 0
-        )
-    return Recipe(roles, convention.given(counts), options)
+        counts = np.sum(read_pieces("infer-dates", _count_in_piece, pieces, roles, each=formats), 0)
+    convention = convention.given(counts)
+    each = [(form, scratch / f"piece-{number}") for number, form in enumerate(formats)]
+    partitions = read_pieces("read-ratings", _shuffle_piece, pieces, roles, convention, options, each=each)
+    find = partial(find_repeats, _find_pair, pieces, formats, roles)
+    return ParsedRatings(partitions, find, table.header or (str(formats[0].least),))
 
 
 def read_ids(rows: Rows, position: int, role: str) -> pa.Array:
@@ -167,7 +172,7 @@ def read_values(
     """Ratings, or with the role "date", days since 1970. NaN where they are missing."""
     column = rows.column(position)
     cells = read_cells(column, missing if role == "rating" else ())
-    counts = np.bincount(cells.spellings, minlength=N_SPELLINGS)
+    counts = cells.counts
     convention = convention.given(counts)
     wrong = [WORD, TIME, *(DATES if role == "rating" else [])]
     remedy = (
@@ -185,7 +190,7 @@ def read_values(
 
 
 def read_days(rows: Rows, position: int, convention: Convention) -> np.ndarray | None:
-    """With day 0 where a date is missing, or None if all are."""
+    """Days since 1970, with 0 for a missing date. None means that every date is missing."""
     days = read_values(rows, position, "date", convention, ())
     if np.isnan(days).all():
         return None
@@ -205,27 +210,29 @@ def entries_of(
     if drop:
         wanted = ~pc.is_in(ids.as_text(column_ids), pa.array(drop)).to_numpy(zero_copy_only=False)
         kept &= wanted[columns]
-        column_ids, columns = (
-            column_ids.take(np.flatnonzero(wanted)),
-            (np.cumsum(wanted, dtype=np.int32) - 1)[columns],
-        )
+        column_ids = column_ids.take(np.flatnonzero(wanted))
+        columns = (np.cumsum(wanted, dtype=np.int32) - 1)[columns]
     if not kept.all():
-        rows, columns, values, days = (
-            rows[kept],
-            columns[kept],
-            values[kept],
-            None if days is None else days[kept],
-        )
+        rows, columns, values = rows[kept], columns[kept], values[kept]
+        days = None if days is None else days[kept]
     return Entries(row_ids, rows, column_ids, columns, values, days)
 
 
-def matching_lines(rows: Any, users: pa.Array, items: pa.Array, pair: tuple[str, str]) -> list[int]:
+def find_repeats(
+    search: Callable[..., Matches], pieces: list[Any], each: list[Any], shared: Any, user: str, item: str
+) -> list[str]:
+    """Name the first two places where the user rates the item, by running `search` on each piece."""
+    found = read_pieces("find-repeats", search, pieces, shared, (user, item), each=each)
+    return [piece.place(line) for piece, line in islice(chain(*found), 2)]
+
+
+def matching_lines(rows: Rows, users: pa.Array, items: pa.Array, pair: tuple[str, str]) -> Matches:
     found = pc.and_(pc.equal(users, pair[0]), pc.equal(items, pair[1])).to_numpy(zero_copy_only=False)
-    return rows.lines[found][:2].tolist()
+    return [(rows.span, line) for line in rows.lines[found][:2].tolist()]
 
 
 def _days_of_numbers(numbers: np.ndarray) -> np.ndarray:
-    """Unix time in any unit, 20240131, or a spreadsheet's serial number, which their sizes tell apart."""
+    """Convert Unix times in any unit, 20240131 and spreadsheets' serial numbers, told apart by size."""
     size = np.abs(numbers)
     days = numbers / (86_400 * 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], size))
     serial = (size >= 20_000) & (size < 80_000)
@@ -240,40 +247,27 @@ def _days_of_numbers(numbers: np.ndarray) -> np.ndarray:
     return days
 
 
-def _count_spellings(rows: Rows, form: Format, roles: Roles) -> np.ndarray:
-    counts = np.zeros(N_SPELLINGS, int)
-    for position in (roles.rating, roles.date):
-        if position is not None:
-            counts += np.bincount(
-                read_cells(rows.column(form.order[position]), ()).spellings, minlength=N_SPELLINGS
-            )
-    return counts
+def _count_spellings(rows: Rows, roles: Roles) -> np.ndarray:
+    positions = (j for j in (roles.rating, roles.date) if j is not None)
+    return np.sum([read_cells(rows.column(j), ()).counts for j in positions], 0)
 
 
-def _survey_piece(piece: Piece, form: Format, roles: Roles) -> np.ndarray:
-    return _count_spellings(form.read(piece), form, roles)
+def _count_in_piece(piece: Piece, form: Format, roles: Roles) -> np.ndarray:
+    return _count_spellings(form.read(piece), roles.within(form))
 
 
-def _spill_piece(piece: Piece, own: tuple[Format, Location], recipe: Recipe) -> Spill:
-    (form, location), roles, options = own, recipe.roles, recipe.options
-    rows = form.read(piece)
+def _shuffle_piece(
+    piece: Piece, own: tuple[Format, Location], roles: Roles, convention: Convention, options: ReadOptions
+) -> Partition:
+    form, location = own
+    rows, roles = form.read(piece), roles.within(form)
     assert roles.rating is not None
-    users, items = (
-        read_ids(rows, form.order[roles.user], "user"),
-        read_ids(rows, form.order[roles.item], "item"),
-    )
-    values = read_values(rows, form.order[roles.rating], "rating", recipe.convention, options.missing)
-    days = None if roles.date is None else read_days(rows, form.order[roles.date], recipe.convention)
-    return spill(entries_of(users, ids.encode(items), values, days, options.drop), location)
+    users, items = read_ids(rows, roles.user, "user"), read_ids(rows, roles.item, "item")
+    values = read_values(rows, roles.rating, "rating", convention, options.missing)
+    days = None if roles.date is None else read_days(rows, roles.date, convention)
+    return write_partition(entries_of(users, ids.encode(items), values, days, options.drop), location)
 
 
-def _places(table: Tabular, roles: Roles, user: str, item: str) -> list[str]:
-    found = read_pieces("find-repeats", _find_pair, table.pieces, roles, (user, item), each=table.formats)
-    lines = [(piece, line) for piece, own in zip(table.pieces, found, strict=True) for line in own]
-    return [piece.place(line) for piece, line in lines[:2]]
-
-
-def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) -> list[int]:
-    rows = form.read(piece)
-    users, items = (as_text(rows.column(form.order[position])) for position in (roles.user, roles.item))
-    return matching_lines(rows, users, items, pair)
+def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) -> Matches:
+    rows, roles = form.read(piece), roles.within(form)
+    return matching_lines(rows, as_text(rows.column(roles.user)), as_text(rows.column(roles.item)), pair)

@@ -1,14 +1,24 @@
-"""Which files of a source hold the data, which hold titles or users' attributes, and which are neither."""
+"""Choosing a source's files of data, and reading the titles and users' attributes that come with them."""
 
+import csv
 import hashlib
+import io
 import posixpath
 import re
 from dataclasses import dataclass
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask._loops.numerals import EMPTY
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
+from pvdask.io.readers.cells import NOT_AVAILABLE, spelling_of
+from pvdask.io.readers.delimited import split
 from pvdask.io.readers.files import File, file_at, list_files
+from pvdask.io.readers.pieces import Span
 from pvdask.io.readers.unpack import is_plain, unpack
+from pvdask.io.store import ids
 from pvdask.io.store.files import VERSIONS
 from pvdask.io.store.manifest import MANIFEST, digest
 from pvdask.io.store.options import ReadOptions
@@ -34,6 +44,10 @@ _NOT_DATA = re.compile(
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz)")
 _HIDDEN_FOLDER = re.compile(r"/(\.[^./]|_temporary/|__MACOSX/)")
 _SAMPLED_FILES = 16
+_USER_FIELDS = {
+    "u.user": ("|", ("age", "gender", "occupation")),
+    "users.dat": ("::", ("gender", "age", "occupation")),
+}
 
 
 @dataclass(frozen=True)
@@ -47,7 +61,7 @@ class Source:
 
 
 def find_files(source: Location) -> list[File]:
-    """The files that will be read, as they lie: a folder's choice, or a file and those that describe it."""
+    """The files to read, still packed: those chosen from a folder, or one file and its metadata."""
     files = list_files(source)
     if not source.info():
         if not (chosen := choose(files)):
@@ -56,7 +70,7 @@ def find_files(source: Location) -> list[File]:
             return chosen
         files = chosen
     folder = source.parent.parent if source.parent.name == "training_set" else source.parent
-    beside = (file_at(folder / name) for name in _companions(files[0]))
+    beside = (file_at(folder / name) for name in _metadata_names(files[0]))
     return [*files, *filter(None, beside)]
 
 
@@ -76,9 +90,9 @@ def choose(files: list[File]) -> list[File]:
         and not (file.name.endswith(".gz") and file.name.removesuffix(".gz") in names)
     ]
     files.sort(key=_natural_order)
-    for pattern, companions in _RATINGS.items():
+    for pattern, metadata in _RATINGS.items():
         if ratings := [file for file in files if pattern.fullmatch(file.short_name)]:
-            return ratings + [file for file in files if file.short_name in companions]
+            return ratings + [file for file in files if file.short_name in metadata]
     loose = [file for file in files if not _ARCHIVE.fullmatch(file.short_name)]
     # An archive beside data is most likely the download that the data came from.
     return loose if any(file.short_name not in _TITLES + _USERS for file in loose) else files
@@ -97,21 +111,21 @@ def open_source(files: list[File], scratch: Location, options: ReadOptions) -> S
         files = opened
     data = [file for file in files if file.short_name not in _TITLES + _USERS] or files
     others = [file for file in files if file.short_name in _TITLES + _USERS] if data is not files else []
-    if len(data) > 1 and not _companions(data[0]) and others:
+    if len(data) > 1 and not _metadata_names(data[0]) and others:
         data, others = files, []
     titles = next((file for file in others if file.short_name in _TITLES), None)
     users = next((file for file in others if file.short_name in _USERS), None)
-    return Source(data, titles, users, bool(_companions(data[0])))
+    return Source(data, titles, users, bool(_metadata_names(data[0])))
 
 
 def listing_digest(files: list[File]) -> str:
-    """It changes whenever a file is touched, and costs no reading."""
+    """A digest of names, sizes and stamps, which notices a changed file without reading it."""
     return digest([(file.name, file.size, file.stamp) for file in files])
 
 
 def content_digest(files: list[File]) -> str:
-    shares = [(files[start::_SAMPLED_FILES],) for start in range(min(len(files), _SAMPLED_FILES))]
-    return digest(tasks.run_each("hash-files", _hash, shares))
+    batches = [(files[start::_SAMPLED_FILES],) for start in range(min(len(files), _SAMPLED_FILES))]
+    return digest(tasks.run_each("hash-files", _hash, batches))
 
 
 def _hash(files: list[File]) -> str:
@@ -122,11 +136,50 @@ def _hash(files: list[File]) -> str:
     return content.hexdigest()
 
 
-def _companions(file: File) -> tuple[str, ...]:
+def _metadata_names(file: File) -> tuple[str, ...]:
     name = "u.data" if _SPLIT.fullmatch(file.short_name) else file.short_name
-    return next((companions for pattern, companions in _RATINGS.items() if pattern.fullmatch(name)), ())
+    return next((metadata for pattern, metadata in _RATINGS.items() if pattern.fullmatch(name)), ())
 
 
 def _natural_order(file: File) -> tuple[str, str]:
     """part-2 comes before part-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name
+
+
+def read_titles(file: File) -> dict[str, str]:
+    """Titles are only for display, so a line without one is skipped."""
+    text = Span(file, 0, file.size).text().decode()
+    lines = text.replace("\r", "\n").split("\n")
+    if file.short_name.startswith("movie_titles"):
+        # id,year,title: the Prize leaves the commas in a title unquoted.
+        separator = ";" if text.count(";") >= len(text.splitlines()) else ","
+        rows = [line.split(separator, 2)[::2] for line in lines]
+        rows = [[row[0], _unquoted(row[1].rstrip(separator))] for row in rows if len(row) > 1]
+    elif file.short_name == "movies.csv":
+        separator = max(",;\t", key=lines[0].count)
+        rows = list(csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=separator))
+    else:
+        rows = [line.split("|" if file.short_name == "u.item" else "::") for line in lines]
+    return {row[0].strip(' "'): row[1].strip() for row in rows if len(row) > 1}
+
+
+def read_users(file: File) -> pa.Table:
+    """Each user's id, age, gender and occupation as text, with empty for missing."""
+    separator, names = _USER_FIELDS[file.short_name]
+    records = split(Span(file, 0, file.size), separator).fitted(4, 5)
+    users = records.column(0)
+    if repeated := ids.repeated(users):
+        raise InputError(f"{file.name} lists user {repeated[0]} more than once. Keep one of the lines.")
+    columns = {name: _without_gaps(records.column(place)) for place, name in enumerate(names, 1)}
+    return pa.table({"user": users, **dict(sorted(columns.items()))})
+
+
+def _without_gaps(column: pa.Array) -> pa.Array:
+    gaps = [text for text in column.unique().to_pylist() if spelling_of(text) in (EMPTY, NOT_AVAILABLE)]
+    return pc.if_else(pc.is_in(column, pa.array(gaps, pa.string())), "", column)
+
+
+def _unquoted(title: str) -> str:
+    title = title.strip()
+    quoted = len(title) > 1 and title[0] == title[-1] == '"'
+    return title[1:-1].replace('""', '"') if quoted else title

@@ -12,17 +12,21 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any
 
 import pyarrow as pa
 
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers import limits
 from pvdask.io.readers.files import File
 from pvdask.io.readers.workbook import check_extent, sheet_text
 from pvdask.io.store.options import ReadOptions
 
+# An archive may expand to any size up to the first figure, and beyond it to this many times its own.
+FREE_EXPANSION, MOST_EXPANSION = 256 * 2**20, 200
+MOST_MEMBERS = 1_000_000
+DEEPEST_NESTING = 4
 PARQUET_MARK = b"PAR1"
 
 _PACK_BYTES, _CHUNK = 2**26, 2**20
@@ -68,17 +72,16 @@ class _Unpacker:
     def open(self, file: File, depth: int) -> list[File]:
         if is_plain(file, self._options):
             return [file]
-        if depth > limits.DEEPEST_NESTING:
+        if depth > DEEPEST_NESTING:
             raise InputError(
-                f"{self._name} has archives nested more than {limits.DEEPEST_NESTING} deep. Unpack it first."
+                f"{self._name} has archives nested more than {DEEPEST_NESTING} deep. Unpack it first."
             )
         head = file.read(0, 512)
         try:
             with file.open() as stream:
                 if head.startswith(_OLD_WORKBOOK) or (head.startswith(_ZIP) and self._is_workbook(file)):
-                    return [
-                        self._keep(file.name, sheet_text(stream, file.name, self._options), is_sheet=True)
-                    ]
+                    text = sheet_text(stream, file.name, self._options)
+                    return [self._keep(file.name, text, is_sheet=True)]
                 if not (head.startswith(_ZIP) or _is_tar(head) or _decompressor(head)):
                     return [self._keep(file.name, _as_utf8(file, _encoding(head, self._options) or ""))]
                 members = list(self._members(file, stream, head, depth))
@@ -96,40 +99,43 @@ class _Unpacker:
             self._pack, self._n_packs = bytearray(), self._n_packs + 1
 
     def _members(self, file: File, stream: IO[bytes], head: bytes, depth: int) -> Iterator[File]:
-        def expand(name: str, source: IO[bytes]) -> File:
-            return self._keep(name, self._metered(source, stream if depth == 0 else None))
+        def metered(source: IO[bytes]) -> Any:
+            return SimpleNamespace(read=partial(self._read_metered, source, stream if depth == 0 else None))
+
+        def keep(name: str, source: Any) -> File:
+            return self._keep(name, iter(partial(source.read, _CHUNK), b""))
 
         if head.startswith(_ZIP):
             with zipfile.ZipFile(stream) as archive:
                 for info in sorted(archive.infolist(), key=lambda info: info.header_offset):
                     if not info.is_dir():
-                        yield expand(f"{file.name}/{info.filename}", _open_member(archive, info, file))
+                        yield keep(f"{file.name}/{info.filename}", metered(_open_member(archive, info, file)))
             return
         decompress = _decompressor(head) or (lambda plain: plain)
         if not _is_tar(decompress(file.open()).read(512)):
-            yield expand(file.name, decompress(stream))
+            yield keep(file.name, metered(decompress(stream)))
             return
-        content = _Metered(self._metered(decompress(stream), stream if depth == 0 else None))
-        with tarfile.open(fileobj=content, mode="r|", bufsize=2**16) as tar:  # type: ignore[call-overload]
+        content = metered(decompress(stream))
+        with tarfile.open(fileobj=content, mode="r|", bufsize=2**16) as tar:
             for member in tar:
                 if member.isfile() and not member.issparse():
-                    chunks = iter(partial(tar.extractfile(member).read, _CHUNK), b"")
-                    yield self._keep(f"{file.name}/{member.name.removeprefix('./')}", chunks)
+                    yield keep(f"{file.name}/{member.name.removeprefix('./')}", tar.extractfile(member))
         while content.read(_CHUNK):  # The compression's checksum comes at the very end.
             pass
 
-    def _metered(self, source: IO[bytes], outermost: IO[bytes] | None) -> Iterator[bytes]:
-        while chunk := source.read(_CHUNK):
-            if outermost is not None and not outermost.closed:
-                self._consumed = outermost.tell()
-            self._expanded += len(chunk)
-            self._check_expansion(self._expanded, self._consumed)
-            yield chunk
+    def _read_metered(self, source: IO[bytes], outermost: IO[bytes] | None, size: int) -> bytes:
+        """Read from a decompressor, and refuse a file that expands too far."""
+        chunk = source.read(size)
+        if outermost is not None and not outermost.closed:
+            self._consumed = outermost.tell()
+        self._expanded += len(chunk)
+        self._check_expansion(self._expanded, self._consumed)
+        return chunk
 
     def _check_expansion(self, expanded: int, consumed: int) -> None:
-        if expanded > max(limits.FREE_EXPANSION, limits.MOST_EXPANSION * consumed):
+        if expanded > max(FREE_EXPANSION, MOST_EXPANSION * consumed):
             raise InputError(
-                f"{self._name} expands to more than {limits.MOST_EXPANSION} times its size, which is the "
+                f"{self._name} expands to more than {MOST_EXPANSION} times its size, which is the "
                 "limit for an archive. If you trust it, unpack it and give what it holds."
             )
 
@@ -143,10 +149,8 @@ class _Unpacker:
 
     def _keep(self, name: str, chunks: Iterable[bytes], is_sheet: bool = False) -> File:
         self._n_members += 1
-        if self._n_members > limits.MOST_MEMBERS:
-            raise InputError(
-                f"{self._name} holds more than {limits.MOST_MEMBERS:,} files. Join them into fewer."
-            )
+        if self._n_members > MOST_MEMBERS:
+            raise InputError(f"{self._name} holds more than {MOST_MEMBERS:,} files. Join them into fewer.")
         extents, start = [], len(self._pack)
         for chunk in chunks:
             self._pack += chunk
@@ -156,18 +160,6 @@ class _Unpacker:
                 start = 0
         extents.append((self._scratch / str(self._n_packs), start, len(self._pack)))
         return File(name, tuple(extents), is_sheet=is_sheet)
-
-
-class _Metered:
-    """Chunks as a stream, for tarfile."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._held = chunks, memoryview(b"")
-
-    def read(self, size: int) -> bytes:
-        self._held = self._held or memoryview(next(self._chunks, b""))
-        taken, self._held = self._held[:size], self._held[size:]
-        return bytes(taken)
 
 
 def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File) -> IO[bytes]:
@@ -188,7 +180,7 @@ def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
 
 
 def _encoding(head: bytes, options: ReadOptions) -> str | None:
-    """None where the bytes can be read as they lie."""
+    """The encoding to convert from, or None if the file can be read in place."""
     if head.startswith(PARQUET_MARK):
         return None
     marked = next((name for marks, name in _BYTE_ORDER_MARKS.items() if head.startswith(marks)), None)

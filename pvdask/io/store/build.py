@@ -1,4 +1,4 @@
-"""Writing one version of a store from spilled pieces, a task for each block."""
+"""Writing one version of a store from shuffled partitions, with a task for each block."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,21 +12,22 @@ from pvdask._loops.regroup import count_codes
 from pvdask.data.table import Columns, rows_per_block
 from pvdask.io.location import Location
 from pvdask.io.store import ids
-from pvdask.io.store.files import METADATA, Checksums, save_array, save_groups, save_root, save_texts
+from pvdask.io.store.files import METADATA, Checksums, save_array, save_groups, save_root
 from pvdask.io.store.layouts import Grid, compact, save_block
 from pvdask.io.store.manifest import Manifest, digest
-from pvdask.io.store.shuffle import RepeatedEntryError, Route, Spill, gather_block, route
+from pvdask.io.store.shuffle import Partition, RepeatedEntryError, Route, gather_block, route
 from pvdask.parallel import tasks
 
 _DENSE_FROM = 0.25
 _MERGED_AT_ONCE = 8
+_TEXTS_PER_CHUNK = 2**18
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a reader found. The first `n_earlier` spills hold entries that later ones may replace."""
+    """The data of a version. Entries in the first `n_earlier` partitions give way to later ones."""
 
-    spills: Sequence[Spill]
+    partitions: Sequence[Partition]
     all_ids: tasks.Handle
     row_labels: pa.Array
     columns: Columns
@@ -44,9 +45,9 @@ class _Written:
     single_precision: bool
 
 
-def merge_ids(spills: Sequence[Spill]) -> tasks.Handle:
-    """The distinct row ids and column ids of all the spills, in order."""
-    handles: list[Any] = list(spills)
+def merge_ids(partitions: Sequence[Partition]) -> tasks.Handle:
+    """The distinct row ids and column ids of all the partitions, in order."""
+    handles: list[Any] = list(partitions)
     while True:
         groups = [
             handles[start : start + _MERGED_AT_ONCE] for start in range(0, len(handles), _MERGED_AT_ONCE)
@@ -59,18 +60,18 @@ def merge_ids(spills: Sequence[Spill]) -> tasks.Handle:
 def build(
     contents: Contents, folder: Location, layout: str | None, options: dict[str, Any], sources: list[str]
 ) -> Manifest:
-    """With no `layout`, it follows from the density."""
+    """Write the arrays into `folder`. With no `layout`, the density decides between dense and sparse."""
     n_rows, n_columns = len(contents.row_labels), contents.columns.count
     size = rows_per_block(n_rows, n_columns)
     routes = tasks.run_each(
-        "number-rows", route, [(piece, contents.all_ids, size) for piece in contents.spills]
+        "number-rows", route, [(piece, contents.all_ids, size) for piece in contents.partitions]
     )
     if layout is None:
         n_entries = sum(int(piece.record_offsets[-1]) for piece in routes)
         layout = "dense" if n_entries >= _DENSE_FROM * n_rows * n_columns else "sparse"
-    single = options["duplicates"] != "mean" and all(piece.single_precision for piece in contents.spills)
+    single = options["duplicates"] != "mean" and all(piece.single_precision for piece in contents.partitions)
     grid = Grid(layout, n_rows, n_columns, size, "float32" if single else "float64")
-    has_dates = any(piece.has_dates for piece in contents.spills)
+    has_dates = any(piece.has_dates for piece in contents.partitions)
 
     shared = (tasks.broadcast(routes), contents.n_earlier, options["duplicates"], has_dates, grid, folder)
     handles = [tasks.submit("write-rows", _write_block, number, *shared) for number in range(grid.n_blocks)]
@@ -110,7 +111,7 @@ def build(
 
 
 def _merge_ids(parts: list[Any]) -> tuple[ids.Ids, ids.Ids]:
-    pairs = [part.read_index()[::2] if isinstance(part, Spill) else part for part in parts]
+    pairs = [part.read_index()[::2] if isinstance(part, Partition) else part for part in parts]
     return ids.union([rows for rows, _ in pairs]), ids.union([columns for _, columns in pairs])
 
 
@@ -146,7 +147,8 @@ def _write_labels(contents: Contents, folder: Location) -> tuple[Checksums, str]
         arrays["title"] = pa.array([contents.titles.get(name) for name in names], pa.string())
     checksums = save_groups(folder, ["attributes"] if contents.attributes else [])
     for path, texts in arrays.items():
-        checksums |= save_texts(folder, path, texts, "column" if path in ("column", "title") else "row")
+        dimension = "column" if path in ("column", "title") else "row"
+        checksums |= save_array(folder, path, texts, dimension, _TEXTS_PER_CHUNK)
     return checksums, labels_digest
 
 

@@ -1,6 +1,6 @@
 """Zarr arrays whose files are checksummed on the way out and checked on the way in.
 
-Zarr reads a lost chunk as its fill value, and spends longer on opening an array than on decoding a block.
+Zarr reads a lost chunk as its fill value, and takes longer to open an array than to decode a block.
 So zarr makes the metadata, numcodecs the chunks, and this module moves the bytes.
 """
 
@@ -29,7 +29,6 @@ METADATA = "zarr.json"
 # A file's name in the store -> "size:crc32".
 Checksums = dict[str, str]
 
-_TEXTS_PER_CHUNK = 2**18
 _FAULTS_NAMED = 5
 _BLOSC = Blosc("lz4", 1, Blosc.SHUFFLE)
 
@@ -97,7 +96,7 @@ class Files:
         return self._decode(path, metadata, place)
 
     def array(self, path: str, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """A stretch of an array of one dimension."""
+        """Read a slice of a one-dimensional array."""
         metadata = json.loads(self.read(f"{path}/{METADATA}"))
         (size,), stop = _chunk_shape(metadata), metadata["shape"][0] if stop is None else stop
         chunks = [
@@ -150,7 +149,7 @@ def save_chunk(
 def save_array(
     folder: Location, path: str, values: np.ndarray | pa.Array, dimension: str, chunk: int | None = None
 ) -> Checksums:
-    """An array of one dimension, in chunks of at most `chunk`. Null text is saved as empty."""
+    """Write a one-dimensional array in chunks of at most `chunk` values. Null text is saved as empty."""
     length = len(values)
     size = max(min(length, chunk or length), 1)
     checksums: Checksums = {}
@@ -161,16 +160,12 @@ def save_array(
     return checksums
 
 
-def save_texts(folder: Location, path: str, texts: pa.Array, dimension: str) -> Checksums:
-    return save_array(folder, path, texts, dimension, _TEXTS_PER_CHUNK)
-
-
 def save_groups(folder: Location, paths: Iterable[str]) -> Checksums:
     return _save(folder, {f"{path}/{METADATA}": _group_metadata() for path in paths})
 
 
 def save_root(folder: Location, members: Iterable[str] | None) -> Checksums:
-    """The top group. With the members' metadata copied into it, xarray opens it without a warning."""
+    """Write the root group. With the `members`' metadata consolidated, xarray opens it without a warning."""
     held: dict[str, Any] = {name: Buffer.from_bytes((folder / name).read()) for name in members or ()}
     zarr.create_group(MemoryStore(held), attributes={"format": "pvdask-store"})
     if members is not None:
