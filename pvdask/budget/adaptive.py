@@ -12,10 +12,8 @@ import numpy as np
 import scipy.sparse
 
 from pvdask.budget.correlations import Correlations, estimate_correlations
-from pvdask.budget.moments import Moments, Sums, ratio
+from pvdask.budget.moments import Moments, Solution, Sums, pair_sums, ratio, slots_among
 from pvdask.budget.oracle import BudgetedOracle, Readings, SamplingDesign
-from pvdask.budget.pairs import pair_sums, slots_among
-from pvdask.budget.solution import Solution
 from pvdask.parallel import progress
 from pvdask.parallel.averaging import Shards
 

@@ -4,10 +4,8 @@ import numpy as np
 import scipy.sparse
 
 from pvdask._loops.budget_steps import project_on_l1_ball
-from pvdask.budget.moments import Moments, Sums
+from pvdask.budget.moments import Moments, Solution, Sums, pair_sums
 from pvdask.budget.oracle import BudgetedOracle, Readings, SamplingDesign
-from pvdask.budget.pairs import pair_sums
-from pvdask.budget.solution import Solution
 from pvdask.exceptions import InputError
 from pvdask.parallel.averaging import Shards
 

@@ -10,8 +10,8 @@ from pvdask.base import Model, all_or_nothing, split_off
 from pvdask.budget.adaptive import fit_adaptive
 from pvdask.budget.baseline import fit_baseline
 from pvdask.budget.gradient import fit_by_gradient
+from pvdask.budget.moments import Solution
 from pvdask.budget.oracle import BudgetedOracle
-from pvdask.budget.solution import Solution
 from pvdask.data.block import Block
 from pvdask.data.schema import MOST_CATEGORIES, Schema, column_shares
 from pvdask.data.table import Columns, Table

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from pvdask._loops import budget_steps as loops
-from pvdask.budget.moments import Moments, Sums, ratio
+from pvdask.budget.moments import Moments, Solution, Sums, ratio
 from pvdask.budget.oracle import BudgetedOracle, Readings, SamplingDesign
-from pvdask.budget.solution import Solution
 from pvdask.parallel import progress
 
 METHODS = {"aer": loops.AER, "aerr": loops.AERR, "aelr": loops.AELR}

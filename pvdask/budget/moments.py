@@ -1,9 +1,12 @@
-"""What the entries read so far say about each column."""
+"""Sums over the entries read so far, by column and by pair, and the moments that they estimate."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from pvdask.budget.oracle import BudgetedOracle, Readings
 from pvdask.parallel import tasks
@@ -109,3 +112,33 @@ def _guarded(squares: np.ndarray, evidence: np.ndarray) -> np.ndarray:
     guarded = np.zeros(len(squares))
     guarded[varied] = np.exp(logs + doubt * np.maximum(np.average(logs, weights=evidence) - logs, 0))
     return guarded
+
+
+# From this share of the entries on, a dense product is the faster.
+_DENSE_SHARE = 0.05
+
+
+def slots_among(readings: Readings, columns: np.ndarray, n_columns: int) -> np.ndarray:
+    """For each slot, the place of its column among `columns`, or −1."""
+    places = np.full(n_columns, -1)
+    places[columns] = np.arange(len(columns))
+    return np.where(readings.filled, places[readings.columns], -1)
+
+
+def pair_sums(places: np.ndarray, amounts: Sequence[np.ndarray], width: int) -> scipy.sparse.csr_array:
+    """For each amount a, the matrix Σ a·aᵀ over rows; stacked. Few pairs are read, so it travels sparse."""
+    kept = places >= 0
+    cells, shape = (np.nonzero(kept)[0], places[kept]), (len(places), width)
+    matrices = (scipy.sparse.csr_array((amount[kept], cells), shape) for amount in amounts)
+    if kept.sum() > _DENSE_SHARE * len(places) * width:
+        return scipy.sparse.csr_array(np.vstack([rows.T @ rows for rows in (m.toarray() for m in matrices)]))
+    return scipy.sparse.vstack([matrix.T @ matrix for matrix in matrices], format="csr")
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """The standardised target is predicted as Σ weights·(x − moments.means) over a row's observed entries."""
+
+    weights: np.ndarray
+    moments: Moments
+    chosen: dict[str, Any]

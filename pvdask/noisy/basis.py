@@ -9,7 +9,7 @@ from math import factorial, prod
 import numpy as np
 import scipy.special
 
-from pvdask._loops.monomials import distinct_products
+from pvdask._loops.linear_features import distinct_products
 from pvdask.io.serialization import saved_as
 
 _COST_OF_A_FACTOR = 0.7

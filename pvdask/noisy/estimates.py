@@ -7,8 +7,7 @@ import numpy as np
 from pvdask.noisy.basis import Basis
 from pvdask.noisy.copies import Copies
 from pvdask.noisy.frame import Frame
-from pvdask.noisy.plan import Draws, Plan
-from pvdask.noisy.series import padded
+from pvdask.noisy.plan import Draws, Plan, padded
 
 # The Poisson loss's curvature only steers the steps, so it may be capped.
 _LARGEST_EXPONENT = 4.0

@@ -18,8 +18,7 @@ from pvdask.exceptions import InputError, warn
 from pvdask.io.serialization import saved_as
 from pvdask.noisy.copies import collect_copies, draw_copies
 from pvdask.noisy.fit import Fetch, Function, fit_function
-from pvdask.noisy.plan import Plan
-from pvdask.noisy.series import Series
+from pvdask.noisy.plan import Plan, Series
 from pvdask.noisy.solve import Search
 from pvdask.parallel import tasks
 from pvdask.parallel.tasks import one_blas_thread

@@ -1,14 +1,85 @@
-"""A Bayesian factor model: draws of the items' factors, on which any user is solved in closed form."""
+"""Bayesian probabilistic matrix factorisation (BPMF), with priors that depend on the mask.
+
+The model keeps posterior draws of the items' factors, on which any user is solved in closed form. A user's
+or item's traits summarise who rated what, and set the mean of its prior.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.sparse
 
-from pvdask._loops.factors import UNKNOWNS, add_pair_scores, solve_rows
+from pvdask._loops.recommender import UNKNOWNS, add_pair_scores, solve_rows
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
-from pvdask.recommender.mask_traits import UserTraits
+from pvdask.parallel import tasks
+from pvdask.recommender.ratings import Ratings, add_up, with_values
+
+_DIRECTIONS = 96
+_POWER_STEPS = 3
+# With fewer ratings than this, a user's choice of items says little.
+_FEW = 10.0
+
+
+@saved_as("items-activity")
+@dataclass(frozen=True)
+class Activity:
+    """A constant and two powers of a count's logarithm. Counts beyond those seen are not extrapolated."""
+
+    least: float
+    most: float
+
+    @classmethod
+    def of(cls, counts: np.ndarray) -> "Activity":
+        least, most = np.log1p(np.quantile(counts, [0.002, 0.998]))
+        return cls(float(least), float(most))
+
+    def traits(self, counts: np.ndarray) -> np.ndarray:
+        level = np.clip(np.log1p(counts), self.least, self.most) - (self.least + self.most) / 2
+        return np.column_stack([np.full(len(counts), 10.0), 2 * level, level**2]).astype(np.float32)
+
+
+@saved_as("items-user-traits")
+@dataclass(frozen=True, eq=False)
+class UserTraits:
+    activity: Activity
+    # Items × directions.
+    projection: np.ndarray
+
+    def of(self, block: Block) -> np.ndarray:
+        return np.hstack([self.activity.traits(block.row_counts), _unit_mask(block) @ self.projection])
+
+
+def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
+    """How to find any user's traits, and the items' own: the mask's leading directions, by power steps."""
+    counts, table = ratings.item_counts, ratings.by_user
+    # Popular items would otherwise take all the directions.
+    damping = (counts[:, None] + 5.0) ** -0.25
+    size = min(_DIRECTIONS, len(counts), table.n_rows)
+    image = np.random.default_rng(seed).normal(size=(len(counts), size))
+    for _ in range(_POWER_STEPS + 1):
+        projection = damping * np.linalg.qr(damping * image)[0]
+        image = add_up(table, "project-mask", _there_and_back, tasks.broadcast(projection.astype(np.float32)))
+    # Whitened, so that users' traits have a mean square of 1 and no correlation.
+    energies, turn = np.linalg.eigh(projection.T @ image / table.n_rows)
+    kept = energies > 1e-4 * energies.max()
+    whitening = turn[:, kept] / np.sqrt(energies[kept])
+    own = image @ whitening / np.sqrt(np.maximum(counts, 1))[:, None]
+    own /= np.sqrt(np.median((own**2).mean(axis=0)))
+    users = UserTraits(Activity.of(ratings.user_counts), (projection @ whitening).astype(np.float32))
+    return users, np.hstack([Activity.of(counts).traits(counts), own.astype(np.float32)])
+
+
+def _unit_mask(block: Block) -> scipy.sparse.csr_array:
+    counts = block.row_counts
+    return with_values(block, np.repeat((counts + _FEW) ** -0.5, counts)).to_scipy()
+
+
+def _there_and_back(block: Block, projection: np.ndarray) -> np.ndarray:
+    mask = _unit_mask(block)
+    return mask.T @ (mask @ projection)
+
 
 # Draws whose factors go through one matrix product.
 _STACKED = 8

@@ -12,12 +12,10 @@ from scipy.optimize import nnls
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.parallel import checkpoint, progress, tasks
-from pvdask.recommender.biases import fit_item_biases, less_item_biases, user_biases
 from pvdask.recommender.gibbs import Schedule, sample_factors
-from pvdask.recommender.pool import Pool
 from pvdask.recommender.predictor import FACTORS, KARMA, Predictor, map_pairs
-from pvdask.recommender.ratings import Ratings
-from pvdask.recommender.ridges import Ridges, Setting, fit_ridges
+from pvdask.recommender.ratings import Ratings, fit_item_biases, less_item_biases, user_biases
+from pvdask.recommender.ridges import Pool, Ridges, Setting, fit_ridges
 
 _POOL, _MOST_RATERS = 4096, 768
 _DEGREES, _ALPHAS = (1, 2), (0.1, 0.25, 0.6, 1.5, 4.0)

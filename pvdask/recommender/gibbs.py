@@ -13,14 +13,13 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.stats import wishart
 
-from pvdask._loops.factors import UNKNOWNS
+from pvdask._loops.recommender import UNKNOWNS
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.parallel.tasks import one_blas_thread
-from pvdask.recommender.bpmf import BPMF, Draw, Prior
-from pvdask.recommender.mask_traits import UserTraits, fit_traits
+from pvdask.recommender.bpmf import BPMF, Draw, Prior, UserTraits, fit_traits
 from pvdask.recommender.ratings import Ratings
 
 _FIRST_SPREAD = 0.1

@@ -10,11 +10,9 @@ from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.recommender.biases import less_item_biases, user_biases
 from pvdask.recommender.bpmf import BPMF
-from pvdask.recommender.pool import Pool, runs
-from pvdask.recommender.ratings import Scale
-from pvdask.recommender.ridges import Ridges
+from pvdask.recommender.ratings import Scale, less_item_biases, user_biases
+from pvdask.recommender.ridges import Pool, Ridges, runs
 
 CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
 UNKNOWN = -1

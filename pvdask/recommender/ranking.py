@@ -9,8 +9,8 @@ import numpy as np
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.parallel import progress, tasks
-from pvdask.recommender.pool import runs
 from pvdask.recommender.predictor import Predictor
+from pvdask.recommender.ridges import runs
 
 _LINES_A_TASK = 2**19
 

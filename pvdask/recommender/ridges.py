@@ -1,19 +1,123 @@
-"""A kernel ridge regression for each item, on its raters' residuals, with the item left out of the kernel."""
+"""A kernel ridge regression for each item, on its raters' residuals, with the item left out of the kernel.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+The raters come from a pool of the most active users, whose KARMA products are computed once for all items.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
+from dask.sizeof import sizeof
+from dask.utils import format_bytes
 from scipy.linalg.lapack import sposv
 
-from pvdask._loops.raters import expand_all, expand_pairs, without_item
+from pvdask._loops.panels import Panel
+from pvdask._loops.recommender import expand_all, expand_pairs, without_item
 from pvdask.data.block import Block
-from pvdask.exceptions import RunError
+from pvdask.exceptions import InputError, RunError
 from pvdask.io.serialization import saved_as
 from pvdask.karma.kernel import Kernel
+from pvdask.karma.params import KernelParams
+from pvdask.karma.scaling import Scaling
 from pvdask.parallel import tasks
-from pvdask.recommender.pool import Compared, Pool
-from pvdask.recommender.ratings import with_values
+from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.recommender.ratings import Ratings, less_item_biases, with_values
+
+# Rows come less their items' biases, so centring them leaves the residuals from both biases.
+_RECIPE = KernelParams(centre_rows=True, cosine=1.0, overlap="cosine", mask_weight=0.75, mean_weight=0.05)
+_DTYPE = "float32"
+_ROWS_AT_ONCE = 1024
+# Products and overlaps in float32, held twice while their pieces are joined, in half a worker's memory.
+_BYTES_A_PAIR, _MEMORY_SHARE = 16, 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Compared:
+    """Some users beside the pool: rows × pool, and each row's totals from Scaling.apply."""
+
+    products: np.ndarray
+    overlaps: np.ndarray
+    totals: np.ndarray
+
+
+sizeof.register(Compared, lambda compared: 2 * compared.products.nbytes)
+
+
+@saved_as("items-pool")
+@dataclass(frozen=True, eq=False)
+class Pool:
+    # The most active first. Values are standardised ratings less their items' biases.
+    users: Block
+    totals: np.ndarray
+    scaling: Scaling
+
+    @classmethod
+    def of(cls, ratings: Ratings, item_biases: np.ndarray, size: int) -> "Pool":
+        _check_room(min(size, ratings.by_user.n_rows))
+        table = ratings.by_user.then(partial(less_item_biases, item_biases=item_biases))
+        chosen = np.zeros(table.n_rows, bool)
+        chosen[np.argsort(-ratings.user_counts, kind="stable")[:size]] = True
+        users = table.take(chosen).collect()
+        users = users.take(np.argsort(-users.row_counts, kind="stable"))
+        scaling = Scaling.of(_RECIPE, ColumnMoments.of(table))
+        return cls(users, scaling.apply(users, _DTYPE)[1], scaling)
+
+    def kernel(self, degree: int) -> Kernel:
+        return Kernel.fit(replace(_RECIPE, degree=degree), self.scaling, self.totals, _DTYPE)
+
+    def residuals_by_item(self) -> Block:
+        return Block.from_scipy(self.scaling.apply(self.users, _DTYPE)[0].to_scipy().T.tocsr())
+
+    def compare(self, block: Block) -> Compared:
+        scaled, totals = self.scaling.apply(block, _DTYPE)
+        pool = self._panel(self.scaling.apply(self.users, _DTYPE)[0])
+        products, overlaps = self.scaling.tiers.products(self._panel(scaled), pool)
+        return Compared(products, overlaps, totals)
+
+    def entries(self, kernel: Kernel, compared: Compared) -> np.ndarray:
+        out = np.empty_like(compared.products)
+        x, z = (kernel.summary(totals).astype(_DTYPE) for totals in (compared.totals, self.totals))
+        kernel.formula.write(compared.products, compared.overlaps, x, z, out)
+        return out
+
+    def compare_own(self) -> tasks.Handle:
+        """The pool beside itself, held by the workers."""
+        shared = tasks.broadcast(self)
+        pieces = [tasks.submit("compare-pool", _own_rows, shared, rows) for rows in runs(self.users.n_rows)]
+        return tasks.submit("join-pool", _stacked, pieces)
+
+    def _panel(self, scaled: Block) -> Panel:
+        return self.scaling.tiers.panel(scaled.arrays, np.empty((0, scaled.n_rows)))
+
+
+def runs(n_rows: int, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+
+
+def _check_room(size: int) -> None:
+    room = _MEMORY_SHARE * min(worker.memory for worker in tasks.workers())
+    if (needed := _BYTES_A_PAIR * size**2) > room:
+        fitting = int((room / _BYTES_A_PAIR) ** 0.5)
+        raise InputError(
+            f"Comparing {size:,} users needs {format_bytes(needed)} on one worker, which can spare "
+            f"{format_bytes(room)}.",
+            f"Give the workers more memory, or use {fitting} centres.",
+            f"Raise --memory-limit, or give --centres {fitting}.",
+        )
+
+
+def _own_rows(pool: Pool, rows: np.ndarray) -> Compared:
+    return pool.compare(pool.users.take(rows))
+
+
+def _stacked(pieces: list[Compared]) -> Compared:
+    return Compared(
+        np.vstack([piece.products for piece in pieces]),
+        np.vstack([piece.overlaps for piece in pieces]),
+        np.hstack([piece.totals for piece in pieces]),
+    )
+
 
 # Squared raters, summed over the items of one task.
 _WORK_A_TASK = 5e7

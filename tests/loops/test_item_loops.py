@@ -1,8 +1,14 @@
 import numpy as np
 import pytest
 
-from pvdask._loops.factors import UNKNOWNS, add_pair_scores, solve_rows
-from pvdask._loops.raters import expand_all, expand_pairs, without_item
+from pvdask._loops.recommender import (
+    UNKNOWNS,
+    add_pair_scores,
+    expand_all,
+    expand_pairs,
+    solve_rows,
+    without_item,
+)
 from pvdask.data.block import Block
 
 

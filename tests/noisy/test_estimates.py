@@ -10,8 +10,7 @@ from pvdask.noisy.basis import Basis, series_of
 from pvdask.noisy.copies import Copies
 from pvdask.noisy.estimates import Estimates, poisson_sums, squared_losses, squared_sums
 from pvdask.noisy.frame import Frame
-from pvdask.noisy.plan import Plan
-from pvdask.noisy.series import Series
+from pvdask.noisy.plan import Plan, Series
 
 ROW, BASIS, N_ROWS = np.array([0.6, -0.4]), Basis.of(np.ones(2), 3, 100), 60_000
 CLEAN, NOISE = BASIS.features(ROW[None])[0], 0.4

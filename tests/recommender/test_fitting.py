@@ -8,14 +8,12 @@ from pvdask.data.table import Table
 from pvdask.io.location import Location
 from pvdask.parallel import checkpoint, progress
 from pvdask.recommender import ratings as ratings_module
-from pvdask.recommender.biases import fit_item_biases
 from pvdask.recommender.fitting import Options, RatedPairs, refit, tune
 from pvdask.recommender.gibbs import Schedule, sample_factors
-from pvdask.recommender.pool import Pool
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.recommender.ranking import best_items, prediction_matrix
-from pvdask.recommender.ratings import Ratings
-from pvdask.recommender.ridges import Setting, fit_ridges
+from pvdask.recommender.ratings import Ratings, fit_item_biases
+from pvdask.recommender.ridges import Pool, Setting, fit_ridges
 from tests.rigs.tastes import NOISE, tastes
 
 QUICK = Options(effort=0.25, pool=200)
