@@ -64,11 +64,11 @@ def draw_digits(training: Digits, seen: np.ndarray, weights: np.ndarray, shape: 
     grid = figure.add_gridspec(2, _EXAMPLES + 4)
     ink = colormaps["gray_r"].with_extremes(bad=_UNREAD)
     for place, (pixels, read) in enumerate(zip(training.values[:_EXAMPLES], seen, strict=False)):
-        for line, (label, image) in enumerate(
+        for row, (label, image) in enumerate(
             [("image", pixels), ("as read", np.where(read, pixels, np.nan))]
         ):
             axes = figure.add_subplot(
-                grid[line, place], xticks=[], yticks=[], ylabel=label if place == 0 else ""
+                grid[row, place], xticks=[], yticks=[], ylabel=label if place == 0 else ""
             )
             axes.imshow(image.reshape(shape), cmap=ink, vmin=0, vmax=1)
     reads = figure.add_subplot(grid[:, -4:-2], xticks=[], yticks=[], title="reads of each pixel")

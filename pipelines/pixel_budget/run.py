@@ -37,7 +37,7 @@ td, th { padding: .2rem .7rem; text-align: right } tr > :first-child { text-alig
 <p>Means over {{ runs }} random splits, each with a tenth of the images for testing. The labels are −1 and +1.
 Bands show one standard deviation.</p>
 <table><tr>{% for cell in header %}<th>{{ cell }}</th>{% endfor %}</tr>
-{% for line in lines %}<tr>{% for cell in line %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
+{% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table>
 {% for words, picture in pictures %}
 <p><img alt="{{ words }}" src="data:image/png;base64,{{ picture }}"></p>{% endfor %}
 {% if credit %}<p>Data: {{ credit }}.</p>{% endif %}
@@ -85,18 +85,18 @@ def run_experiment(
         "seconds": time.perf_counter() - started,
         "versions": {"pvdask": __version__},
     }
-    lines = [_line(NAMES[method], points[-1]) for method, points in curves.items()]
+    rows = [_table_row(NAMES[method], points[-1]) for method, points in curves.items()]
     embedded = zip(
         ("Learning curves", "Digits as read"), (b64encode(p).decode() for p in pictures.values()), strict=True
     )
     page = jinja2.Template(_PAGE, autoescape=True).render(
-        title=title, runs=runs, header=_HEADER, lines=lines, pictures=embedded, credit=source.credit
+        title=title, runs=runs, header=_HEADER, rows=rows, pictures=embedded, credit=source.credit
     )
     model.save(str(out / MODEL), overwrite=True)
     files = {PREDICTIONS: _parquet(test, predictions, pair), **pictures, REPORT: page.encode()}
     for name, content in {**files, METRICS: json.dumps(metrics, indent=2).encode()}.items():
         (out / name).write(content)
-    table = pd.DataFrame(lines, columns=_HEADER).set_index("method").rename_axis(None).to_string()
+    table = pd.DataFrame(rows, columns=_HEADER).set_index("method").rename_axis(None).to_string()
     progress.note(f"\n{title} (means of {runs} runs):\n{table}\n\nReport: {out / REPORT}")
 
 
@@ -106,7 +106,7 @@ def _read_digits(location: Location, pair: tuple[int, int]) -> tuple[Digits, tup
     return Digits.of(images, labels, pair), images.shape[1:]
 
 
-def _line(name: str, point: dict[str, Any]) -> list[str]:
+def _table_row(name: str, point: dict[str, Any]) -> list[str]:
     counts = [f"{point[key]:,.0f}" for key in ("images", "pixels_read")]
     errors = [f"{point[key]:.3f}" for key in ("squared_error", "linear_squared_error")]
     return [name, *counts, *errors, f"{point['error']:.1%}"]

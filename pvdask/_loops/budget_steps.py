@@ -80,8 +80,8 @@ def epoch(
             columns[start:stop], terms[start:stop], targets[start:stop], split, weights, limit
         )
         if method == AER:
-            share = gain / (seen + gain * stop)
-            state = project_on_l1_ball((1 - share * (stop - start)) * state - share * step * total, radius)
+            rate = gain / (seen + gain * stop)
+            state = project_on_l1_ball((1 - rate * (stop - start)) * state - rate * step * total, radius)
         else:
             state = state - gain * step * total
         if method == AERR:

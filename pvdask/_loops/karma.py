@@ -7,7 +7,7 @@ import numpy as np
 
 from pvdask._loops.jit import jit
 
-# The lines of a panel's summary.
+# The rows of a panel's summary.
 VALUE_SCALE, SQUARED_NORM, OVERLAP_SCALE, ROW_MEAN = range(4)
 
 

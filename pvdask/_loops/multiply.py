@@ -12,7 +12,7 @@ MANY_VECTORS = 8
 def multiply_both_ways(
     tile: np.ndarray, left: np.ndarray, right: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """right @ tile.T and left @ tile, reading the tile from memory once. Vectors are lines."""
+    """right @ tile.T and left @ tile, reading the tile from memory once. Vectors are rows."""
     by_row, by_column = np.empty_like(left), np.zeros_like(right)
     for row in range(len(tile)):
         entries = tile[row]
@@ -88,7 +88,7 @@ def sum_by_row(
 def project_masks(
     indptr: np.ndarray, indices: np.ndarray, weights: np.ndarray, axes: np.ndarray
 ) -> np.ndarray:
-    """Each row's mask, weighted and brought to unit length, times `axes`, which has a line a column."""
+    """Each row's mask, weighted and brought to unit length, times `axes`, which has a row for each column."""
     found = np.zeros((len(indptr) - 1, axes.shape[1]), axes.dtype)
     for row in range(len(found)):
         sums, squares = found[row], 1e-30
@@ -105,9 +105,9 @@ def project_masks(
 
 @jit
 def add_fixed_point(values: np.ndarray, scale: float, sums: np.ndarray, first: int) -> None:
-    """Add values·scale, cut to whole numbers, to each line of `sums` from position `first` on."""
-    for line in range(len(values)):
-        source, target = values[line], sums[line, first:]
+    """Add values·scale, cut to whole numbers, to each row of `sums` from position `first` on."""
+    for output in range(len(values)):
+        source, target = values[output], sums[output, first:]
         for place in range(len(source)):
             target[place] += np.int64(source[place] * scale)
 
@@ -129,5 +129,5 @@ def covary_by_group(
             column, value = np.uint32(indices[entry]), values[entry]
             own[column, 0] += 1
             own[column, 1] += value * value * squares
-            for line in range(len(errors)):
-                own[column, 2 + line] += value * errors[line]
+            for output in range(len(errors)):
+                own[column, 2 + output] += value * errors[output]

@@ -6,7 +6,7 @@ In BPMF, a user or item is a float32 vector of WIDTH numbers: its bias, its fact
 import numpy as np
 
 from pvdask._loops.jit import jit
-from pvdask._loops.simd import TILE_HEIGHT, TILE_WIDTH, WIDTH, add_tile, copy_line, sum_lines
+from pvdask._loops.simd import TILE_HEIGHT, TILE_WIDTH, WIDTH, add_tile, copy_vector, sum_vectors
 
 # The bias and the factors. While a row is solved, the spare place holds the right-hand side.
 UNKNOWNS = WIDTH - 1
@@ -41,13 +41,13 @@ def solve_rows(
             count = min(_GATHERED, indptr[row + 1] - start)
             for n in range(count):
                 column = indices[start + n]
-                copy_line(others, column, gathered, n)
+                copy_vector(others, column, gathered, n)
                 gathered[n, 0], gathered[n, UNKNOWNS] = 1, values[start + n] - others[column, 0]
             for a in range(0, WIDTH, TILE_HEIGHT):
                 for b in range(a - a % TILE_WIDTH, WIDTH, TILE_WIDTH):
                     add_tile(gathered, count, a, b, gram)
 
-        # Cholesky by lines. The last column comes out as U⁻ᵀb; what lies below the diagonal is never used.
+        # Cholesky, row by row. The last column comes out as U⁻ᵀb; what lies below the diagonal is never used.
         used.fill(0)
         for a in range(UNKNOWNS):
             first = a - a % TILE_HEIGHT
@@ -95,15 +95,15 @@ def add_pair_scores(
 def without_item(
     products: np.ndarray, overlaps: np.ndarray, raters: np.ndarray, residuals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The raters' products and overlaps, less the share of the item that they have all rated."""
+    """The raters' products and overlaps, less the contribution of the item that they have all rated."""
     n = len(raters)
     own_products, own_overlaps = np.empty((n, n), np.float32), np.empty((n, n), np.float32)
     for a in range(n):
-        product_line, overlap_line = products[raters[a]], overlaps[raters[a]]
+        product_row, overlap_row = products[raters[a]], overlaps[raters[a]]
         for b in range(n):
             rater = np.uint32(raters[b])
-            own_products[a, b] = product_line[rater] - residuals[a] * residuals[b]
-            own_overlaps[a, b] = overlap_line[rater] - np.float32(1)
+            own_products[a, b] = product_row[rater] - residuals[a] * residuals[b]
+            own_overlaps[a, b] = overlap_row[rater] - np.float32(1)
     return own_products, own_overlaps
 
 
@@ -119,9 +119,9 @@ def expand_pairs(
     """For each pair, Σ weight · kernel[row, rater] over the item's raters."""
     sums = np.empty(len(rows), np.float32)
     for pair in range(len(rows)):
-        line, total = kernel[rows[pair]], np.float32(0)
+        entries, total = kernel[rows[pair]], np.float32(0)
         for entry in range(np.uint64(indptr[items[pair]]), np.uint64(indptr[items[pair] + 1])):
-            total += weights[entry] * line[np.uint32(raters[entry])]
+            total += weights[entry] * entries[np.uint32(raters[entry])]
         sums[pair] = total
     return sums
 
@@ -138,7 +138,7 @@ def expand_all(indptr: np.ndarray, raters: np.ndarray, weights: np.ndarray, kern
             for lane in range(count):
                 by_rater[rater, lane] = kernel[first + lane, rater]
         for item in range(len(indptr) - 1):
-            sum_lines(by_rater, raters, weights, indptr[item], indptr[item + 1], totals)
+            sum_vectors(by_rater, raters, weights, indptr[item], indptr[item + 1], totals)
             for lane in range(count):
                 sums[first + lane, item] = totals[lane]
     return sums

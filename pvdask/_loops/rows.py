@@ -91,7 +91,7 @@ def read_column(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, col
 
 @jit
 def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> np.ndarray:
-    """Lines of count, mean, squares about the mean, lowest and highest value."""
+    """For each column: the count, mean, squares about the mean, lowest and highest value."""
     # Sums are taken about each column's first value, or a large offset would swallow a small spread.
     sums = np.zeros((n_columns, 6))
     sums[:, 3], sums[:, 4] = np.inf, -np.inf
@@ -104,10 +104,10 @@ def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> n
         sums[column, 1] += step
         sums[column, 2] += step * step
         sums[column, 3], sums[column, 4] = min(sums[column, 3], value), max(sums[column, 4], value)
-    for line in sums:
-        step = line[1] / max(line[0], 1)
-        line[2] = max(line[2] - step * line[1], 0)
-        line[1] = line[5] + step
+    for own in sums:
+        step = own[1] / max(own[0], 1)
+        own[2] = max(own[2] - step * own[1], 0)
+        own[1] = own[5] + step
     return np.ascontiguousarray(sums[:, :5].T)
 
 

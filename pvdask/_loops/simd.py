@@ -1,4 +1,4 @@
-"""Sums over contiguous float32 lines of WIDTH numbers, held in vector registers.
+"""Sums over contiguous float32 vectors of WIDTH numbers, held in vector registers.
 
 At this size BLAS spends most of its time packing, and numba unrolls loops without vectorising them.
 """
@@ -16,11 +16,11 @@ TILE_HEIGHT, TILE_WIDTH = 4, 16
 
 
 @intrinsic
-def add_tile(typing_context: Any, lines: Any, count: Any, row: Any, column: Any, out: Any) -> Any:
+def add_tile(typing_context: Any, vectors: Any, count: Any, row: Any, column: Any, out: Any) -> Any:
     """One tile of a Gram matrix.
 
     rows, columns = slice(row, row + TILE_HEIGHT), slice(column, column + TILE_WIDTH)
-    out[rows, columns] += lines[:count, rows].T @ lines[:count, columns]
+    out[rows, columns] += vectors[:count, rows].T @ vectors[:count, columns]
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -36,39 +36,39 @@ def add_tile(typing_context: Any, lines: Any, count: Any, row: Any, column: Any,
             builder.store(builder.fadd(builder.load(place, align=4), builder.load(total)), place, align=4)
         return context.get_dummy_value()
 
-    return types.void(lines, types.intp, types.intp, types.intp, out), generate
+    return types.void(vectors, types.intp, types.intp, types.intp, out), generate
 
 
 @intrinsic
-def copy_line(typing_context: Any, lines: Any, line: Any, out: Any, place: Any) -> Any:
-    """out[place] = lines[line]"""
+def copy_vector(typing_context: Any, vectors: Any, index: Any, out: Any, place: Any) -> Any:
+    """out[place] = vectors[index]"""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, line_, target, place_ = _unpack(context, builder, signature, arguments)
-        vector = builder.load(_line_at(builder, source, line_), align=4)
-        builder.store(vector, _line_at(builder, target, place_), align=4)
+        source, index_, target, place_ = _unpack(context, builder, signature, arguments)
+        vector = builder.load(_row_at(builder, source, index_), align=4)
+        builder.store(vector, _row_at(builder, target, place_), align=4)
         return context.get_dummy_value()
 
-    return types.void(lines, types.intp, out, types.intp), generate
+    return types.void(vectors, types.intp, out, types.intp), generate
 
 
 @intrinsic
-def sum_lines(
-    typing_context: Any, lines: Any, picks: Any, weights: Any, start: Any, stop: Any, out: Any
+def sum_vectors(
+    typing_context: Any, vectors: Any, picks: Any, weights: Any, start: Any, stop: Any, out: Any
 ) -> Any:
-    """out[:] = weights[start:stop] @ lines[picks[start:stop]]"""
+    """out[:] = weights[start:stop] @ vectors[picks[start:stop]]"""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         source, picks_, weights_, start_, stop_, target = _unpack(context, builder, signature, arguments)
         total = cgutils.alloca_once_value(builder, _floats(WIDTH)(None))
         with cgutils.for_range_slice(builder, start_, stop_, cgutils.intp_t(1)) as (entry, _):
-            line = builder.zext(builder.load(builder.gep(picks_, [entry])), cgutils.intp_t)
-            vector = builder.load(_line_at(builder, source, line), align=4)
+            index = builder.zext(builder.load(builder.gep(picks_, [entry])), cgutils.intp_t)
+            vector = builder.load(_row_at(builder, source, index), align=4)
             _add_multiple(builder, total, vector, builder.load(builder.gep(weights_, [entry])))
-        builder.store(builder.load(total), _line_at(builder, target, cgutils.intp_t(0)), align=4)
+        builder.store(builder.load(total), _row_at(builder, target, cgutils.intp_t(0)), align=4)
         return context.get_dummy_value()
 
-    return types.void(lines, picks, weights, types.intp, types.intp, out), generate
+    return types.void(vectors, picks, weights, types.intp, types.intp, out), generate
 
 
 def _unpack(context: Any, builder: Any, signature: Any, arguments: Any) -> list[Any]:
@@ -83,16 +83,16 @@ def _floats(length: int) -> Any:
     return ir.VectorType(ir.FloatType(), length)
 
 
-def _cell(builder: Any, data: Any, line: Any, place: Any) -> Any:
-    return builder.gep(data, [builder.add(builder.mul(line, cgutils.intp_t(WIDTH)), place)])
+def _cell(builder: Any, data: Any, index: Any, place: Any) -> Any:
+    return builder.gep(data, [builder.add(builder.mul(index, cgutils.intp_t(WIDTH)), place)])
 
 
-def _vector_at(builder: Any, data: Any, line: Any, place: Any, length: int) -> Any:
-    return builder.bitcast(_cell(builder, data, line, place), _floats(length).as_pointer())
+def _vector_at(builder: Any, data: Any, index: Any, place: Any, length: int) -> Any:
+    return builder.bitcast(_cell(builder, data, index, place), _floats(length).as_pointer())
 
 
-def _line_at(builder: Any, data: Any, line: Any) -> Any:
-    return _vector_at(builder, data, line, cgutils.intp_t(0), WIDTH)
+def _row_at(builder: Any, data: Any, index: Any) -> Any:
+    return _vector_at(builder, data, index, cgutils.intp_t(0), WIDTH)
 
 
 def _add_multiple(builder: Any, total: Any, vector: Any, scalar: Any) -> None:

@@ -1,8 +1,8 @@
-"""The adaptive method: each stage reads where the model so far says that it matters, and refits on all reads.
+"""The adaptive method: each stage reads where the model so far has weight or doubt, and refits on all reads.
 
-A column is split into its slope on the target and a rest. Single reads give the slopes, and pairs of reads
-the rests' correlations. Together they give the covariance that least squares needs, with far less noise than
-raw products, and always positive definite.
+Each column is regressed on the target. Single reads estimate the slopes, and pairs of reads the residuals'
+correlations. Together they give the covariance that least squares needs, which is far less noisy than one
+from raw products, and is always positive definite.
 """
 
 import time
@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from pvdask.budget.correlations import Correlations, estimate_correlations
-from pvdask.budget.moments import Moments, Solution, Sums, pair_sums, ratio, slots_among
+from pvdask.budget.moments import ColumnSums, Moments, Solution, pair_sums, ratio, slots_among
 from pvdask.budget.oracle import BudgetedOracle, Readings, SamplingDesign
 from pvdask.parallel import progress
 from pvdask.parallel.averaging import Shards
@@ -27,69 +27,71 @@ _UNIFORM_SHARE = 0.03
 
 
 @dataclass(frozen=True, eq=False)
-class _Belief:
+class _Posterior:
     """For each column, in units of its rest's deviation."""
 
     weights: np.ndarray
     slopes: np.ndarray
-    doubts: np.ndarray  # the slopes' standard errors
+    errors: np.ndarray  # the slopes' standard errors
 
 
-def fit_adaptive(gate: BudgetedOracle) -> Solution:
-    count = min(gate.budget, gate.n_columns)
-    priorities, readings, sums = np.ones(gate.n_columns), Shards([], []), None
-    stages = gate.split_rows(STAGE_ENDS)
+def fit_adaptive(oracle: BudgetedOracle) -> Solution:
+    count = min(oracle.budget, oracle.n_columns)
+    priorities, readings, sums = np.ones(oracle.n_columns), Shards([], []), None
+    stages = oracle.split_rows(STAGE_ENDS)
     for index, rows in enumerate(stages, 1):
         started = time.perf_counter()
-        new = gate.read(rows, [SamplingDesign(priorities, count)])
+        new = oracle.read(rows, [SamplingDesign(priorities, count)])
         readings = Shards([*readings.items, *new.items], [*readings.sizes, *new.sizes])
-        new_sums = Sums.of(new, gate.n_columns)
+        new_sums = ColumnSums.of(new, oracle.n_columns)
         sums = new_sums if sums is None else sums.merged(new_sums)
-        moments = Moments.of(sums, gate)
-        belief = _believe(gate, readings, moments, last=index == len(stages))
-        priorities = _priorities(belief, moments, sum(readings.sizes) / gate.n_rows)
-        loss = 1 - belief.weights @ (gate.rates * gate.target_variances * belief.slopes)
+        moments = Moments.of(sums, oracle)
+        posterior = _infer(oracle, readings, moments, last=index == len(stages))
+        priorities = _priorities(posterior, moments, sum(readings.sizes) / oracle.n_rows)
+        loss = 1 - posterior.weights @ (oracle.rates * oracle.target_variances * posterior.slopes)
         speed = len(rows) / (time.perf_counter() - started)
         progress.end_round(progress.Round("adaptive reading", index, "loss", float(loss), speed))
-    return Solution(ratio(belief.weights, np.sqrt(moments.rests)), moments, {"stages": len(stages)})
+    return Solution(
+        ratio(posterior.weights, np.sqrt(moments.residual_variances)), moments, {"stages": len(stages)}
+    )
 
 
-def _believe(gate: BudgetedOracle, readings: Shards, moments: Moments, last: bool) -> _Belief:
-    deviations = np.sqrt(moments.rests)
-    raw, noise = ratio(moments.slopes, deviations), ratio(1.0, moments.counts * gate.target_variances)
+def _infer(oracle: BudgetedOracle, readings: Shards, moments: Moments, last: bool) -> _Posterior:
+    deviations = np.sqrt(moments.residual_variances)
+    raw, noise = ratio(moments.slopes, deviations), ratio(1.0, moments.counts * oracle.target_variances)
     usable = (deviations > 0) & (noise > 0) & (moments.counts > 2)
-    sizes, weights = np.zeros((2, gate.n_columns))
+    sizes, weights = np.zeros((2, oracle.n_columns))
     if not usable.any():
-        return _Belief(weights, weights, np.ones(gate.n_columns))
+        return _Posterior(weights, weights, np.ones(oracle.n_columns))
     sizes[usable] = _prior_variances(raw[usable], noise[usable])
     gains = ratio(sizes, sizes + noise)
     # A column in which nothing has varied yet is as doubtful as its few reads leave it.
-    slopes, doubts = gains * raw, np.where(usable, np.sqrt(gains * noise), 1 / (moments.counts + 1))
+    slopes, errors = gains * raw, np.where(usable, np.sqrt(gains * noise), 1 / (moments.counts + 1))
 
-    n_rows, count = sum(readings.sizes), min(gate.budget, gate.n_columns)
+    n_rows, count = sum(readings.sizes), min(oracle.budget, oracle.n_columns)
     width = int(np.clip(np.sqrt(n_rows * count * (count - 1)), _FEWEST_COLUMNS, _MOST_COLUMNS))
-    merit = np.sqrt(gate.rates * ratio(moments.rests, moments.extents**2) * moments.counts) * (
-        np.abs(slopes) + doubts
+    merit = np.sqrt(oracle.rates * ratio(moments.residual_variances, moments.extents**2) * moments.counts) * (
+        np.abs(slopes) + errors
     )
     kept = np.sort(np.argsort(np.where(usable, -merit, np.inf), kind="stable")[: min(width, usable.sum())])
-    sums = readings.total("pair-readings", _rest_products, kept, moments, gate.target_means)
+    sums = readings.total("pair-readings", _residual_products, kept, moments, oracle.target_means)
     signals = slopes[kept] / np.sqrt(1 + slopes[kept] ** 2)
-    rests = estimate_correlations(sums.toarray().reshape(4, len(kept), -1), kept, signals, n_rows)
-    slopes[kept], slope_doubts = _smoothed_slopes(raw[kept], noise[kept], sizes[kept], rests)
+    residuals = estimate_correlations(sums.toarray().reshape(4, len(kept), -1), kept, signals, n_rows)
+    slopes[kept], slope_covariance = _smoothed_slopes(raw[kept], noise[kept], sizes[kept], residuals)
 
-    rates, spreads = gate.rates[kept], np.sqrt(gate.target_variances[kept])
+    rates, spreads = oracle.rates[kept], np.sqrt(oracle.target_variances[kept])
     # Counting the masks' pairs takes a pass over the table, which only the last stage is worth.
-    together = gate.rates_together(kept) if last else np.outer(rates, rates) + np.diag(rates - rates**2)
-    along_target = (np.outer(slopes[kept], slopes[kept]) + slope_doubts) * np.outer(spreads, spreads)
-    covariance, with_target = together * (rests.matrix + along_target), rates * spreads**2 * slopes[kept]
+    together = oracle.rates_together(kept) if last else np.outer(rates, rates) + np.diag(rates - rates**2)
+    along_target = (np.outer(slopes[kept], slopes[kept]) + slope_covariance) * np.outer(spreads, spreads)
+    covariance, with_target = together * (residuals.matrix + along_target), rates * spreads**2 * slopes[kept]
     # The ridge matches the noise left in the covariance. Its size follows a column's extent.
     stretch = (moments.extents[kept] / deviations[kept]) ** 2
-    reach = np.abs(signals) + doubts[kept]
-    noise_left = np.sqrt((together**2 * rests.doubts) @ np.minimum(reach / reach.mean(), 1))
+    reach = np.abs(signals) + errors[kept]
+    noise_left = np.sqrt((together**2 * residuals.variances) @ np.minimum(reach / reach.mean(), 1))
     ridge = _RIDGE * noise_left * stretch / np.median(stretch) + 1e-9 * rates
     direction = np.linalg.solve(covariance + np.diag(ridge), with_target)
     weights[kept] = direction * (direction @ with_target) / max(direction @ covariance @ direction, 1e-300)
-    return _Belief(weights, slopes, doubts)
+    return _Posterior(weights, slopes, errors)
 
 
 def _prior_variances(raw: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -97,43 +99,45 @@ def _prior_variances(raw: np.ndarray, noise: np.ndarray) -> np.ndarray:
     variances = np.geomspace(noise.min() / 100, 2 * max(np.max(raw**2), noise.min()), 16)
     spread = variances + noise[:, None]
     logs = -(raw[:, None] ** 2 / spread + np.log(spread)) / 2
-    likelihoods, shares = np.exp(logs - logs.max(axis=1, keepdims=True)), np.ones(len(variances))
+    likelihoods, proportions = np.exp(logs - logs.max(axis=1, keepdims=True)), np.ones(len(variances))
     for _ in range(50):
-        memberships = likelihoods * shares
+        memberships = likelihoods * proportions
         memberships /= memberships.sum(axis=1, keepdims=True)
-        shares = memberships.sum(axis=0) + 1 / len(variances)
+        proportions = memberships.sum(axis=0) + 1 / len(variances)
     gains = (memberships * variances / spread).sum(axis=1)
     return noise * gains / (memberships * noise[:, None] / spread).sum(axis=1)
 
 
 def _smoothed_slopes(
-    raw: np.ndarray, noise: np.ndarray, sizes: np.ndarray, rests: Correlations
+    raw: np.ndarray, noise: np.ndarray, sizes: np.ndarray, residuals: Correlations
 ) -> tuple[np.ndarray, np.ndarray]:
     """The slopes' posterior mean and covariance, given that columns which are alike have like slopes."""
-    likeness = rests.by_distance @ rests.by_distance
+    likeness = residuals.by_distance @ residuals.by_distance
     roots = np.sqrt(sizes / np.diag(likeness))
     prior = likeness * np.outer(roots, roots)
     gain = np.linalg.solve(prior + np.diag(noise), prior)
     return raw @ gain, noise[:, None] * gain
 
 
-def _priorities(belief: _Belief, moments: Moments, share_read: float) -> np.ndarray:
+def _priorities(posterior: _Posterior, moments: Moments, share_read: float) -> np.ndarray:
     """Favour columns with weight, or with a strong slope, or whose slope is still in doubt."""
-    signals = np.abs(belief.slopes) / np.sqrt(1 + belief.slopes**2)
-    weights = np.abs(belief.weights) * np.linalg.norm(signals) / (np.linalg.norm(belief.weights) or 1)
-    doubts = belief.doubts * np.where(moments.extents > 0, np.sqrt(moments.rests) * moments.scales, 1)
-    scores = _MARGINAL_SHARE * signals + (1 - _MARGINAL_SHARE) * weights + doubts
+    signals = np.abs(posterior.slopes) / np.sqrt(1 + posterior.slopes**2)
+    weights = np.abs(posterior.weights) * np.linalg.norm(signals) / (np.linalg.norm(posterior.weights) or 1)
+    errors = posterior.errors * np.where(
+        moments.extents > 0, np.sqrt(moments.residual_variances) * moments.scales, 1
+    )
+    scores = _MARGINAL_SHARE * signals + (1 - _MARGINAL_SHARE) * weights + errors
     scores = scores ** (1 + share_read)
     return scores / (scores.mean() or 1) + _UNIFORM_SHARE
 
 
-def _rest_products(
+def _residual_products(
     readings: Readings, kept: np.ndarray, moments: Moments, target_means: np.ndarray
 ) -> scipy.sparse.csr_array:
     columns, weights = readings.columns, readings.weights
     fitted = moments.means[columns] + moments.slopes[columns] * (
         readings.targets[:, None] - target_means[columns]
     )
-    rests = weights * ratio(readings.values - fitted, np.sqrt(moments.rests[columns]))
+    residuals = weights * ratio(readings.values - fitted, np.sqrt(moments.residual_variances[columns]))
     places = slots_among(readings, kept, len(target_means))
-    return pair_sums(places, [weights, weights**2, rests, rests**2], len(kept))
+    return pair_sums(places, [weights, weights**2, residuals, residuals**2], len(kept))

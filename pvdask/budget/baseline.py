@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse
 
 from pvdask._loops.budget_steps import project_on_l1_ball
-from pvdask.budget.moments import Moments, Solution, Sums, pair_sums
+from pvdask.budget.moments import ColumnSums, Moments, Solution, pair_sums
 from pvdask.budget.oracle import BudgetedOracle, Readings, SamplingDesign
 from pvdask.exceptions import InputError
 from pvdask.parallel.averaging import Shards
@@ -16,23 +16,23 @@ _RADII = 2.0 ** np.arange(-1, 5)
 _MOST_STEPS = 300
 
 
-def fit_baseline(gate: BudgetedOracle) -> Solution:
-    if gate.n_columns > MOST_COLUMNS:
+def fit_baseline(oracle: BudgetedOracle) -> Solution:
+    if oracle.n_columns > MOST_COLUMNS:
         raise InputError(
             f"method='baseline' holds every pair of columns and takes up to {MOST_COLUMNS:,} columns, "
-            f"not {gate.n_columns:,}. Use method='adaptive'."
+            f"not {oracle.n_columns:,}. Use method='adaptive'."
         )
-    lottery = SamplingDesign(np.ones(gate.n_columns), min(gate.budget, gate.n_columns))
-    parts = [gate.read(rows, [lottery]) for rows in gate.split_rows(_GROUP_ENDS)]
+    design = SamplingDesign(np.ones(oracle.n_columns), min(oracle.budget, oracle.n_columns))
+    parts = [oracle.read(rows, [design]) for rows in oracle.split_rows(_GROUP_ENDS)]
     everything = Shards([i for part in parts for i in part.items], [n for part in parts for n in part.sizes])
-    moments = Moments.of(Sums.of(everything, gate.n_columns), gate)
+    moments = Moments.of(ColumnSums.of(everything, oracle.n_columns), oracle)
     sums = [part.total("pair-readings", quadratic_sums, moments.means, moments.scales) for part in parts]
 
     paths = _minimisers(sums[0].toarray() / sum(parts[0].sizes), _RADII)
     losses = np.array([[(own @ w) @ np.append(w, -2) for own in sums[1:] or sums] for w in paths])
     # An estimate's noise grows with the radius squared, so the lowest alone would often be a lucky large one.
     radius = _RADII[np.argmin(losses.mean(axis=1) + 3 * losses.std(axis=1) / np.sqrt(losses.shape[1]))]
-    (weights,) = _minimisers(sum(sums[1:], sums[0]).toarray() / gate.n_rows, np.array([radius]))
+    (weights,) = _minimisers(sum(sums[1:], sums[0]).toarray() / oracle.n_rows, np.array([radius]))
     return Solution(weights * moments.scales, moments, {"radius": float(radius)})
 
 

@@ -25,7 +25,7 @@ _RARE_DAMPING = 0.1
 @dataclass(frozen=True, eq=False)
 class Correlations:
     matrix: np.ndarray
-    doubts: np.ndarray  # the variance that is left in each entry
+    variances: np.ndarray  # the variance that is left in each entry
     by_distance: np.ndarray  # the part that the columns' order explains
 
 
@@ -45,18 +45,20 @@ def estimate_correlations(
     repeats = weights**2 - squared_weights
     agreements = products**2 - squares - 2 * prior * observed * repeats + prior**2 * repeats
     # A few pairs that are read very often must not speak for all.
-    say = ratio(np.minimum(counts, _MANY_READS), weights) ** 2
-    error = np.sqrt((say**2 * repeats).sum() + 1e-12) / ((say * repeats).sum() + 1e-12)
-    variance = float(np.clip((say * agreements).sum() / ((say * repeats).sum() + 1e-12), error / 2, 0.5))
+    influence = ratio(np.minimum(counts, _MANY_READS), weights) ** 2
+    error = np.sqrt((influence**2 * repeats).sum() + 1e-12) / ((influence * repeats).sum() + 1e-12)
+    variance = float(
+        np.clip((influence * agreements).sum() / ((influence * repeats).sum() + 1e-12), error / 2, 0.5)
+    )
 
     # A pair that was read in every row is known as well as a full table would tell.
     precisions = counts / np.maximum(1 - counts / n_rows, 1 / n_rows)
     matrix = _smoothed(prior, observed, precisions, _SMOOTHING * variance)
-    doubts = (1 - np.eye(len(columns))) / (1 / variance + precisions)
-    return Correlations(lifted(matrix, 0.0), doubts, by_distance)
+    variances = (1 - np.eye(len(columns))) / (1 / variance + precisions)
+    return Correlations(clip_eigenvalues(matrix, 0.0), variances, by_distance)
 
 
-def lifted(matrix: np.ndarray, floor: float) -> np.ndarray:
+def clip_eigenvalues(matrix: np.ndarray, floor: float) -> np.ndarray:
     """The nearest matrix with no eigenvalue below `floor`."""
     eigenvalues, vectors = np.linalg.eigh(matrix)
     return (vectors * np.maximum(eigenvalues, floor)) @ vectors.T
@@ -72,7 +74,7 @@ def _by_distance(counts: np.ndarray, observed: np.ndarray, columns: np.ndarray) 
     evidence = ratio(excess**2 * pairs, scatter) * (pairs >= _FEWEST_PAIRS)
     profile = excess * ratio(np.maximum(evidence - _STANDARD_ERRORS**2, 0), evidence)
     profile[0] = 1
-    return _unit_diagonal(lifted(profile[distances], _PRIOR_FLOOR))
+    return _unit_diagonal(clip_eigenvalues(profile[distances], _PRIOR_FLOOR))
 
 
 def _with_factors(
@@ -98,7 +100,7 @@ def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) ->
         (vectors * sizes) @ vectors.T, levels + _RARE_DAMPING * levels.mean() ** 2 / np.maximum(levels, 1e-9)
     )
     np.fill_diagonal(matrix, 1)
-    return _unit_diagonal(lifted(matrix, _PRIOR_FLOOR))
+    return _unit_diagonal(clip_eigenvalues(matrix, _PRIOR_FLOOR))
 
 
 def _smoothed(prior: np.ndarray, observed: np.ndarray, precisions: np.ndarray, variance: float) -> np.ndarray:

@@ -66,17 +66,17 @@ class BudgetedRegressor(RegressorMixin, Model):
         source, targets = self._unread_data(X, y)
         mean, deviation = float(targets.mean()), float(targets.std()) or 1.0
         owners = np.repeat(np.arange(self.n_features_in_), self._schema_.widths)
-        gate = BudgetedOracle(source, (targets - mean) / deviation, int(self.budget), self._seed(), owners)
+        oracle = BudgetedOracle(source, (targets - mean) / deviation, int(self.budget), self._seed(), owners)
         with one_blas_thread():
-            solution = self._solve(gate)
+            solution = self._solve(oracle)
 
         moments, levels = solution.moments, np.unique(targets)
         self.coef_ = solution.weights * deviation
         self.intercept_ = mean - float(self.coef_ @ moments.means)
         self._means_, self._mean_ = moments.means, mean
         self._bounds_ = tuple(levels) if len(levels) == 2 else (-np.inf, np.inf)
-        self.reads_, self.column_reads_ = gate.tally()
-        effects = np.abs(self.coef_) * np.sqrt(moments.variances * gate.rates)
+        self.reads_, self.column_reads_ = oracle.tally()
+        effects = np.abs(self.coef_) * np.sqrt(moments.variances * oracle.rates)
         self.column_importances_ = column_shares(self._schema_, effects)
         self.chosen_params_ = {"method": self.method, "budget": int(self.budget), **solution.chosen}
         return self
@@ -121,12 +121,12 @@ class BudgetedRegressor(RegressorMixin, Model):
         self._set_schema(Schema(replace(columns, categories=categories), seen))
         return self._features(table), targets
 
-    def _solve(self, gate: BudgetedOracle) -> Solution:
+    def _solve(self, oracle: BudgetedOracle) -> Solution:
         if self.method == "adaptive":
-            return fit_adaptive(gate)
+            return fit_adaptive(oracle)
         if self.method == "baseline":
-            return fit_baseline(gate)
-        return fit_by_gradient(gate, self.method, bool(self.two_phase))
+            return fit_baseline(oracle)
+        return fit_by_gradient(oracle, self.method, bool(self.two_phase))
 
 
 def _predict(block: Block, model: tuple[np.ndarray, np.ndarray, float, tuple[float, float]]) -> np.ndarray:

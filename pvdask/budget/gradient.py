@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pvdask._loops import budget_steps as loops
-from pvdask.budget.moments import Moments, Solution, Sums, ratio
+from pvdask.budget.moments import ColumnSums, Moments, Solution, ratio
 from pvdask.budget.oracle import BudgetedOracle, Readings, SamplingDesign
 from pvdask.parallel import progress
 
@@ -28,7 +28,7 @@ _CLEARLY = 2.0
 
 
 @dataclass(frozen=True, eq=False)
-class Pass:
+class RoundState:
     """What the shards need for one round. Arrays with two axes have a line a setting."""
 
     method: int
@@ -48,40 +48,40 @@ class Pass:
         return columns, np.where(readings.filled, scaled / readings.chances, 0)
 
 
-def fit_by_gradient(gate: BudgetedOracle, method: str, two_phase: bool) -> Solution:
-    first, *rounds = gate.split_rows(np.linspace(_FIRST_SHARES[method], 1, ROUNDS + 1))
-    uniform = np.ones(gate.n_columns)
-    sums = Sums.of(
-        gate.read(first, [SamplingDesign(uniform, min(gate.budget, gate.n_columns))]), gate.n_columns
+def fit_by_gradient(oracle: BudgetedOracle, method: str, two_phase: bool) -> Solution:
+    first, *rounds = oracle.split_rows(np.linspace(_FIRST_SHARES[method], 1, ROUNDS + 1))
+    uniform = np.ones(oracle.n_columns)
+    sums = ColumnSums.of(
+        oracle.read(first, [SamplingDesign(uniform, min(oracle.budget, oracle.n_columns))]), oracle.n_columns
     )
-    moments = Moments.of(sums, gate)
-    split, rest = slot_counts(method, gate.budget, gate.n_columns)
-    states, averages = np.zeros((2, len(_VARIANTS), gate.n_columns))
+    moments = Moments.of(sums, oracle)
+    split, rest = slot_counts(method, oracle.budget, oracle.n_columns)
+    states, averages = np.zeros((2, len(_VARIANTS), oracle.n_columns))
     scores, seen, best, settings = np.zeros((3, len(_VARIANTS))), len(first), 0, _VARIANTS
 
     for index, rows in enumerate(rounds, 1):
         started = time.perf_counter()
         squares = moments.variances * moments.scales**2
         by_size = _mixed(squares ** (0.5 if method == "aerr" else 1)) if two_phase else uniform
-        settings = _VARIANTS * _usual_setting(method, gate, squares, by_size, split)
+        settings = _VARIANTS * _usual_setting(method, oracle, squares, by_size, split)
         if method == "aer" and index == 1:
             # At w = 0 the gradient is −y·x, so the first rows make one exact step. Single rows' first steps
             # would be so long that the weights which picked their reads no longer served.
-            descent = gate.rates * gate.target_variances * moments.slopes * moments.scales
+            descent = oracle.rates * oracle.target_variances * moments.slopes * moments.scales
             states = np.stack([loops.project_on_l1_ball(step * descent, radius) for step, radius in settings])
         by_weight = np.abs(loops.weights_of(METHODS[method], states[best], 1.0))
         by_weight = _mixed(by_weight**2 if method == "aerr" else by_weight)
-        shards = gate.read(rows, [SamplingDesign(by_size, split), SamplingDesign(by_weight, rest)])
-        this = Pass(
+        shards = oracle.read(rows, [SamplingDesign(by_size, split), SamplingDesign(by_weight, rest)])
+        state = RoundState(
             METHODS[method], split, moments.means, moments.scales, settings, states, averages, seen, len(rows)
         )
         # Later rounds count for more, in the scores and in the average, since early weights are poor.
-        scores += shards.total("score-settings", held_out_sums, this) * index ** np.array([[1], [2], [1]])
-        states, means = shards.average("budget-epoch", shard_epoch, gate.seed, index, this)
+        scores += shards.total("score-settings", held_out_sums, state) * index ** np.array([[1], [2], [1]])
+        states, means = shards.average("budget-epoch", shard_epoch, oracle.seed, index, state)
         averages = averages + (means - averages) * 2 / (index + 1)
         seen, best = seen + len(rows), _clearly_best(scores)
-        sums = sums.merged(Sums.of(shards, gate.n_columns))
-        moments = Moments.of(sums, gate)
+        sums = sums.merged(ColumnSums.of(shards, oracle.n_columns))
+        moments = Moments.of(sums, oracle)
         loss, speed = scores[0, best] / scores[2, best], len(rows) / (time.perf_counter() - started)
         progress.end_round(progress.Round(method.upper(), index, "loss", float(loss), speed))
 
@@ -98,25 +98,25 @@ def slot_counts(method: str, budget: int, n_columns: int) -> tuple[int, int]:
     return budget - rest, rest
 
 
-def shard_epoch(readings: Readings, generator: np.random.Generator, this: Pass) -> np.ndarray:
+def shard_epoch(readings: Readings, generator: np.random.Generator, state: RoundState) -> np.ndarray:
     """The rows come in random order already, so the generator is not needed."""
-    rows = *this.terms(readings), readings.targets, this.split
-    clock = float(this.seen), this.n_rows / len(readings.targets)
+    rows = *state.terms(readings), readings.targets, state.split
+    clock = float(state.seen), state.n_rows / len(readings.targets)
     results = [
-        loops.epoch(this.method, *rows, state, step, radius, *clock)
-        for state, (step, radius) in zip(this.states, this.settings, strict=True)
+        loops.epoch(state.method, *rows, start, step, radius, *clock)
+        for start, (step, radius) in zip(state.states, state.settings, strict=True)
     ]
     return np.swapaxes(results, 0, 1)
 
 
-def held_out_sums(readings: Readings, this: Pass) -> np.ndarray:
+def held_out_sums(readings: Readings, state: RoundState) -> np.ndarray:
     """For each setting: Σ loss, Σ (loss − the first setting's)², and the number of rows.
 
     The product of two independent estimates of ⟨w, x⟩ − y is an unbiased squared error.
     """
-    columns, terms = this.terms(readings)
-    parts = this.averages[:, columns] * terms
-    left, right = (part.sum(axis=2) - readings.targets for part in np.split(parts, [this.split], axis=2))
+    columns, terms = state.terms(readings)
+    parts = state.averages[:, columns] * terms
+    left, right = (part.sum(axis=2) - readings.targets for part in np.split(parts, [state.split], axis=2))
     losses = left * right
     return np.stack([losses, (losses - losses[0]) ** 2, np.ones_like(losses)]).sum(axis=2)
 
@@ -131,12 +131,12 @@ def _mixed(sizes: np.ndarray) -> np.ndarray:
 
 
 def _usual_setting(
-    method: str, gate: BudgetedOracle, squares: np.ndarray, priorities: np.ndarray, count: int
+    method: str, oracle: BudgetedOracle, squares: np.ndarray, priorities: np.ndarray, count: int
 ) -> tuple[float, float]:
     """The step that the regret bound asks for, from the size of a row's estimate, and a radius."""
-    chances = np.minimum(count * priorities / (gate.rates @ priorities or 1), 1)
-    sizes = ratio(gate.rates * squares, chances)
+    chances = np.minimum(count * priorities / (oracle.rates @ priorities or 1), 1)
+    sizes = ratio(oracle.rates * squares, chances)
     radius, noise = _RADII[method], np.sqrt(max(sizes.max() if method == "aelr" else sizes.sum(), 1e-3))
     if method == "aer":
-        return _STEPS[method] * np.sqrt(gate.n_rows) / noise, radius
-    return _STEPS[method] / (noise * np.sqrt(gate.n_rows)), radius
+        return _STEPS[method] * np.sqrt(oracle.n_rows) / noise, radius
+    return _STEPS[method] / (noise * np.sqrt(oracle.n_rows)), radius

@@ -1,4 +1,4 @@
-"""Sums over the entries read so far, by column and by pair, and the moments that they estimate."""
+"""ColumnSums over the entries read so far, by column and by pair, and the moments that they estimate."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pvdask.parallel.averaging import Shards
 
 
 @dataclass(frozen=True, eq=False)
-class Sums:
+class ColumnSums:
     """Weighted sums for each column, with d a value's distance from `origins`, which keeps them precise."""
 
     origins: np.ndarray
@@ -23,12 +23,12 @@ class Sums:
     with_targets: np.ndarray  # Σ y, Σ y² and Σ d·y
 
     @classmethod
-    def of(cls, shards: Shards, n_columns: int) -> "Sums":
+    def of(cls, shards: Shards, n_columns: int) -> "ColumnSums":
         parts = [tasks.submit("sum-readings", cls._of_readings, item, n_columns) for item in shards.items]
         return reduce(cls.merged, tasks.gather(parts))
 
     @classmethod
-    def _of_readings(cls, readings: Readings, n_columns: int) -> "Sums":
+    def _of_readings(cls, readings: Readings, n_columns: int) -> "ColumnSums":
         filled = readings.filled
         columns, values, weights = readings.columns[filled], readings.values[filled], readings.weights[filled]
         targets = readings.targets[np.nonzero(filled)[0]]
@@ -42,7 +42,7 @@ class Sums:
         powers = total(np.ones(len(d)), d, d * d, d * d * d, (d * d) ** 2)
         return cls(origins, powers, total(weights)[0], total(targets, targets**2, d * targets))
 
-    def about(self, origins: np.ndarray) -> "Sums":
+    def about(self, origins: np.ndarray) -> "ColumnSums":
         h, (s0, s1, s2, s3, s4), (y, yy, dy) = self.origins - origins, self.powers, self.with_targets
         powers = [
             s0,
@@ -51,12 +51,12 @@ class Sums:
             s3 + h * (3 * s2 + h * (3 * s1 + h * s0)),
             s4 + h * (4 * s3 + h * (6 * s2 + h * (4 * s1 + h * s0))),
         ]
-        return Sums(origins, np.array(powers), self.squared_weights, np.array([y, yy, dy + h * y]))
+        return ColumnSums(origins, np.array(powers), self.squared_weights, np.array([y, yy, dy + h * y]))
 
-    def merged(self, other: "Sums") -> "Sums":
+    def merged(self, other: "ColumnSums") -> "ColumnSums":
         origins = np.where(self.powers[0] > 0, self.origins, other.origins)
         a, b = self.about(origins), other.about(origins)
-        return Sums(
+        return ColumnSums(
             origins,
             a.powers + b.powers,
             a.squared_weights + b.squared_weights,
@@ -72,13 +72,13 @@ class Moments:
     means: np.ndarray
     variances: np.ndarray
     slopes: np.ndarray
-    rests: np.ndarray  # the rest's variance
+    residual_variances: np.ndarray  # the rest's variance
     # √(Σd⁴/Σd²), how far values stray when they do. Unlike a deviation, it does not inflate a column that
     # is nearly always the same. It is 0 where no variation was seen.
     extents: np.ndarray
 
     @classmethod
-    def of(cls, sums: Sums, gate: BudgetedOracle) -> "Moments":
+    def of(cls, sums: ColumnSums, oracle: BudgetedOracle) -> "Moments":
         weights = sums.powers[0]
         counts = ratio(weights**2, sums.squared_weights)
         centred = sums.about(sums.origins + ratio(sums.powers[1], weights))
@@ -86,11 +86,13 @@ class Moments:
         y, yy, covariances = ratio(centred.with_targets, weights)
         spread = np.maximum(yy - y * y, 0)
         # The last term keeps a slope finite where the few rows read have the same target.
-        slopes = ratio(covariances, spread + ratio(gate.target_variances, counts**2))
-        rests = np.maximum(second - slopes * covariances, 0) * counts / np.maximum(counts - 2, 1)
+        slopes = ratio(covariances, spread + ratio(oracle.target_variances, counts**2))
+        residual_variances = np.maximum(second - slopes * covariances, 0) * counts / np.maximum(counts - 2, 1)
         extents = _guarded(ratio(fourth, second), counts * ratio(second**2, fourth))
-        means = centred.origins + slopes * (gate.target_means - y) * (counts > 3)
-        return cls(counts, means, second, slopes, rests + ratio(extents, counts), np.sqrt(extents))
+        means = centred.origins + slopes * (oracle.target_means - y) * (counts > 3)
+        return cls(
+            counts, means, second, slopes, residual_variances + ratio(extents, counts), np.sqrt(extents)
+        )
 
     @property
     def scales(self) -> np.ndarray:
@@ -103,7 +105,7 @@ def ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
 
 
 def _guarded(squares: np.ndarray, evidence: np.ndarray) -> np.ndarray:
-    """An extent that rests on a value or two may be small by chance, so lift it toward the others'."""
+    """An extent from one or two values may be small by chance, so raise it toward the typical extent."""
     varied = squares > 0
     if not varied.any():
         return squares

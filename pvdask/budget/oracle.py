@@ -29,7 +29,7 @@ class SamplingDesign:
 
 @dataclass(frozen=True, eq=False)
 class Readings:
-    """What was read of some rows: a line a row, and a slot for each pick of each lottery in turn."""
+    """What was read of some rows: a line a row, and a slot for each pick of each design in turn."""
 
     columns: np.ndarray  # sampling.NOTHING in a slot that the row was too short to fill
     values: np.ndarray
@@ -59,7 +59,7 @@ class BudgetedOracle:
         sizes = block_sizes(self.n_rows, -(-self.n_rows // n_blocks))
         self._offsets = np.cumsum([0, *sizes])
         self._source: Any = source.regroup(sizes) if isinstance(source, Table) else source
-        self.rates, self.target_means, self.target_variances = self._survey()
+        self.rates, self.target_means, self.target_variances = self._mask_statistics()
 
     def split_rows(self, ends: Sequence[float] | np.ndarray) -> list[np.ndarray]:
         """Random groups of rows, which end at these shares of them all. Empty groups are left out."""
@@ -67,26 +67,23 @@ class BudgetedOracle:
         groups = np.split(order, np.ceil(np.multiply(ends, self.n_rows)).astype(int))
         return [group for group in groups if len(group)]
 
-    def read(self, rows: np.ndarray, lotteries: Sequence[SamplingDesign]) -> Shards:
+    def read(self, rows: np.ndarray, designs: Sequence[SamplingDesign]) -> Shards:
         """Readings of these rows, a shard a block. A task that runs again picks the same entries."""
-        if (
-            self._opened[rows].any()
-            or min(sum(each.count for each in lotteries), self.n_columns) > self.budget
-        ):
+        if self._opened[rows].any() or min(sum(each.count for each in designs), self.n_columns) > self.budget:
             raise AssertionError("This read would exceed the budget.")
         self._opened[rows] = True
-        typical = [sampling.capped_chances(each.priorities, self.rates, each.count) for each in lotteries]
-        plan = _Plan(tuple(lotteries), tuple(typical), self.seed)
-        shared_plan = tasks.broadcast(plan) if isinstance(self._source, Table) else None
+        typical = [sampling.capped_chances(each.priorities, self.rates, each.count) for each in designs]
+        request = _ReadRequest(tuple(designs), tuple(typical), self.seed)
+        shared = tasks.broadcast(request) if isinstance(self._source, Table) else None
         items, sizes = [], []
         blocks = np.searchsorted(self._offsets, rows, "right") - 1
         for block in np.unique(blocks):
             own = rows[blocks == block]
             if isinstance(self._source, Table):
                 arguments = self._source.parts[block].source, own, self._offsets[block], self._targets[own]
-                handle = tasks.submit("read-entries", _read_block, *arguments, shared_plan)
+                handle = tasks.submit("read-entries", _read_block, *arguments, shared)
             else:  # The answers travel inside a task, so a retry does not ask again.
-                handle = tasks.broadcast(plan.carry_out(None, own, 0, self._targets[own], self._ask))
+                handle = tasks.broadcast(request.read(None, own, 0, self._targets[own], self._ask))
             self._receipts.append((own, tasks.submit("count-reads", _count, handle, self._owners)))
             items.append(handle)
             sizes.append(len(own))
@@ -112,7 +109,7 @@ class BudgetedOracle:
         products = self._source.select(columns.tolist()).map("pair-masks", _mask_products)
         return np.asarray(sum(products)) / self.n_rows
 
-    def _survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _mask_statistics(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """How often each column is observed, and the targets' mean and variance where it is."""
         counts = np.full(self.n_columns, float(self.n_rows))
         means, variances = (np.full(self.n_columns, v) for v in (self._targets.mean(), self._targets.var()))
@@ -130,12 +127,12 @@ class BudgetedOracle:
 
 
 @dataclass(frozen=True, eq=False)
-class _Plan:
-    lotteries: tuple[SamplingDesign, ...]
+class _ReadRequest:
+    designs: tuple[SamplingDesign, ...]
     typical_chances: tuple[np.ndarray, ...]
     seed: int
 
-    def carry_out(
+    def read(
         self,
         mask: tuple[np.ndarray, np.ndarray] | None,
         rows: np.ndarray,
@@ -147,15 +144,15 @@ class _Plan:
         generator = np.random.default_rng([self.seed, 1, rows[0]])
         rows, (indptr, indices) = rows - offset, mask or (rows[:0], None)
         picks = []
-        for lottery, typical in zip(self.lotteries, self.typical_chances, strict=True):
+        for design, typical in zip(self.designs, self.typical_chances, strict=True):
             columns, chances = sampling.pick(
-                indptr, indices, rows, lottery.priorities, lottery.count, generator
+                indptr, indices, rows, design.priorities, design.count, generator
             )
             picks.append(
                 (columns, chances, np.where(columns != sampling.NOTHING, typical[columns] / chances, 0))
             )
         columns, chances, weights = (np.hstack(part) for part in zip(*picks, strict=True))
-        # Two lotteries may pick the same entry, which is fetched once.
+        # Two designs may pick the same entry, which is fetched once.
         filled, width = columns != sampling.NOTHING, len(self.typical_chances[0])
         cells, places = np.unique((rows[:, None] * width + columns)[filled], return_inverse=True)
         values = np.zeros(columns.shape)
@@ -163,9 +160,11 @@ class _Plan:
         return Readings(columns, values, chances, weights, targets)
 
 
-def _read_block(block: Block, rows: np.ndarray, offset: int, targets: np.ndarray, plan: _Plan) -> Readings:
+def _read_block(
+    block: Block, rows: np.ndarray, offset: int, targets: np.ndarray, request: _ReadRequest
+) -> Readings:
     fetch = partial(sampling.look_up, *block.arrays)
-    return plan.carry_out((block.indptr, block.indices), rows, offset, targets, fetch)
+    return request.read((block.indptr, block.indices), rows, offset, targets, fetch)
 
 
 def _count(readings: Readings, owners: np.ndarray) -> tuple[np.ndarray, ...]:

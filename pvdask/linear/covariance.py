@@ -10,12 +10,12 @@ from pvdask.preprocessing.moments import ColumnMoments
 # A row's conditional mean costs the cube of its entries. Wider tables fill gaps with column means.
 MOST_COLUMNS = 500
 # A link is plain when it is this strong, and also this many standard errors from none.
-_PLAIN_CORRELATION = 0.1
-_PLAIN_ERRORS = 6
+_LEAST_CORRELATION = 0.1
+_LEAST_STANDARD_ERRORS = 6
 _ROWS_AT_ONCE = 4096
 
 
-def study_gaps(
+def check_mcar(
     table: Table, targets: np.ndarray, design: Design, moments: ColumnMoments, columns: Columns
 ) -> tuple[np.ndarray | None, str | None]:
     """The covariance of the design's features on complete rows, and the plainest dependence among gaps."""
@@ -34,7 +34,7 @@ def study_gaps(
         links.append((masks, "columns {} and {} go missing together, or in turn"))
         links.append((mixed * weights[:, None] / n_rows, "gaps in column {} go with the values of {}"))
     correlations, words = max(links, key=lambda link: np.abs(link[0]).max())
-    if np.abs(correlations).max() > max(_PLAIN_CORRELATION, _PLAIN_ERRORS / np.sqrt(n_rows)):
+    if np.abs(correlations).max() > max(_LEAST_CORRELATION, _LEAST_STANDARD_ERRORS / np.sqrt(n_rows)):
         places = np.unravel_index(np.abs(correlations).argmax(), correlations.shape)
         return covariance, words.format(*(repr(columns.name(int(place))) for place in places))
     if sums[0] > (2 * n_rows + 100) * np.square(spreads).sum():

@@ -15,7 +15,7 @@ from pvdask.data.schema import column_shares, feature_columns
 from pvdask.data.table import Table
 from pvdask.exceptions import warn
 from pvdask.io.serialization import saved_as
-from pvdask.linear.covariance import study_gaps
+from pvdask.linear.covariance import check_mcar
 from pvdask.linear.design import Design, has_alike_columns, make_shards
 from pvdask.linear.sgd import FOLDS, NO_FOLD, Descent, Problem, Span, descend
 from pvdask.parallel import tasks
@@ -116,7 +116,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         self._keep(descent, descent.choice(alphas)[0], design, moments, mean)
         self._covariance_: np.ndarray | None = None
         if self.gradient == "debiased":
-            self._study_gaps(table, targets - mean, moments)
+            self._check_mcar(table, targets - mean, moments)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -185,9 +185,9 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             "alpha": alpha,
         }
 
-    def _study_gaps(self, table: Table, targets: np.ndarray, moments: ColumnMoments) -> None:
+    def _check_mcar(self, table: Table, targets: np.ndarray, moments: ColumnMoments) -> None:
         columns = feature_columns(self._schema_)
-        self._covariance_, dependence = study_gaps(table, targets, self._design_, moments, columns)
+        self._covariance_, dependence = check_mcar(table, targets, self._design_, moments, columns)
         if dependence:
             warn(
                 f"Entries are not missing independently and at random: {dependence}. The debiased "

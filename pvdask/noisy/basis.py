@@ -17,8 +17,8 @@ _COST_OF_A_FACTOR = 0.7
 
 @saved_as("monomial-basis")
 @dataclass(frozen=True, eq=False)
-class Basis:
-    """A line a monomial, in rising degree: its factors' directions in rising order, after padding of −1.
+class MonomialBasis:
+    """A monomial a monomial, in rising degree: its factors' directions in rising order, after padding of −1.
 
     Every divisor of a monomial is there too.
     """
@@ -26,7 +26,7 @@ class Basis:
     factors: np.ndarray
 
     @classmethod
-    def of(cls, relevance: np.ndarray, degree: int, most: int) -> "Basis":
+    def of(cls, relevance: np.ndarray, degree: int, most: int) -> "MonomialBasis":
         """All linear monomials and up to `most` higher ones: those made of few, relevant factors."""
         costs = _COST_OF_A_FACTOR - np.log(relevance) / 2
         chosen: list[tuple[int, ...]] = [(), *((j,) for j in range(len(costs)))]
@@ -49,8 +49,8 @@ class Basis:
     def degrees(self) -> np.ndarray:
         return (self.factors >= 0).sum(axis=1)
 
-    def up_to(self, degree: int) -> "Basis":
-        return Basis(self.factors[self.degrees <= degree, -degree:])
+    def up_to(self, degree: int) -> "MonomialBasis":
+        return MonomialBasis(self.factors[self.degrees <= degree, -degree:])
 
     def features(self, rows: np.ndarray) -> np.ndarray:
         """Of clean rows."""
@@ -58,7 +58,7 @@ class Basis:
         return (prod(by_direction[column] for column in self.factors.T) * self._norms[:, None]).T
 
     def estimates(self, copies: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """From estimates × copies × directions, with a Series' weights for each degree."""
+        """From estimates × copies × directions, with a SeriesEstimator' weights for each degree."""
         sums = distinct_products(copies, self._edges, len(self.factors))
         stops = np.cumsum(np.bincount(self.degrees))
         for degree, part in enumerate(np.split(sums, stops[:-1], axis=1)):
@@ -68,7 +68,7 @@ class Basis:
 
     @cached_property
     def _monomials(self) -> list[tuple[int, ...]]:
-        return [tuple(j for j in line if j >= 0) for line in self.factors.tolist()]
+        return [tuple(j for j in monomial if j >= 0) for monomial in self.factors.tolist()]
 
     @cached_property
     def _norms(self) -> np.ndarray:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pvdask.noisy.basis import Basis
+from pvdask.noisy.allocation import CopyAllocation, CopyCounts, padded
+from pvdask.noisy.basis import MonomialBasis
 from pvdask.noisy.copies import Copies
-from pvdask.noisy.frame import Frame
-from pvdask.noisy.plan import Draws, Plan, padded
+from pvdask.noisy.projection import Projection
 
 # The Poisson loss's curvature only steers the steps, so it may be capped.
 _LARGEST_EXPONENT = 4.0
@@ -16,9 +16,9 @@ _AMPLE_COPIES = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Estimates:
-    plan: Plan
-    draws: Draws
+class FeatureEstimates:
+    allocation: CopyAllocation
+    draws: CopyCounts
     factors: np.ndarray  # estimates × copies × directions
     lengths: np.ndarray  # estimates × pairs, each an estimate of ‖x‖² − 1
     targets: np.ndarray
@@ -30,16 +30,16 @@ class Estimates:
         cls,
         copies: Copies,
         targets: np.ndarray,
-        plan: Plan,
-        draws: Draws,
-        frame: Frame,
+        allocation: CopyAllocation,
+        draws: CopyCounts,
+        projection: Projection,
         noise_root: np.ndarray,
         seed: tuple[int, ...],
-    ) -> "Estimates":
+    ) -> "FeatureEstimates":
         values, topped_up = copies.exactly(
-            draws.copies, frame.centre, noise_root, np.random.default_rng(seed)
+            draws.copies, projection.centre, noise_root, np.random.default_rng(seed)
         )
-        values = (values @ frame.turn).astype(np.float32)
+        values = (values @ projection.turn).astype(np.float32)
         sizes = draws.factor_copies + 2 * draws.pairs
         starts = np.cumsum(sizes) - sizes
         # Rows have about length 1, and the series is far quieter about that than about 0.
@@ -49,7 +49,7 @@ class Estimates:
         drawn = np.array_equal(copies.counts, draws.copies)
         importance = np.ones(len(targets)) if drawn else np.minimum(copies.counts, _AMPLE_COPIES) ** 2.0
         factors = padded(values, starts, draws.factor_copies)
-        return cls(plan, draws, factors, lengths, targets, importance / importance.mean(), topped_up)
+        return cls(allocation, draws, factors, lengths, targets, importance / importance.mean(), topped_up)
 
     def __sizeof__(self) -> int:
         return self.factors.nbytes + self.lengths.nbytes
@@ -58,21 +58,25 @@ class Estimates:
     def starts(self) -> np.ndarray:
         return np.cumsum(self.draws.estimates) - self.draws.estimates
 
-    def features(self, basis: Basis, decay: float) -> np.ndarray:
-        """A line an estimate. `decay` is the Gaussian's γ."""
-        weights = self.plan.factors.weights(self.draws.factors, self.plan.degree)
-        if self.plan.pairs:
-            envelope = np.exp(-decay) * self.plan.pairs.exponential(-decay * self.lengths, self.draws.pairs)
+    def features(self, basis: MonomialBasis, decay: float) -> np.ndarray:
+        """A monomial an estimate. `decay` is the Gaussian's γ."""
+        weights = self.allocation.factors.weights(self.draws.factors, self.allocation.degree)
+        if self.allocation.pairs:
+            envelope = np.exp(-decay) * self.allocation.pairs.exponential(
+                -decay * self.lengths, self.draws.pairs
+            )
             weights = weights * envelope[:, None]
         return basis.estimates(self.factors, weights)
 
     def exponentials(self, scores: np.ndarray) -> np.ndarray:
         """For each row, exp(f) from all of its estimates of f but the first."""
         counts = self.draws.estimates - 1
-        return self.plan.loss.exponential(padded(scores, self.starts + 1, counts), counts)
+        return self.allocation.loss.exponential(padded(scores, self.starts + 1, counts), counts)
 
 
-def squared_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarray) -> np.ndarray:
+def squared_sums(
+    block: FeatureEstimates, basis: MonomialBasis, decay: float, weights: np.ndarray
+) -> np.ndarray:
     """H and S stacked, then b: the gradient is H·w − b for any w, and S is the estimates' own Σ φ·φᵀ."""
     features = block.features(basis, decay)
     roots = np.sqrt(block.importance)
@@ -82,14 +86,18 @@ def squared_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarr
     return np.vstack([own - half_gap.T @ half_gap, own, (roots * block.targets) @ mean])
 
 
-def squared_losses(block: Estimates, basis: Basis, decay: float, models: np.ndarray) -> np.ndarray:
+def squared_losses(
+    block: FeatureEstimates, basis: MonomialBasis, decay: float, models: np.ndarray
+) -> np.ndarray:
     """Σ loss and Σ loss² for each column of `models`."""
     scores = block.features(basis, decay) @ models
     losses = (scores[::2] - block.targets[:, None]) * (scores[1::2] - block.targets[:, None])
     return np.stack([block.importance @ losses, block.importance**2 @ np.square(losses)])
 
 
-def poisson_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarray) -> np.ndarray:
+def poisson_sums(
+    block: FeatureEstimates, basis: MonomialBasis, decay: float, weights: np.ndarray
+) -> np.ndarray:
     """As `squared_sums`, for exp(f) − y·f. H·w − b is its gradient at `weights`, and roughly so nearby."""
     features = block.features(basis, decay)
     first, counts = features[block.starts], block.draws.estimates[:, None] - 1
@@ -100,7 +108,9 @@ def poisson_sums(block: Estimates, basis: Basis, decay: float, weights: np.ndarr
     return np.vstack([hessian, (first.T * curvatures) @ first, hessian @ weights - gradient])
 
 
-def poisson_losses(block: Estimates, basis: Basis, decay: float, models: np.ndarray) -> np.ndarray:
+def poisson_losses(
+    block: FeatureEstimates, basis: MonomialBasis, decay: float, models: np.ndarray
+) -> np.ndarray:
     features, sums = block.features(basis, decay), []
     for start in range(0, models.shape[1], _MODELS_AT_ONCE):
         scores = features @ models[:, start : start + _MODELS_AT_ONCE]

@@ -16,10 +16,10 @@ from pvdask.data.schema import Schema
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, warn
 from pvdask.io.serialization import saved_as
+from pvdask.noisy.allocation import CopyAllocation, SeriesEstimator
 from pvdask.noisy.copies import collect_copies, draw_copies
-from pvdask.noisy.fit import Fetch, Function, fit_function
-from pvdask.noisy.plan import Plan, Series
-from pvdask.noisy.solve import Search
+from pvdask.noisy.fit import Fetch, KernelFunction, fit_function
+from pvdask.noisy.solve import SearchSpace
 from pvdask.parallel import tasks
 from pvdask.parallel.tasks import one_blas_thread
 from pvdask.validation import check_choice, check_number, checked_shape
@@ -104,11 +104,13 @@ class NoisyKernelRegressor(RegressorMixin, Model):
                 "loss='poisson' needs targets of at least 0, and some above. Use loss='squared'."
             )
 
-        plan = self._plan(stored)
+        allocation = self._allocation(stored)
         with one_blas_thread():
-            fitted = fit_function(fetch, targets, width, plan, self._search(plan, width), self._seed())
+            fitted = fit_function(
+                fetch, targets, width, allocation, self._search_space(allocation, width), self._seed()
+            )
         if stored is not None and fitted.topped_up:
-            warn(self._shortfall(stored, fitted.topped_up, plan))
+            warn(self._shortfall(stored, fitted.topped_up, allocation))
         chosen = fitted.chosen
         self._function_, self.copies_ = fitted.function, fitted.needed if stored is None else stored
         self.chosen_params_ = {
@@ -169,23 +171,27 @@ class NoisyKernelRegressor(RegressorMixin, Model):
     def _pinned_degree(self) -> int | None:
         return 1 if self.kernel == "linear" else self.degree
 
-    def _plan(self, stored: np.ndarray | None) -> Plan:
-        plan_for = partial(Plan.of, self.kernel, self.loss, self.estimator, self.p, self._pinned_degree)
+    def _allocation(self, stored: np.ndarray | None) -> CopyAllocation:
+        allocate = partial(
+            CopyAllocation.of, self.kernel, self.loss, self.estimator, self.p, self._pinned_degree
+        )
         if stored is not None:
             for count in int(stored.min()), int(np.median(stored)):
-                if (plan := plan_for(min(count, self.copies))).suits(count, self.loss, self._pinned_degree):
-                    return plan
-        return plan_for(self.copies)
+                if (allocation := allocate(min(count, self.copies))).suits(
+                    count, self.loss, self._pinned_degree
+                ):
+                    return allocation
+        return allocate(self.copies)
 
-    def _search(self, plan: Plan, width: int) -> Search:
+    def _search_space(self, allocation: CopyAllocation, width: int) -> SearchSpace:
         if self.gamma is not None or self.kernel == "linear":
             gammas: Sequence[float] = [self.gamma or 1.0]
         else:  # With many columns, each has a small share of a row's length, so gamma may need to be large.
             gammas = _GAUSSIAN_GAMMAS if self.kernel == "rbf" else np.geomspace(0.5, 2 * width, 3).tolist()
-        degrees = [plan.degree] if self._pinned_degree else range(1, plan.degree + 1)
-        return Search(self.kernel, self.loss, degrees, gammas, self.alpha)
+        degrees = [allocation.degree] if self._pinned_degree else range(1, allocation.degree + 1)
+        return SearchSpace(self.kernel, self.loss, degrees, gammas, self.alpha)
 
-    def _shortfall(self, stored: np.ndarray, topped_up: int, plan: Plan) -> str:
+    def _shortfall(self, stored: np.ndarray, topped_up: int, allocation: CopyAllocation) -> str:
         if stored.max() == 1:
             return (
                 "Every example has one copy, so the noise cannot be measured and nothing can be unbiased: "
@@ -194,11 +200,12 @@ class NoisyKernelRegressor(RegressorMixin, Model):
         typical = int(np.median(stored))
         exact = f"Under any noise, degree n takes 2n complete copies, and the typical example has {typical}"
         exact += f": enough for degree={typical // 2}." if typical > 1 else "."
-        if plan.is_random:
+        if allocation.is_random:
             exact = "These settings take a random number of copies, which only sample(rows) can always give."
         return (
-            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree {plan.degree}. They "
-            f"are unbiased only if the noise is Gaussian and alike in all examples. {exact}"
+            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree "
+            f"{allocation.degree}. They are unbiased only if the noise is Gaussian and alike in all "
+            f"examples. {exact}"
         )
 
 
@@ -218,7 +225,7 @@ def estimate_function_of_mean(
     `random_state` sets the number of copies. Across calls, pass None, one Generator, or different seeds.
     """
     _check_p(p)
-    series = Series(0, p)
+    series = SeriesEstimator(0, p)
     counts = series.draw(1, np.random.default_rng(random_state))
     degree = int(counts[0])
     coefficient = (
@@ -248,5 +255,5 @@ def _check_p(p: float) -> None:
     check_number("p", np.nan if p is None else p, 1, strict=True)
 
 
-def _predict(block: Block, function: Function) -> np.ndarray:
+def _predict(block: Block, function: KernelFunction) -> np.ndarray:
     return function.predict(block)

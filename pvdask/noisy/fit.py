@@ -1,4 +1,4 @@
-"""From copies to a fitted function: plan the copies, fetch them, find the frame and the basis, and solve."""
+"""The steps of a fit: allocate and fetch the copies, choose the projection and the basis, and solve."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -8,11 +8,11 @@ from scipy.special import xlogy
 
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
-from pvdask.noisy.basis import Basis
-from pvdask.noisy.estimates import Estimates
-from pvdask.noisy.frame import Frame, find_frame
-from pvdask.noisy.plan import Plan
-from pvdask.noisy.solve import Candidate, Search, solve
+from pvdask.noisy.allocation import CopyAllocation
+from pvdask.noisy.basis import MonomialBasis
+from pvdask.noisy.estimates import FeatureEstimates
+from pvdask.noisy.projection import Projection, find_projection
+from pvdask.noisy.solve import Candidate, SearchSpace, solve
 from pvdask.parallel import tasks
 from pvdask.parallel.averaging import Shards
 
@@ -27,11 +27,11 @@ _PREDICTED_AT_ONCE = 4096
 
 @saved_as("noisy-kernel-function")
 @dataclass(frozen=True, eq=False)
-class Function:
+class KernelFunction:
     """level + unit·f, or unit·exp(f) for the Poisson loss, with f = exp(−decay·‖x‖²)·⟨weights, monomials⟩."""
 
-    frame: Frame
-    basis: Basis
+    frame: Projection
+    basis: MonomialBasis
     weights: np.ndarray
     decay: float
     loss: str
@@ -52,20 +52,20 @@ class Function:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    function: Function
+class NoisyFit:
+    function: KernelFunction
     chosen: Candidate
     needed: np.ndarray  # copies, for each example
     topped_up: int  # examples
 
 
 def fit_function(
-    fetch: Fetch, y: np.ndarray, n_columns: int, plan: Plan, search: Search, seed: int
-) -> Fitted:
+    fetch: Fetch, y: np.ndarray, n_columns: int, allocation: CopyAllocation, search: SearchSpace, seed: int
+) -> NoisyFit:
     generator = np.random.default_rng(seed)
-    training, held_out = _blocks(len(y), n_columns * max(plan.fixed_copies, 8), generator)
+    training, held_out = _blocks(len(y), n_columns * max(allocation.fixed_copies, 8), generator)
     blocks, sizes = training + held_out, [len(rows) for rows in training + held_out]
-    draws = [plan.draw(size, generator) for size in sizes]
+    draws = [allocation.draw(size, generator) for size in sizes]
     copies = fetch(blocks, [each.copies for each in draws])
 
     standard = (y - y.mean()) / (y.std() or 1)
@@ -74,18 +74,20 @@ def fit_function(
         [[handle, standard[rows]] for handle, rows in zip(copies, blocks, strict=True)],
         len(training),
     )
-    frame, relevance, noise_root = find_frame(Shards(items[:cut], sizes[:cut]), Shards(items, sizes))
+    projection, relevance, noise_root = find_projection(
+        Shards(items[:cut], sizes[:cut]), Shards(items, sizes)
+    )
     most = np.clip(len(y) // _ROWS_A_MONOMIAL, _FEWEST_MONOMIALS, _MOST_MONOMIALS)
-    basis = Basis.of(relevance, plan.degree, int(most))
+    basis = MonomialBasis.of(relevance, allocation.degree, int(most))
 
-    shared = tasks.broadcast(frame), tasks.broadcast(noise_root)
+    shared = tasks.broadcast(projection), tasks.broadcast(noise_root)
     shards = [
         tasks.submit(
             "arrange-copies",
-            Estimates.of,
+            FeatureEstimates.of,
             handle,
             (y[rows] - level) / unit,
-            plan,
+            allocation,
             own,
             *shared,
             (seed, 1, rows[0]),
@@ -101,8 +103,8 @@ def fit_function(
     needed = np.empty(len(y), np.int32)
     needed[np.concatenate(blocks)] = np.concatenate([each.copies for each in draws])
     topped_up = sum(Shards(shards, sizes).each("count-copies", _topped_up))
-    function = Function(frame, basis, weights, decay, search.loss, float(level), float(unit))
-    return Fitted(function, chosen, needed, topped_up)
+    function = KernelFunction(projection, basis, weights, decay, search.loss, float(level), float(unit))
+    return NoisyFit(function, chosen, needed, topped_up)
 
 
 def _blocks(n_rows: int, values_a_row: int, generator: np.random.Generator) -> tuple[list, list]:
@@ -116,5 +118,5 @@ def _blocks(n_rows: int, values_a_row: int, generator: np.random.Generator) -> t
     return training, held_out
 
 
-def _topped_up(block: Estimates) -> int:
+def _topped_up(block: FeatureEstimates) -> int:
     return block.topped_up

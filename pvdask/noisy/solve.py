@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pvdask.noisy import estimates
-from pvdask.noisy.basis import Basis, series_of
+from pvdask.noisy.basis import MonomialBasis, series_of
 from pvdask.parallel import progress
 from pvdask.parallel.averaging import Shards
 
@@ -25,7 +25,7 @@ _LOSSES = {
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchSpace:
     kernel: str
     loss: str
     degrees: Sequence[int]
@@ -42,7 +42,7 @@ class Candidate:
     weights: np.ndarray
 
 
-def solve(training: Shards, held_out: Shards, basis: Basis, search: Search) -> Candidate:
+def solve(training: Shards, held_out: Shards, basis: MonomialBasis, search: SearchSpace) -> Candidate:
     """The Gaussian's features change with gamma. The other kernels' gammas share one set of sums."""
     groups = [[gamma] for gamma in search.gammas] if search.kernel == "rbf" else [list(search.gammas)]
     found = [_solve_for(training, held_out, basis, search, gammas) for gammas in groups]
@@ -50,7 +50,7 @@ def solve(training: Shards, held_out: Shards, basis: Basis, search: Search) -> C
 
 
 def _solve_for(
-    training: Shards, held_out: Shards, basis: Basis, search: Search, gammas: list[float]
+    training: Shards, held_out: Shards, basis: MonomialBasis, search: SearchSpace, gammas: list[float]
 ) -> tuple[float, Candidate]:
     sums_of, losses_of, rounds = _LOSSES[search.loss]
     n_training, n_held_out = sum(training.sizes), sum(held_out.sizes)
@@ -94,7 +94,7 @@ def _choose(means: np.ndarray, squares: np.ndarray, n_rows: int, least_loss: flo
 
 def _candidates(
     means: np.ndarray,
-    basis: Basis,
+    basis: MonomialBasis,
     kernel: str,
     degrees: Sequence[int],
     gammas: Sequence[float],

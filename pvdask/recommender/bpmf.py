@@ -60,7 +60,7 @@ def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
     image = np.random.default_rng(seed).normal(size=(len(counts), size))
     for _ in range(_POWER_STEPS + 1):
         projection = damping * np.linalg.qr(damping * image)[0]
-        image = add_up(table, "project-mask", _there_and_back, tasks.broadcast(projection.astype(np.float32)))
+        image = add_up(table, "project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
     # Whitened, so that users' traits have a mean square of 1 and no correlation.
     energies, turn = np.linalg.eigh(projection.T @ image / table.n_rows)
     kept = energies > 1e-4 * energies.max()
@@ -76,7 +76,7 @@ def _unit_mask(block: Block) -> scipy.sparse.csr_array:
     return with_values(block, np.repeat((counts + _FEW) ** -0.5, counts)).to_scipy()
 
 
-def _there_and_back(block: Block, projection: np.ndarray) -> np.ndarray:
+def _power_step(block: Block, projection: np.ndarray) -> np.ndarray:
     mask = _unit_mask(block)
     return mask.T @ (mask @ projection)
 
@@ -96,7 +96,7 @@ class Prior:
     def solve(
         self, block: Block, traits: np.ndarray, others: np.ndarray, noise: float, normals: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        """Draws of the rows' lines, and their squared error. `noise` is the variance of a rating."""
+        """Draws of the rows' vectors, and their squared error. `noise` is the variance of a rating."""
         pulls = traits @ (noise * self.slopes @ self.precision).astype(np.float32)
         precision = np.pad(noise * self.precision, (0, 1)).astype(np.float32)
         return solve_rows(*block.arrays, others, precision, pulls, normals * np.float32(noise**0.5))

@@ -15,15 +15,15 @@ from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.recommender.gibbs import Schedule, sample_factors
 from pvdask.recommender.predictor import FACTORS, KARMA, Predictor, map_pairs
 from pvdask.recommender.ratings import Ratings, fit_item_biases, less_item_biases, user_biases
-from pvdask.recommender.ridges import Pool, Ridges, Setting, fit_ridges
+from pvdask.recommender.ridges import Pool, RidgeParams, Ridges, fit_ridges
 
 _POOL, _MOST_RATERS = 4096, 768
 _DEGREES, _ALPHAS = (1, 2), (0.1, 0.25, 0.6, 1.5, 4.0)
-_USUAL_SETTING = Setting(2, 0.6)
+_DEFAULT_PARAMS = RidgeParams(2, 0.6)
 # The search fits about this many coefficients for each setting, and looks at this many users.
 _SEARCHED_COEFFICIENTS, _SEARCHED_USERS = 25_000, 8192
 # The usual blend stands until the validation pairs, in standard units, outweigh this much evidence.
-_USUAL_WEIGHTS, _USUAL_EVIDENCE = {KARMA: 0.25, FACTORS: 0.8}, 10.0
+_PRIOR_WEIGHTS, _PRIOR_STRENGTH = {KARMA: 0.25, FACTORS: 0.8}, 10.0
 # Below this many ratings sweeps are cheap and draws differ more, so only every other one is kept.
 _FEW_RATINGS = 3_000_000
 
@@ -73,10 +73,10 @@ def tune(table: Table, validation: RatedPairs, options: Options) -> Fitted:
         return fitted
     scores = predictor.pair_scores(table, validation.rows, validation.items)
     truth = (validation.ratings - predictor.scale.mean) / predictor.scale.spread - scores.biases
-    usual, prior = np.array(list(_USUAL_WEIGHTS.values())), _USUAL_EVIDENCE**0.5
-    design = np.column_stack([scores.departures[name] for name in _USUAL_WEIGHTS])
+    usual, prior = np.array(list(_PRIOR_WEIGHTS.values())), _PRIOR_STRENGTH**0.5
+    design = np.column_stack([scores.departures[name] for name in _PRIOR_WEIGHTS])
     weights = nnls(np.vstack([design, prior * np.eye(len(usual))]), np.append(truth, prior * usual))[0]
-    weights = dict(zip(_USUAL_WEIGHTS, weights.round(3).tolist(), strict=True))
+    weights = dict(zip(_PRIOR_WEIGHTS, weights.round(3).tolist(), strict=True))
     return replace(fitted, predictor=replace(predictor, weights=weights))
 
 
@@ -93,12 +93,12 @@ def _fit(
     options: Options,
     schedule: Schedule,
     start: Predictor | None,
-    choose: Callable[..., Setting],
+    choose: Callable[..., RidgeParams],
 ) -> Fitted:
     seconds: dict[str, float] = {}
 
     @contextmanager
-    def member(name: str) -> Iterator[None]:
+    def timed(name: str) -> Iterator[None]:
         started = time.perf_counter()
         with progress.stage(name):
             yield
@@ -112,10 +112,10 @@ def _fit(
 
     ratings, factors = Ratings.of(table), None
     biases = fit_item_biases(ratings)
-    with member(KARMA):
+    with timed(KARMA):
         pool, ridges = checkpoint.step(KARMA, fit_karma)
     if options.with_factors:
-        with member(FACTORS):
+        with timed(FACTORS):
             sample = partial(
                 sample_factors, ratings, schedule, options.seed, start.factors if start else None
             )
@@ -132,20 +132,20 @@ def _search(
     biases: np.ndarray,
     pool: Pool,
     compared: tasks.Handle,
-) -> Setting:
+) -> RidgeParams:
     """On a random sample of the items."""
     degrees, alphas = (
         [options.degree] if options.degree else _DEGREES,
         [options.alpha] if options.alpha else _ALPHAS,
     )
-    settings = [Setting(degree, alpha) for degree in degrees for alpha in alphas]
+    settings = [RidgeParams(degree, alpha) for degree in degrees for alpha in alphas]
     order = np.random.default_rng(options.seed).permutation(len(biases))
     sizes = np.minimum(ratings.item_counts[order], options.most_raters)
     sampled = np.zeros(len(biases), bool)
     sampled[order[np.cumsum(sizes) - sizes < _SEARCHED_COEFFICIENTS * options.effort]] = True
     used = sampled[validation.items] & (validation.rows % -(-ratings.by_user.n_rows // _SEARCHED_USERS) == 0)
     if len(settings) == 1 or not used.any():
-        return Setting(options.degree or _USUAL_SETTING.degree, options.alpha or _USUAL_SETTING.alpha)
+        return RidgeParams(options.degree or _DEFAULT_PARAMS.degree, options.alpha or _DEFAULT_PARAMS.alpha)
     candidates = fit_ridges(pool, compared, settings, options.most_raters, sampled)
     rows, items = validation.rows[used], validation.items[used]
     scores = map_pairs(

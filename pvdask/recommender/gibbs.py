@@ -74,15 +74,15 @@ class _Side:
     def draw(
         self, others: np.ndarray, prior: Prior, noise: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, Prior, float]:
-        """This side's lines, its prior given those, and the squared error."""
+        """This side's vectors, its prior given those, and the squared error."""
         shared, seeds = tasks.broadcast((others, prior, noise)), rng.integers(2**63, size=len(self.traits))
         handles = [
             tasks.submit("draw-factors", _draw_part, part.source, traits, shared, int(seed))
             for part, traits, seed in zip(self.table.parts, self.traits, seeds, strict=True)
         ]
-        lines, crossed, squares, errors = zip(*tasks.gather(handles), strict=True)
+        vectors, crossed, squares, errors = zip(*tasks.gather(handles), strict=True)
         return (
-            np.concatenate(lines),
+            np.concatenate(vectors),
             self._draw_prior(prior, np.sum(crossed, axis=0), np.sum(squares, axis=0), rng),
             sum(errors),
         )
@@ -115,10 +115,10 @@ def sample_factors(ratings: Ratings, schedule: Schedule, seed: int, start: BPMF 
     while chain.sweep < schedule.sweeps:
         started, sweep, last = time.perf_counter(), chain.sweep + 1, chain.latest
         rng = np.random.default_rng([seed, start is None, sweep])
-        user_lines, user_prior, _ = users.draw(last.items, last.user_prior, last.noise, rng)
-        item_lines, item_prior, error = items.draw(user_lines, chain.item_prior, last.noise, rng)
+        user_vectors, user_prior, _ = users.draw(last.items, last.user_prior, last.noise, rng)
+        item_vectors, item_prior, error = items.draw(user_vectors, chain.item_prior, last.noise, rng)
         noise = max((error + 1) / 2 / rng.gamma((ratings.count + 2) / 2), _LEAST_NOISE)
-        latest = Draw(item_lines, user_prior, float(noise))
+        latest = Draw(item_vectors, user_prior, float(noise))
         chain = _Chain(sweep, latest, item_prior, chain.kept + (latest,) * schedule.keeps(sweep))
         checkpoint.remember("chain", chain)
         loss, seconds = error / ratings.count * ratings.scale.spread**2, time.perf_counter() - started
@@ -131,11 +131,11 @@ def sample_factors(ratings: Ratings, schedule: Schedule, seed: int, start: BPMF 
 
 def _first_state(users: _Side, items: _Side, seed: int, start: BPMF | None) -> _Chain:
     if start:
-        lines, noise = start.draws[-1].items, start.draws[-1].noise
+        vectors, noise = start.draws[-1].items, start.draws[-1].noise
     else:
         drawn = np.random.default_rng(seed).normal(0, _FIRST_SPREAD, (items.table.n_rows, UNKNOWNS))
-        lines, noise = np.pad(drawn, ((0, 0), (0, 1))).astype(np.float32), 0.5
-    return _Chain(0, Draw(lines, users.first_prior(), noise), items.first_prior(), ())
+        vectors, noise = np.pad(drawn, ((0, 0), (0, 1))).astype(np.float32), 0.5
+    return _Chain(0, Draw(vectors, users.first_prior(), noise), items.first_prior(), ())
 
 
 def _draw_part(
@@ -143,9 +143,9 @@ def _draw_part(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     others, prior, noise = shared
     normals = np.random.default_rng(seed).standard_normal((block.n_rows, UNKNOWNS), np.float32)
-    lines, error = prior.solve(block, traits, others, noise, normals)
-    wide = lines[:, :UNKNOWNS].astype(float)
-    return lines, traits.T @ wide, wide.T @ wide, error
+    vectors, error = prior.solve(block, traits, others, noise, normals)
+    wide = vectors[:, :UNKNOWNS].astype(float)
+    return vectors, traits.T @ wide, wide.T @ wide, error
 
 
 def _traits(block: Block, traits: UserTraits) -> np.ndarray:

@@ -12,7 +12,7 @@ from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.recommender.bpmf import BPMF
 from pvdask.recommender.ratings import Scale, less_item_biases, user_biases
-from pvdask.recommender.ridges import Pool, Ridges, runs
+from pvdask.recommender.ridges import Pool, Ridges, batches
 
 CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
 UNKNOWN = -1
@@ -99,7 +99,7 @@ def map_pairs(
     items: np.ndarray,
     function: Callable[..., np.ndarray],
     shared: object,
-    n_lines: int,
+    n_outputs: int,
 ) -> np.ndarray:
     """Lines × pairs of function(a few users, rows, items, shared). An UNKNOWN row gets zeros."""
     order = np.argsort(rows, kind="stable")
@@ -110,7 +110,7 @@ def map_pairs(
     found = parts.map(
         "predict-pairs", partial(_in_runs, function=function), tasks.broadcast(shared), each=each
     )
-    results = np.zeros((n_lines, len(rows)))
+    results = np.zeros((n_outputs, len(rows)))
     for number, own in zip(asked, found, strict=True):
         results[:, places[number]] = own
     return results
@@ -120,7 +120,7 @@ def _in_runs(
     block: Block, pairs: tuple[np.ndarray, np.ndarray], shared: object, function: Callable[..., np.ndarray]
 ) -> np.ndarray:
     def results() -> Iterator[np.ndarray]:
-        for run in runs(len(users), 2048):
+        for run in batches(len(users), 2048):
             own = slice(*np.searchsorted(rows, [run[0], run[-1] + 1]))
             yield function(block.take(users[run]), rows[own] - run[0], pairs[1][own], shared)
 

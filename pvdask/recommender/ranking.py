@@ -10,9 +10,9 @@ from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.parallel import progress, tasks
 from pvdask.recommender.predictor import Predictor
-from pvdask.recommender.ridges import runs
+from pvdask.recommender.ridges import batches
 
-_LINES_A_TASK = 2**19
+_RECOMMENDATIONS_A_TASK = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +29,14 @@ class Ranked:
 def best_items(predictor: Predictor, table: Table, seen: Table, count: int) -> Iterator[Ranked]:
     """For each row, its `count` best items among those that `seen`, which is cut like `table`, lacks."""
     count = min(count, table.n_columns)
-    size = min(predictor.rows_at_once, max(_LINES_A_TASK // count, 1))
+    size = min(predictor.rows_at_once, max(_RECOMMENDATIONS_A_TASK // count, 1))
     shared = tasks.broadcast(predictor)
     calls = (
         (block, known, rows, int(first), count, shared)
         for block, known, first, part in zip(
             table.handles(), seen.handles(), table.offsets, table.parts, strict=False
         )
-        for rows in runs(part.n_rows, size)
+        for rows in batches(part.n_rows, size)
     )
     n_calls = sum(-(-part.n_rows // size) for part in table.parts)
     for done, ranked in enumerate(_in_turn("rank-items", _rank, calls), 1):
@@ -68,7 +68,7 @@ def _rank(
     # Ranked before they are cut to the scale, which would tie the best.
     scores = predictor.all_scores(block)
     scores[seen.entry_rows, seen.indices], scores[:, predictor.item_counts == 0] = -np.inf, -np.inf
-    items = np.stack([_highest(line, count) for line in scores])
+    items = np.stack([_highest(row, count) for row in scores])
     best = np.take_along_axis(scores, items, axis=1)
     users, ranks = np.nonzero(best > -np.inf)
     predictions = predictor.scale.restore(best[users, ranks])
@@ -84,5 +84,5 @@ def _highest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _predict(block: Block, items: np.ndarray, predictor: Predictor) -> np.ndarray:
-    pieces = (predictor.prepare(block.take(rows)) for rows in runs(block.n_rows, predictor.rows_at_once))
+    pieces = (predictor.prepare(block.take(rows)) for rows in batches(block.n_rows, predictor.rows_at_once))
     return np.vstack([predictor.scale.restore(predictor.all_scores(piece)[:, items]) for piece in pieces])

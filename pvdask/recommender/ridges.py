@@ -25,7 +25,9 @@ from pvdask.preprocessing.moments import ColumnMoments
 from pvdask.recommender.ratings import Ratings, less_item_biases, with_values
 
 # Rows come less their items' biases, so centring them leaves the residuals from both biases.
-_RECIPE = KernelParams(centre_rows=True, cosine=1.0, overlap="cosine", mask_weight=0.75, mean_weight=0.05)
+_KERNEL_PARAMS = KernelParams(
+    centre_rows=True, cosine=1.0, overlap="cosine", mask_weight=0.75, mean_weight=0.05
+)
 _DTYPE = "float32"
 _ROWS_AT_ONCE = 1024
 # Products and overlaps in float32, held twice while their pieces are joined, in half a worker's memory.
@@ -33,7 +35,7 @@ _BYTES_A_PAIR, _MEMORY_SHARE = 16, 0.5
 
 
 @dataclass(frozen=True, eq=False)
-class Compared:
+class PoolProducts:
     """Some users beside the pool: rows × pool, and each row's totals from Scaling.apply."""
 
     products: np.ndarray
@@ -41,7 +43,7 @@ class Compared:
     totals: np.ndarray
 
 
-sizeof.register(Compared, lambda compared: 2 * compared.products.nbytes)
+sizeof.register(PoolProducts, lambda compared: 2 * compared.products.nbytes)
 
 
 @saved_as("items-pool")
@@ -60,22 +62,22 @@ class Pool:
         chosen[np.argsort(-ratings.user_counts, kind="stable")[:size]] = True
         users = table.take(chosen).collect()
         users = users.take(np.argsort(-users.row_counts, kind="stable"))
-        scaling = Scaling.of(_RECIPE, ColumnMoments.of(table))
+        scaling = Scaling.of(_KERNEL_PARAMS, ColumnMoments.of(table))
         return cls(users, scaling.apply(users, _DTYPE)[1], scaling)
 
     def kernel(self, degree: int) -> Kernel:
-        return Kernel.fit(replace(_RECIPE, degree=degree), self.scaling, self.totals, _DTYPE)
+        return Kernel.fit(replace(_KERNEL_PARAMS, degree=degree), self.scaling, self.totals, _DTYPE)
 
     def residuals_by_item(self) -> Block:
         return Block.from_scipy(self.scaling.apply(self.users, _DTYPE)[0].to_scipy().T.tocsr())
 
-    def compare(self, block: Block) -> Compared:
+    def compare(self, block: Block) -> PoolProducts:
         scaled, totals = self.scaling.apply(block, _DTYPE)
         pool = self._panel(self.scaling.apply(self.users, _DTYPE)[0])
         products, overlaps = self.scaling.tiers.products(self._panel(scaled), pool)
-        return Compared(products, overlaps, totals)
+        return PoolProducts(products, overlaps, totals)
 
-    def entries(self, kernel: Kernel, compared: Compared) -> np.ndarray:
+    def entries(self, kernel: Kernel, compared: PoolProducts) -> np.ndarray:
         out = np.empty_like(compared.products)
         x, z = (kernel.summary(totals).astype(_DTYPE) for totals in (compared.totals, self.totals))
         kernel.formula.write(compared.products, compared.overlaps, x, z, out)
@@ -84,14 +86,16 @@ class Pool:
     def compare_own(self) -> tasks.Handle:
         """The pool beside itself, held by the workers."""
         shared = tasks.broadcast(self)
-        pieces = [tasks.submit("compare-pool", _own_rows, shared, rows) for rows in runs(self.users.n_rows)]
+        pieces = [
+            tasks.submit("compare-pool", _own_rows, shared, rows) for rows in batches(self.users.n_rows)
+        ]
         return tasks.submit("join-pool", _stacked, pieces)
 
     def _panel(self, scaled: Block) -> Panel:
         return self.scaling.tiers.panel(scaled.arrays, np.empty((0, scaled.n_rows)))
 
 
-def runs(n_rows: int, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
+def batches(n_rows: int, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
 
 
@@ -107,12 +111,12 @@ def _check_room(size: int) -> None:
         )
 
 
-def _own_rows(pool: Pool, rows: np.ndarray) -> Compared:
+def _own_rows(pool: Pool, rows: np.ndarray) -> PoolProducts:
     return pool.compare(pool.users.take(rows))
 
 
-def _stacked(pieces: list[Compared]) -> Compared:
-    return Compared(
+def _stacked(pieces: list[PoolProducts]) -> PoolProducts:
+    return PoolProducts(
         np.vstack([piece.products for piece in pieces]),
         np.vstack([piece.overlaps for piece in pieces]),
         np.hstack([piece.totals for piece in pieces]),
@@ -125,7 +129,7 @@ _LEAST_TASKS = 4
 
 
 @dataclass(frozen=True)
-class Setting:
+class RidgeParams:
     degree: int
     alpha: float
 
@@ -148,12 +152,12 @@ class Ridges:
         return expand_all(*self.coefficients.arrays, entries)
 
     @property
-    def setting(self) -> Setting:
-        return Setting(self.kernel.recipe.degree, self.alpha)
+    def setting(self) -> RidgeParams:
+        return RidgeParams(self.kernel.recipe.degree, self.alpha)
 
 
 def fit_ridges(
-    pool: Pool, compared: tasks.Handle, settings: Sequence[Setting], most_raters: int, items: np.ndarray
+    pool: Pool, compared: tasks.Handle, settings: Sequence[RidgeParams], most_raters: int, items: np.ndarray
 ) -> list[Ridges]:
     """One result a setting. Only the items at which the boolean array `items` is true get coefficients."""
     raters = pool.residuals_by_item()
@@ -163,8 +167,8 @@ def fit_ridges(
     work = np.cumsum(raters.row_counts**2.0 + 1) * len(settings)
     borders = np.flatnonzero(np.diff(work // min(_WORK_A_TASK, work[-1] / _LEAST_TASKS))) + 1
     shared = tasks.broadcast((kernels, settings))
-    batches = ((raters.take(batch), compared, shared) for batch in np.split(np.arange(len(items)), borders))
-    solved = np.hstack(tasks.run_each("fit-items", _fit_batch, batches))
+    calls = ((raters.take(batch), compared, shared) for batch in np.split(np.arange(len(items)), borders))
+    solved = np.hstack(tasks.run_each("fit-items", _fit_batch, calls))
     return [
         Ridges(kernels[setting.degree], setting.alpha, with_values(raters, own))
         for setting, own in zip(settings, solved, strict=True)
@@ -172,7 +176,7 @@ def fit_ridges(
 
 
 def _fit_batch(
-    batch: Block, pool: Compared, shared: tuple[dict[int, Kernel], Sequence[Setting]]
+    batch: Block, pool: PoolProducts, shared: tuple[dict[int, Kernel], Sequence[RidgeParams]]
 ) -> np.ndarray:
     kernels, settings = shared
     solved = np.empty((len(settings), len(batch.values)), np.float32)

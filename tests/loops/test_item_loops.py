@@ -12,7 +12,7 @@ from pvdask._loops.recommender import (
 from pvdask.data.block import Block
 
 
-def lines(rng, count):
+def vectors(rng, count):
     return np.pad(rng.normal(size=(count, UNKNOWNS)), ((0, 0), (0, 1))).astype(np.float32)
 
 
@@ -25,8 +25,8 @@ def block_with(rng, counts, n_columns):
 
 def test_rows_are_solved_as_numpy_solves_them():
     rng = np.random.default_rng(0)
-    block, others = block_with(rng, [0, 1, 5, 127, 128, 129, 0, 400], 400), lines(rng, 400)
-    root = lines(rng, 60)
+    block, others = block_with(rng, [0, 1, 5, 127, 128, 129, 0, 400], 400), vectors(rng, 400)
+    root = vectors(rng, 60)
     precision = root.T @ root
     pulls, normals = rng.normal(size=(2, block.n_rows, UNKNOWNS)).astype(np.float32)
     solved, error = solve_rows(*block.arrays, others, precision, pulls, normals)
@@ -47,8 +47,8 @@ def test_rows_are_solved_as_numpy_solves_them():
 def test_a_pair_scores_its_biases_and_the_product_of_its_factors():
     rng = np.random.default_rng(1)
     users, items, rows, columns = (
-        lines(rng, 5),
-        lines(rng, 7),
+        vectors(rng, 5),
+        vectors(rng, 7),
         rng.integers(5, size=20),
         rng.integers(7, size=20),
     )

@@ -6,25 +6,30 @@ from math import comb
 import numpy as np
 import pytest
 
-from pvdask.noisy.basis import Basis, series_of
+from pvdask.noisy.allocation import CopyAllocation, SeriesEstimator
+from pvdask.noisy.basis import MonomialBasis, series_of
 from pvdask.noisy.copies import Copies
-from pvdask.noisy.estimates import Estimates, poisson_sums, squared_losses, squared_sums
-from pvdask.noisy.frame import Frame
-from pvdask.noisy.plan import Plan, Series
+from pvdask.noisy.estimates import FeatureEstimates, poisson_sums, squared_losses, squared_sums
+from pvdask.noisy.projection import Projection
 
-ROW, BASIS, N_ROWS = np.array([0.6, -0.4]), Basis.of(np.ones(2), 3, 100), 60_000
+ROW, BASIS, N_ROWS = np.array([0.6, -0.4]), MonomialBasis.of(np.ones(2), 3, 100), 60_000
 CLEAN, NOISE = BASIS.features(ROW[None])[0], 0.4
 
 
 def estimates_of(kernel="exp", loss="squared", estimator="fixed", stored=None):
     """Skewed noise where there are enough copies, and Gaussian noise where they must be topped up."""
-    generator, plan = np.random.default_rng(0), Plan.of(kernel, loss, estimator, 2.0, 3, 12)
-    draws = plan.draw(N_ROWS, generator)
+    generator, allocation = np.random.default_rng(0), CopyAllocation.of(kernel, loss, estimator, 2.0, 3, 12)
+    draws = allocation.draw(N_ROWS, generator)
     counts = draws.copies if stored is None else np.full(N_ROWS, stored)
     shape = counts.sum(), 2
     noise = generator.exponential(1, shape) - 1 if stored is None else generator.normal(size=shape)
-    copies, frame = Copies.of(counts, ROW + NOISE * noise), Frame(np.zeros(2), None, None, np.eye(2))
-    return Estimates.of(copies, np.full(N_ROWS, 0.7), plan, draws, frame, NOISE * np.eye(2), (1,))
+    copies, projection = (
+        Copies.of(counts, ROW + NOISE * noise),
+        Projection(np.zeros(2), None, None, np.eye(2)),
+    )
+    return FeatureEstimates.of(
+        copies, np.full(N_ROWS, 0.7), allocation, draws, projection, NOISE * np.eye(2), (1,)
+    )
 
 
 def is_centred_on(samples, truth):
@@ -37,7 +42,7 @@ def is_centred_on(samples, truth):
 def test_the_features_make_the_kernel(kernel):
     x, z = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 3))
     degree = 4 if kernel == "poly" else 10
-    basis = Basis.of(np.array([1, 0.5, 0.1]), degree, 1000)
+    basis = MonomialBasis.of(np.array([1, 0.5, 0.1]), degree, 1000)
     assert len(basis.factors) == comb(degree + 3, 3)
     found = basis.features(np.array([x, z])).prod(axis=0) @ series_of(kernel, 0.7, degree)[basis.degrees]
     gaussian = np.exp(-0.7 * np.sum((x - z) ** 2)) / np.exp(-0.7 * (x @ x + z @ z))
@@ -48,16 +53,18 @@ def test_the_features_make_the_kernel(kernel):
 
 def test_the_loop_takes_the_mean_over_all_products_of_distinct_copies():
     basis, copies = (
-        Basis.of(np.array([1, 0.3, 0.01]), 4, 12),
+        MonomialBasis.of(np.array([1, 0.3, 0.01]), 4, 12),
         np.random.default_rng(0).normal(size=(70, 5, 3)),
     )
     norms, expected = basis.features(np.ones((1, 3)))[0], []
-    for line in basis.factors:
-        orders = permutations(range(5), int((line >= 0).sum()))
+    for monomial in basis.factors:
+        orders = permutations(range(5), int((monomial >= 0).sum()))
         expected.append(
-            np.mean([copies[:, list(order), line[line >= 0]].prod(axis=1) for order in orders], axis=0)
+            np.mean(
+                [copies[:, list(order), monomial[monomial >= 0]].prod(axis=1) for order in orders], axis=0
+            )
         )
-    found = basis.estimates(copies, Series(5, None).weights(np.full(70, 5), 4))
+    found = basis.estimates(copies, SeriesEstimator(5, None).weights(np.full(70, 5), 4))
     assert found == pytest.approx(np.transpose(expected) * norms)
 
 
@@ -65,9 +72,9 @@ def test_fixed_copies_are_unbiased_over_all_outcomes_of_a_lopsided_noise():
     steps, chances = np.array([[0.9, -0.3], [-0.3, 0.1]]), np.array([0.25, 0.75])
     outcomes = np.array(list(product([0, 1], repeat=3)))
     copies, chances = ROW + steps[outcomes], chances[outcomes].prod(axis=1)
-    assert chances @ BASIS.estimates(copies, Series(3, None).weights(np.full(8, 3), 3)) == pytest.approx(
-        CLEAN
-    )
+    assert chances @ BASIS.estimates(
+        copies, SeriesEstimator(3, None).weights(np.full(8, 3), 3)
+    ) == pytest.approx(CLEAN)
     assert chances @ BASIS.features(copies.mean(axis=1)) != pytest.approx(CLEAN, abs=0.05)
 
 

@@ -13,7 +13,7 @@ from pvdask.recommender.gibbs import Schedule, sample_factors
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.recommender.ranking import best_items, prediction_matrix
 from pvdask.recommender.ratings import Ratings, fit_item_biases
-from pvdask.recommender.ridges import Pool, Setting, fit_ridges
+from pvdask.recommender.ridges import Pool, RidgeParams, fit_ridges
 from tests.rigs.tastes import NOISE, tastes
 
 QUICK = Options(effort=0.25, pool=200)
@@ -60,7 +60,7 @@ def test_ratings_by_item_are_those_by_user_transposed():
 def test_an_items_ridge_is_that_of_its_busiest_raters_without_its_column():
     ratings = Ratings.of(table_of(SEEN))
     pool = Pool.of(ratings, fit_item_biases(ratings), 150)
-    [ridges] = fit_ridges(pool, pool.compare_own(), [Setting(2, 0.5)], 40, np.ones(30, bool))
+    [ridges] = fit_ridges(pool, pool.compare_own(), [RidgeParams(2, 0.5)], 40, np.ones(30, bool))
     assert ridges.coefficients.row_counts.tolist() == [40] * 7 + [0] + [40] * 22
 
     scaled, totals = pool.scaling.apply(pool.users, "float64")

@@ -11,7 +11,7 @@ from scipy.special import comb, factorial
 
 
 @dataclass(frozen=True)
-class Series:
+class SeriesEstimator:
     """How many copies an estimate takes: `fixed` and then N more, with P(N ≥ n) = p⁻ⁿ. No `p`, no more.
 
     With no fixed copies it is the paper's estimator, which keeps term N alone. Otherwise every term that the
@@ -47,7 +47,7 @@ class Series:
 
 
 def padded(values: np.ndarray, starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
-    """Runs of `values`, a line a run, filled up with zeros."""
+    """Runs of `values`, a monomial a run, filled up with zeros."""
     slots = np.arange(counts.max(initial=0))
     filled = slots < counts[:, None]
     result = np.zeros((*filled.shape, *values.shape[1:]), values.dtype)
@@ -63,7 +63,7 @@ _HIGHEST_RANDOM_DEGREE = 6
 
 
 @dataclass(frozen=True, eq=False)
-class Draws:
+class CopyCounts:
     """For some rows, their numbers of feature estimates. For each estimate, what its series drew."""
 
     estimates: np.ndarray
@@ -85,29 +85,38 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CopyAllocation:
     """One feature estimate gives the gradient its direction, and `loss` more give the loss's derivative.
 
     A feature estimate takes `factors` copies for its monomials, and the Gaussian's `pairs` for exp(−γ‖x‖²).
     """
 
     degree: int
-    loss: Series
-    factors: Series
-    pairs: Series | None
+    loss: SeriesEstimator
+    factors: SeriesEstimator
+    pairs: SeriesEstimator | None
 
     @classmethod
-    def of(cls, kernel: str, loss: str, estimator: str, p: float, degree: int | None, copies: int) -> "Plan":
+    def of(
+        cls, kernel: str, loss: str, estimator: str, p: float, degree: int | None, copies: int
+    ) -> "CopyAllocation":
         fixed_terms = _FIXED_LOSS_TERMS * (estimator == "fixed")
-        terms = Series(1, None) if loss == "squared" else Series(fixed_terms, p)
+        terms = SeriesEstimator(1, None) if loss == "squared" else SeriesEstimator(fixed_terms, p)
         if estimator == "random":
             highest = min(_HIGHEST_DEGREE[loss], _HIGHEST_RANDOM_DEGREE)
-            return cls(degree or highest, terms, Series(0, p), Series(0, p) if kernel == "rbf" else None)
+            return cls(
+                degree or highest,
+                terms,
+                SeriesEstimator(0, p),
+                SeriesEstimator(0, p) if kernel == "rbf" else None,
+            )
         each = copies // (1 + terms.fixed)
         pairs = max(each // 4, 1) * (kernel == "rbf")
         factors = max(each - 2 * pairs, degree or 1)
         highest = degree or min(factors, _HIGHEST_DEGREE[loss])
-        return cls(highest, terms, Series(factors, None), Series(pairs, p) if pairs else None)
+        return cls(
+            highest, terms, SeriesEstimator(factors, None), SeriesEstimator(pairs, p) if pairs else None
+        )
 
     @property
     def fixed_copies(self) -> int:
@@ -120,10 +129,10 @@ class Plan:
     def suits(self, stored: int, loss: str, degree: int | None) -> bool:
         return self.fixed_copies <= stored and self.degree >= (degree or _ENOUGH_DEGREE[loss])
 
-    def draw(self, n_rows: int, generator: np.random.Generator) -> Draws:
+    def draw(self, n_rows: int, generator: np.random.Generator) -> CopyCounts:
         estimates = 1 + self.loss.draw(n_rows, generator)
         total = int(estimates.sum())
         pairs = self.pairs.draw(total, generator) if self.pairs else np.zeros(total, np.int64)
-        return Draws(
+        return CopyCounts(
             estimates, self.factors.draw(total, generator), pairs, max(self.degree, self.factors.fixed)
         )

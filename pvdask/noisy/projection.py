@@ -18,17 +18,18 @@ _LEAST_RELEVANCE = 2e-3
 
 @saved_as("noisy-frame")
 @dataclass(frozen=True, eq=False)
-class Frame:
+class Projection:
     centre: np.ndarray
     lowest: np.ndarray
     highest: np.ndarray
     turn: np.ndarray  # columns × directions, with the scaling
 
 
-def find_frame(training: Shards, everything: Shards) -> tuple[Frame, np.ndarray, np.ndarray]:
-    """The frame, each direction's relevance, and a root of the noise's covariance. A shard is [copies, y].
+def find_projection(training: Shards, everything: Shards) -> tuple[Projection, np.ndarray, np.ndarray]:
+    """Return the projection, each direction's relevance, and a square root of the noise's covariance.
 
-    Examples' means stand in for clean rows here: a poor frame costs accuracy, and causes no bias.
+    A shard is [copies, y]. Examples' means stand in for clean rows here, because a poor projection only
+    costs accuracy and causes no bias.
     """
     counts, means, squares, lowest, highest = np.stack(everything.each("measure-copies", _moments), axis=1)
     total = np.maximum(counts.sum(axis=0), 1)
@@ -47,17 +48,19 @@ def find_frame(training: Shards, everything: Shards) -> tuple[Frame, np.ndarray,
     covariance = linear[:-1]
     inverse = np.linalg.inv(covariance + _RIDGE * np.eye(width))
     slope = np.linalg.solve(covariance + 1e-3 * np.eye(width), linear[-1])
-    bends = inverse @ training.total("find-bends", _bend_sums, centre, scales, slope) @ inverse / n_rows
+    curvatures = (
+        inverse @ training.total("find-bends", _curvature_sums, centre, scales, slope) @ inverse / n_rows
+    )
     # The mean outer product of the gradient, for the best quadratic.
-    strengths, directions = np.linalg.eigh(np.outer(slope, slope) + bends @ covariance @ bends)
+    strengths, directions = np.linalg.eigh(np.outer(slope, slope) + curvatures @ covariance @ curvatures)
     spreads = np.einsum("ij,ij->j", directions, covariance @ directions)
     relevance = spreads * (np.abs(strengths) / (np.abs(strengths).max() or 1) + _LEAST_RELEVANCE)
     order = np.argsort(-relevance, kind="stable")
     turn = scales[:, None] * directions[:, order] / np.sqrt(max(varied.sum(), 1))
-    frame = Frame(
+    projection = Projection(
         centre, np.minimum(lowest.min(axis=0), centre), np.maximum(highest.max(axis=0), centre), turn
     )
-    return frame, np.maximum(relevance[order] / (relevance.max() or 1), 1e-12), noise_root
+    return projection, np.maximum(relevance[order] / (relevance.max() or 1), 1e-12), noise_root
 
 
 def _moments(item: list) -> np.ndarray:
@@ -86,6 +89,6 @@ def _linear_sums(item: list, centre: np.ndarray, scales: np.ndarray) -> np.ndarr
     return np.vstack([rows.T @ rows, item[1] @ rows])
 
 
-def _bend_sums(item: list, centre: np.ndarray, scales: np.ndarray, slope: np.ndarray) -> np.ndarray:
+def _curvature_sums(item: list, centre: np.ndarray, scales: np.ndarray, slope: np.ndarray) -> np.ndarray:
     rows = _standard_means(item[0], centre, scales)
     return (rows.T * (item[1] - rows @ slope)) @ rows
