@@ -1,87 +1,120 @@
-"""From parts of metrics.json to plots. Each function gives None where there is nothing to draw."""
+"""The report's charts, each drawn from a part of metrics.json, in which None stands for "not measured"."""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from statistics import fmean
 from typing import Any
 
-from pvdask.formatting import MEASURES, score_text
-from pvdask.report.plot import Axis, Marks, Plot, Point
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, PowerNorm
+from matplotlib.ticker import FuncFormatter, NullLocator
 
-_MOST_DOTS = 600
-_MOST_LEVELS = 12
-_MOST_SOLVES = 30
-_MOST_ROUNDS = 150
+from pvdask.formatting import MEASURES
+from pvdask.report.plot import ACCENT, BASELINE, FAINT, MODEL, chart
+from pvdask.report.wording import percent
+
+_MOST_DOTS, _MOST_LEVELS, _MOST_SOLVES, _MOST_ROUNDS, _MOST_TICKS = 600, 12, 30, 150, 7
+_LONGEST_NAME = 24
+# The ticks of a logarithmic axis overflow if a diverging solve is drawn beyond this.
+_LARGEST = 1e150
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# An image cannot follow the theme, so one blue that suits both fades to transparent.
+_SHADES = LinearSegmentedColormap.from_list("observed", ["#3b86d400", "#3b86d4ff"])
 
 
-def score_axis(target: dict[str, Any]) -> Axis | None:
-    models = target["models"].values()
-    ends = [model[key] for model in models for key in ("low", "score", "high") if model[key] is not None]
-    return Axis.linear("", ends) if ends else None
-
-
-def error_by_observed(target: dict[str, Any]) -> Plot | None:
+@chart
+def error_by_observed(axes: Axes, target: dict[str, Any]) -> None:
     groups = [g for g in target.get("by_observed") or [] if None not in (g["score"], g["constant"])]
     if not groups:
-        return None
+        return
     names = [f"{g['from']:,.0f}" + (f"–{g['to']:,.0f}" if g["to"] != g["from"] else "") for g in groups]
-    if groups[-1]["to"] >= 1000:  # It would run into its neighbour.
+    if groups[-1]["to"] >= 1000:  # The whole range would overlap the label beside it.
         names[-1] = f"{groups[-1]['from']:,.0f}+"
-    scores = [group[key] for group in groups for key in ("score", "constant")]
-    plot = Plot(
-        Axis.named("entries observed in the row", names), Axis.linear(MEASURES[target["measure"]], scores)
-    )
-    for key, style, name in [("constant", "baseline", "constant"), ("score", "model", target["chosen"])]:
-        points = [(place, group[key]) for place, group in enumerate(groups)]
-        hints = [f"{score_text(group[key], target)} on {group['rows']:,} held out" for group in groups]
-        plot.marks.append(Marks(style, points, name, line=True, radius=3.5, hints=hints))
-    return plot
+    axes.plot([group["constant"] for group in groups], "o--", color=BASELINE, label="constant")
+    axes.plot([group["score"] for group in groups], "o-", color=MODEL, label=target["chosen"])
+    _name_ticks(axes, [f"{name}\n({group['rows']:,})" for name, group in zip(names, groups, strict=True)])
+    axes.set(xlabel="entries observed in the row (number held out)", ylabel=MEASURES[target["measure"]])
 
 
-def predicted_against_actual(target: dict[str, Any]) -> Plot | None:
+@chart
+def predicted_against_actual(axes: Axes, target: dict[str, Any]) -> None:
     found = target.get("predicted_vs_actual") or {"actual": [], "predicted": []}
     pairs = [pair for pair in zip(found["actual"], found["predicted"], strict=True) if None not in pair]
     if not pairs:
-        return None
-    by_level = defaultdict(list)
-    for actual, predicted in pairs:
-        by_level[actual].append(predicted)
-    levels = sorted(by_level)
-    dots, means = _thinned(pairs, _MOST_DOTS), []
+        return
+    (actual, predicted), (x, y) = np.array(pairs, float).T, np.array(_thinned(pairs, _MOST_DOTS), float).T
+    levels, label = np.unique(actual), "held out"
     if 1 < len(levels) <= min(_MOST_LEVELS, len(pairs) / 3):
-        # Ratings would fall on a few lines, so they are spread sideways.
-        spread = min(high - low for low, high in pairwise(levels)) / 2.5
-        dots = [(x + spread * (i * _GOLDEN_RATIO % 1 - 0.5), y) for i, (x, y) in enumerate(dots)]
-        means = [(level, fmean(by_level[level])) for level in levels]
-    ends = [value for pair in [*dots, *means] for value in pair]
-    marks = [
-        Marks("baseline", [(min(ends),) * 2, (max(ends),) * 2], "perfect", line=True),
-        Marks("cloud", dots, "held out, spread sideways" if means else "held out", radius=2.5),
-        Marks("accent", means, "mean", line=True, radius=3.5),
-    ]
-    return Plot(Axis.linear("actual", ends), Axis.linear("predicted", ends), marks)
+        # Ratings take only a few values, so their dots would hide one another.
+        x += np.diff(levels).min() / 2.5 * (np.arange(len(x)) * _GOLDEN_RATIO % 1 - 0.5)
+        means, label = [predicted[actual == level].mean() for level in levels], "held out, jittered"
+        axes.plot(levels, means, "o-", color=ACCENT, label="mean", zorder=3)
+    ends = [np.min([x, y]), np.max([x, y])]
+    axes.plot(ends, ends, "--", color=BASELINE, label="perfect")
+    axes.plot(x, y, "o", color=MODEL, alpha=0.35, markersize=5, label=label)
+    axes.set(xlabel="actual", ylabel="predicted")
 
 
-@dataclass(frozen=True)
-class Solves:
-    stage: str
-    solver: str
-    count: int
-    plot: Plot
+@chart
+def convergence(axes: Axes, solves: Sequence[dict[str, Any]]) -> None:
+    """Draw one group of `solve_groups`."""
+    # A duality gap falls by orders of magnitude. A loss has no goal, and can be negative if it is debiased.
+    if goal := solves[-1].get("goal"):
+        axes.set_yscale("log")
+        axes.yaxis.set(major_formatter="{x:g}", minor_locator=NullLocator())
+        axes.axhline(min(goal, _LARGEST), linestyle="--", color=BASELINE, label="goal")
+    *earlier, last = map(_curve, _thinned(solves, _MOST_SOLVES))
+    for place, curve in enumerate(earlier):
+        axes.plot(*curve, color=FAINT, label=None if place else "earlier solves")
+    axes.plot(*last, ".-" if len(last[0]) < 40 else "-", color=MODEL, markersize=10, label="last solve")
+    axes.set(xlabel="round", ylabel=solves[-1]["measure"], xlim=(0, None))
+    axes.locator_params(axis="x", integer=True, nbins=6)
 
 
-def convergence(solves: Sequence[dict[str, Any]]) -> list[Solves]:
-    """One plot for a solver's solves in an outermost stage. A solve of one round has no curve."""
+@chart
+def history(axes: Axes, versions: Sequence[dict[str, Any]], target: str) -> None:
+    scored = [version for version in versions if target in version["scores"]]
+    scores = [version["scores"][target] for version in scored]
+    candidate, current = (np.array([own[key] for own in scores], float) for key in ("candidate", "current"))
+    if np.isfinite(candidate).sum() < 2:
+        return
+    axes.plot(current, "o--", color=BASELINE, label="the version then current")
+    axes.plot(candidate, "o-", color=MODEL, label="the new version")
+    _name_ticks(axes, [version["version"] for version in scored])
+    axes.set(xlabel="version", ylabel=MEASURES[scores[-1]["measure"]])
+
+
+@chart
+def gaps(axes: Axes, found: dict[str, Any]) -> None:
+    """Draw a grid whose cells are more opaque where more entries are observed."""
+    shares = np.nan_to_num(np.array(found.get("shares") or [], float)).clip(0, 1)
+    if not shares.size:
+        return
+    most = shares.max() or 1.0
+    # Most cells of a set of ratings would be blank on a linear scale.
+    norm = PowerNorm(1 / 3 if np.median(shares) < most / 8 else 1, 0, most)
+    image = axes.imshow(shares, _SHADES, norm, aspect="auto", interpolation="none")
+    names = [str(name) for name in found.get("columns") or []]
+    names = [name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…" for name in names]
+    upright = len(names) * (max(map(len, names), default=0) + 1) > 110
+    axes.set(xticks=[], yticks=[])
+    if len(names) == shares.shape[1]:
+        axes.set_xticks(range(len(names)), names, rotation=90 * upright, fontsize=9 if upright else 12)
+    figure: Any = axes.figure
+    figure.set(size_inches=(13.6, 4.6 if upright else 3.6), layout_engine="constrained")
+    bar = figure.colorbar(image, pad=0.015, ticks=norm.inverse(np.linspace(0, 1, 5)), label="observed")
+    bar.formatter = FuncFormatter(lambda share, _: percent(share))
+
+
+def solve_groups(solves: Sequence[dict[str, Any]]) -> list[list[dict[str, Any]]]:
+    """Group the solves that have a curve by their outermost stage and their solver."""
     groups = defaultdict(list)
     for solve in solves:
         if sum(value is not None for value in solve["values"]) > 1:
             outermost = solve["stage"].partition(": ")[0]
             groups[outermost, solve["solver"], solve["measure"], solve.get("goal")].append(solve)
-    return [Solves(key[0], key[1], len(group), _rounds(group)) for key, group in groups.items()]
+    return list(groups.values())
 
 
 def goals_met(solves: Sequence[dict[str, Any]]) -> list[bool]:
@@ -90,47 +123,28 @@ def goals_met(solves: Sequence[dict[str, Any]]) -> list[bool]:
     return [last is not None and last <= goal for last, goal in ends]
 
 
-def history(versions: Sequence[dict[str, Any]], target: str) -> Plot | None:
-    scored = [version for version in versions if target in version["scores"]]
-    scores = [version["scores"][target] for version in scored]
-    candidate, current = (
-        [(place, score[key]) for place, score in enumerate(scores) if score[key] is not None]
-        for key in ("candidate", "current")
-    )
-    if len(candidate) < 2:
-        return None
-    marks = [
-        Marks("baseline", current, "the version then current", line=True, radius=3.5),
-        Marks("model", candidate, "the new version", line=True, radius=3.5),
-    ]
-    y = Axis.linear(MEASURES[scores[-1]["measure"]], [score for _, score in candidate + current])
-    return Plot(Axis.named("version", [version["version"] for version in scored]), y, marks)
+def whisker_position(score: float, target: dict[str, Any]) -> float:
+    """Where a score lies within the range of all the target's intervals, in per cent."""
+    models = target["models"].values()
+    ends = [model[key] for model in models for key in ("low", "score", "high") if model[key] is not None]
+    return round(float(np.interp(score, [min(ends), max(ends)], [4, 96])), 1)
 
 
-def _rounds(solves: Sequence[dict[str, Any]]) -> Plot:
-    measure, goal = solves[-1]["measure"], solves[-1].get("goal")
-    lines = [_curve(solve) for solve in _thinned(solves, _MOST_SOLVES)]
-    values, last_round = [value for line in lines for _, value in line], max(line[-1][0] for line in lines)
-    x = Axis.linear("round", [0, last_round], whole=True)
-    # A gap falls by orders of magnitude, whereas a debiased loss can be negative.
-    plot = Plot(x, Axis.log(measure, [*values, goal]) if goal else Axis.linear(measure, values))
-    for line in lines[:-1]:
-        plot.marks.append(Marks("faint", line, "earlier solves", line=True))
-    plot.marks.append(Marks("model", lines[-1], "last solve", line=True, radius=2.5 * (len(lines[-1]) < 40)))
-    if goal:
-        plot.marks.append(Marks("baseline", [(0, goal), (last_round, goal)], "goal", line=True))
-    return plot
+def _name_ticks(axes: Axes, names: Sequence[str]) -> None:
+    step = math.ceil(len(names) / _MOST_TICKS)
+    axes.set_xticks(range(0, len(names), step), names[::step])
+    axes.set_xlim(-0.5, len(names) - 0.5)
 
 
-def _curve(solve: dict[str, Any]) -> list[Point]:
-    """A logarithmic axis has no zero, so what is far below the goal is drawn at a thousandth of it."""
+def _curve(solve: dict[str, Any]) -> np.ndarray:
+    """Rounds and values. A logarithmic axis has no zero, so values stop at a thousandth of the goal."""
     least = solve["goal"] / 1000 if solve.get("goal") else -math.inf
     points = zip(solve["rounds"], solve["values"], strict=True)
-    return _thinned([(x, max(y, least)) for x, y in points if y is not None], _MOST_ROUNDS)
+    return np.transpose(
+        _thinned([(x, min(max(y, least), _LARGEST)) for x, y in points if y is not None], _MOST_ROUNDS)
+    )
 
 
 def _thinned(items: Sequence[Any], most: int) -> list[Any]:
-    """Evenly spaced, with the first and the last."""
-    if len(items) <= most:
-        return list(items)
-    return [items[place * (len(items) - 1) // (most - 1)] for place in range(most)]
+    """At most `most` evenly spaced items, including the first and the last."""
+    return [items[place] for place in np.linspace(0, len(items) - 1, min(most, len(items)), dtype=int)]

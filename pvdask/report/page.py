@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from pvdask import formatting
-from pvdask.report import charts, gaps, wording
+from pvdask.report import wording
 
 
 def render_report(metrics: dict[str, Any]) -> str:
@@ -16,6 +16,8 @@ def render_report(metrics: dict[str, Any]) -> str:
 
 @cache
 def _templates() -> Environment:
+    from pvdask.report import charts  # Matplotlib is slow to import, and only a report needs it.
+
     templates = Environment(
         loader=PackageLoader("pvdask.report"),
         autoescape=True,
@@ -24,17 +26,14 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(
-        charts=charts,
-        draw_gaps=gaps.draw,
-        measures=formatting.MEASURES,
-        ranked_models=formatting.ranked_models,
+        charts=charts, measures=formatting.MEASURES, ranked_models=formatting.ranked_models
     )
     templates.filters.update(wording.FILTERS, score=formatting.score_text, interval=formatting.interval_text)
     return templates
 
 
 def _with_nulls(value: Any) -> Any:
-    """As JSON would hold it, so that what was not measured has one spelling."""
+    """Replace NaN and infinity by None, as metrics.json does, so that templates test for one thing."""
     if isinstance(value, dict):
         return {key: _with_nulls(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

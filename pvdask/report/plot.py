@@ -1,97 +1,100 @@
-"""The geometry of a chart: axes, and marks in pixels, which templates/plot.html writes as SVG.
+"""The `chart` decorator, which turns a function that draws on matplotlib axes into inline SVG."""
 
-Plain SVG takes about a millisecond a chart, follows the page's colours, and leaves text to the browser.
-"""
+import io
+import re
+import threading
+import warnings
+import zlib
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
 
-import math
-import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from markupsafe import Markup
+from matplotlib import style
+from matplotlib.figure import Figure
 
-from pvdask.report.wording import short
+# Each colour becomes the variable of that name in style.css, so that charts follow the light or dark theme.
+COLOURS = {
+    "model": "#1f66b0",
+    "baseline": "#7d8896",
+    "faint": "#bccadb",
+    "accent": "#c4610d",
+    "soft": "#5b6775",
+    "rule": "#dde2e8",
+}
+MODEL, BASELINE, FAINT, ACCENT, _SOFT, _RULE = COLOURS.values()
 
-Point = tuple[float, float]
-
-_STEPS_WANTED = 6
-
-
-@dataclass(frozen=True)
-class Axis:
-    label: str
-    low: float
-    high: float
-    ticks: Sequence[tuple[float, str]]
-    logarithmic: bool = False
-
-    @classmethod
-    def linear(cls, label: str, values: Iterable[float], *, whole: bool = False) -> "Axis":
-        low, high = _bounds(values)
-        rough = max((high - low) / _STEPS_WANTED, 1 if whole else 0)
-        unit = 10.0 ** math.floor(math.log10(rough))
-        step = next(unit * times for times in (1, 2, 5, 10, 20) if unit * times >= rough)
-        margin = (high - low) / 25
-        low, high = low - margin, high + margin
-        ticks = [step * number for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
-        labels = [short(tick) for tick in ticks]
-        if len(set(labels)) < len(labels):
-            labels = [f"{tick:.12g}" for tick in ticks]
-        return cls(label, low, high, list(zip(ticks, labels, strict=True)))
-
-    @classmethod
-    def log(cls, label: str, values: Sequence[float]) -> "Axis":
-        last = min(math.ceil(math.log10(max(values))), sys.float_info.max_10_exp)
-        first = min(math.floor(math.log10(min(values))), last - 1)
-        powers = range(last, first - 1, -math.ceil((last - first) / _STEPS_WANTED))
-        margin = (last - first) / 25
-        return cls(label, first - margin, last + margin, [(10.0**p, short(10.0**p)) for p in powers], True)
-
-    @classmethod
-    def named(cls, label: str, names: Sequence[str]) -> "Axis":
-        """Name number i stands at i. Some of many go unwritten."""
-        return cls(label, -0.5, len(names) - 0.5, list(enumerate(names))[:: math.ceil(len(names) / 7)])
-
-    def share(self, value: float) -> float:
-        """How far along the axis the value lies."""
-        return ((math.log10(value) if self.logarithmic else value) - self.low) / (self.high - self.low)
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "pvdask",
+    "text.parse_math": False,
+    "font.size": 12,
+    "font.family": "DejaVu Sans",
+    "figure.figsize": (6.4, 4.0),
+    "figure.subplot.left": 0.15,
+    "figure.subplot.right": 0.97,
+    "figure.subplot.bottom": 0.2,
+    "figure.subplot.top": 0.9,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "axes.axisbelow": True,
+    "axes.edgecolor": BASELINE,
+    "grid.color": _RULE,
+    "ytick.left": False,
+    "lines.markeredgewidth": 0,
+    "legend.frameon": False,
+    "legend.columnspacing": 1,
+    **dict.fromkeys(["axes.spines.left", "axes.spines.right", "axes.spines.top"], False),
+    **dict.fromkeys(["text.color", "axes.labelcolor", "xtick.color", "ytick.color"], _SOFT),
+}
+# Matplotlib's settings are global, so two threads must not draw at once.
+_DRAWING = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Marks:
-    style: str  # a class in style.css
-    points: Sequence[Point]
-    name: str = ""  # for the legend
-    line: bool = False
-    radius: float = 0
-    hints: Sequence[str] = ()  # shown on hovering over each point
+def chart(draw: Callable[..., None]) -> Callable[..., Markup]:
+    """Make `draw(axes, *data)` a function of the data that returns SVG, or "" if it drew nothing.
+
+    Two or more labelled series get a legend.
+    """
+
+    @wraps(draw)
+    def render(*data: Any) -> Markup:
+        with _DRAWING, style.context(["default", _STYLE]), warnings.catch_warnings():
+            # The browser draws the text, in fonts that have more glyphs than matplotlib's.
+            warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+            figure, buffer = Figure(), io.StringIO()
+            axes = figure.add_subplot()
+            draw(axes, *data)
+            if not axes.has_data():
+                return Markup()
+            if len(axes.get_legend_handles_labels()[1]) > 1:
+                axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
+            figure.savefig(buffer, format="svg", transparent=True, metadata={"Date": None})
+        return _inline(buffer.getvalue())
+
+    return render
 
 
-@dataclass(frozen=True)
-class Plot:
-    x: Axis
-    y: Axis
-    marks: list[Marks] = field(default_factory=list)
+def _inline(document: str) -> Markup:
+    """Fit an SVG document to share a page. Matplotlib escapes all text, so only tags are rewritten."""
+    box = re.findall('viewBox="[^"]*"', document)[0]
+    # The first definitions are a style sheet, which would apply to the whole page.
+    body = document.partition("</defs>")[2]
+    prefix = f"{zlib.crc32(body.encode()):x}"
 
-    width, height = 460, 270
-    top, right, bottom = 6, 448, 228
+    def rewritten(match: re.Match[str]) -> str:
+        tag = re.sub(r'^<g id="[^"]*"', "<g", " ".join(match[0].split()))
+        # A chart that borrowed a definition from one in a closed section would lose it.
+        tag = re.sub(r'( id="|href="#|url\(#)', rf"\g<1>c{prefix}", tag)
+        tag = re.sub(r"(\.\d\d)\d+", r"\1", tag)
+        for name, colour in COLOURS.items():
+            tag = tag.replace(colour, f"var(--{name})")
+        return tag
 
-    @property
-    def left(self) -> int:
-        return 28 + 7 * max(len(text) for _, text in self.y.ticks)
+    def grouped(match: re.Match[str]) -> str:
+        return f"<g{match[1]}>{match[0].replace(match[1], '')}</g>"
 
-    def across(self, value: float) -> float:
-        return round(self.left + (self.right - self.left) * self.x.share(value), 1)
-
-    def down(self, value: float) -> float:
-        return round(self.bottom - (self.bottom - self.top) * self.y.share(value), 1)
-
-    def pixels(self, marks: Marks) -> list[Point]:
-        return [(self.across(x), self.down(y)) for x, y in marks.points]
-
-
-def _bounds(values: Iterable[float]) -> tuple[float, float]:
-    found = list(values)
-    low, high = min(found), max(found)
-    if high - low > max(1e-10 * abs(high), 1e-200):
-        return low, high
-    margin = abs(high) / 10 if abs(high) > 1e-100 else 1
-    return low - margin, high + margin
+    body = re.sub(r"\n *(?=<)", "", re.sub("<[^>]*>", rewritten, body))
+    # Every dot of a series repeats its style, which would double the page's size.
+    body = re.sub(r'<use [^>]*( style="[^"]*")/>(?:<use [^>]*\1/>)+', grouped, body)
+    return Markup(f'<svg class="plot" {box}>{body}')

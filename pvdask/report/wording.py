@@ -16,14 +16,6 @@ def number(value: float) -> str:
     return f"{value:.3g}"
 
 
-def short(value: float) -> str:
-    """Exact for round numbers, and brief enough for an axis."""
-    for size, suffix in [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]:
-        if max(size, 1e4) <= abs(value) < 1000 * size:
-            return f"{value / size:g}{suffix}"
-    return f"{value:g}".replace("e-0", "e-")
-
-
 def percent(share: float) -> str:
     """With enough places to tell a little from none, and nearly all from all."""
     margin = min(abs(share), abs(1 - share))

@@ -1,14 +1,20 @@
 import copy
 import re
+import subprocess
+import sys
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
-from pvdask.report import charts, gaps
+import pvdask
+from pvdask.report import charts
 from pvdask.report.page import render_report
-from pvdask.report.plot import Axis
+from pvdask.report.plot import COLOURS, chart
 from pvdask.report.wording import percent
 from tests.rigs.browser import browser_page
 
@@ -120,7 +126,7 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
         assert page.locator("script, img").count() == 0
         assert page.locator(".confusion th").last.inner_text() == "no"
         assert page.locator(".confusion th").nth(1).get_attribute("title") == AWKWARD
-        assert page.locator("svg.plot").count() == 6
+        assert page.locator("svg.plot").count() == 7
         assert page.requests == [file.as_uri()]
         for width in (1280, 390):
             page.set_viewport_size({"width": width, "height": 800})
@@ -191,24 +197,68 @@ def test_a_long_run_makes_a_page_of_modest_size():
     assert len(render_report(metrics)) < 1_200_000
 
 
+def drawn(chart, *data):
+    axes = Figure().add_subplot()
+    chart.__wrapped__(axes, *data)
+    return axes
+
+
 @given(st.lists(st.floats(-1e100, 1e100), min_size=1, max_size=4))
+def test_whiskers_stay_in_their_cell_and_in_order(scores):
+    target = {"models": dict(enumerate(map(model, scores)))}
+    places = [charts.whisker_position(score, target) for score in sorted(scores)]
+    assert 0 < places[0] <= places[-1] < 100
+    assert places == sorted(places)
+
+
+@pytest.mark.parametrize("values", [[0.0, 0.0], [1e9, 1e9 + 1], [1e-12, 3e-12], [-1e100, 1e100]])
 def test_an_axis_holds_its_values_and_has_distinct_ticks(values):
-    axis = Axis.linear("", values)
-    assert all(0 < axis.share(value) < 1 for value in values)
-    assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 8
+    axes = drawn(charts.convergence, [{"measure": "loss"} | curve(values)])
+    low, high = axes.get_ylim()
+    assert all(low < value < high for value in values)
+    labels = [label.get_text() for label in axes.get_yticklabels()]
+    assert 2 <= len(set(labels)) == len(labels)
 
 
 def test_a_gap_is_drawn_on_a_logarithmic_axis_with_high_values_at_the_top():
-    solve = {"stage": "fit", "solver": "exact", "measure": "gap", "goal": 0.01} | curve([1, 0.1, 0.01])
-    [group] = charts.convergence([solve])
-    (_, first), (_, second), (_, third) = group.plot.pixels(group.plot.marks[0])
-    assert third - second == pytest.approx(second - first, abs=0.2)
-    assert first < third == group.plot.down(0.01)
+    axes = drawn(charts.convergence, [{"measure": "gap", "goal": 0.01} | curve([1, 0.1, 0.01])])
+    goal, solve = axes.lines
+    first, second, third = axes.transData.transform(solve.get_xydata())[:, 1]
+    assert third - second == pytest.approx(second - first)
+    assert first > third
+    assert goal.get_ydata() == [0.01, 0.01]
 
 
 def test_the_picture_is_dark_where_entries_are_observed():
-    picture = gaps.draw({"shares": [[1, 1, 0], [0.5, 0, 1]]})
-    assert picture.paths == {0.5: "M0 1h1v1h-1z", 1: "M0 0h2v1h-2zM2 1h1v1h-1z"}
+    shares = [[1, 1, 0], [0.5, 0, 1]]
+    [image] = drawn(charts.gaps, {"shares": shares}).images
+    np.testing.assert_allclose(image.to_rgba(image.get_array())[..., 3], shares, atol=0.01)
+
+
+@pytest.mark.parametrize("text", [AWKWARD, r"$\oops$ and $x^2$", '#1f66b0 id="1.2345" </defs>'])
+def test_text_in_a_chart_is_kept_as_it_is(text):
+    @chart
+    def labelled(axes):
+        axes.plot([0, 1])
+        axes.set_xlabel(text)
+
+    with matplotlib.rc_context({"text.usetex": True, "svg.fonttype": "path"}):
+        svg = labelled()
+    assert text in svg.striptags()
+    assert "<script" not in svg
+
+
+def test_charts_follow_the_theme_and_are_drawn_alike_every_time():
+    page = render_report(made_up_metrics())
+    assert page == render_report(made_up_metrics())
+    body = page.partition("<body>")[2]
+    assert not re.search(r"(fill|stroke): #", body)
+    assert all(f"--{name}: {colour}" in page for name, colour in COLOURS.items())
+
+
+def test_matplotlib_is_imported_only_to_draw():
+    code = "import sys, pvdask.report.page; assert 'matplotlib' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(pvdask.__file__).parents[1])
 
 
 @pytest.mark.parametrize(
