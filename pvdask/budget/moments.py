@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class ColumnSums:
     @classmethod
     def of(cls, shards: Shards, n_columns: int) -> "ColumnSums":
         parts = [tasks.submit("sum-readings", cls._of_readings, item, n_columns) for item in shards.items]
-        return reduce(cls.merged, tasks.gather(parts))
+        return tasks.reduce(parts, partial(reduce, cls.merged))
 
     @classmethod
     def _of_readings(cls, readings: Readings, n_columns: int) -> "ColumnSums":

@@ -106,8 +106,7 @@ class BudgetedOracle:
         """For each two of these columns, the share of rows that have both."""
         if not self.has_gaps:
             return np.outer(self.rates[columns], self.rates[columns])
-        products = self._source.select(columns.tolist()).map("pair-masks", _mask_products)
-        return np.asarray(sum(products)) / self.n_rows
+        return self._source.select(columns.tolist()).reduce("pair-masks", _mask_products) / self.n_rows
 
     def _mask_statistics(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """How often each column is observed, and the targets' mean and variance where it is."""
@@ -115,7 +114,7 @@ class BudgetedOracle:
         means, variances = (np.full(self.n_columns, v) for v in (self._targets.mean(), self._targets.var()))
         if isinstance(self._source, Table):
             each = self._source.split(self._targets)
-            counts, sums, squares = np.sum(self._source.map("survey-masks", _mask_sums, each=each), axis=0)
+            counts, sums, squares = self._source.reduce("survey-masks", _mask_sums, each=each)
             gappy = (counts > 0) & (counts < self.n_rows)
             means[gappy] = sums[gappy] / counts[gappy]
             variances[gappy] = np.maximum(squares[gappy] / counts[gappy] - means[gappy] ** 2, 0)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from scipy.special import xlogy
@@ -40,8 +41,9 @@ class KernelFunction:
 
     def predict(self, block: Block) -> np.ndarray:
         starts = range(0, block.n_rows, _PREDICTED_AT_ONCE)
-        parts = (block.take(np.arange(at, min(at + _PREDICTED_AT_ONCE, block.n_rows))) for at in starts)
-        scores = np.concatenate([self._scores(part.to_dense()) for part in parts])
+        scores = np.hstack(
+            [self._scores(block.rows(at, at + _PREDICTED_AT_ONCE).to_dense()) for at in starts]
+        )
         return self.level + self.unit * (np.exp(scores) if self.loss == "poisson" else scores)
 
     def _scores(self, rows: np.ndarray) -> np.ndarray:
@@ -102,7 +104,7 @@ def fit_function(
     weights = chosen.weights[: len(basis.factors)]
     needed = np.empty(len(y), np.int32)
     needed[np.concatenate(blocks)] = np.concatenate([each.copies for each in draws])
-    topped_up = sum(Shards(shards, sizes).each("count-copies", _topped_up))
+    topped_up = int(Shards(shards, sizes).total("count-copies", attrgetter("topped_up")))
     function = KernelFunction(projection, basis, weights, decay, search.loss, float(level), float(unit))
     return NoisyFit(function, chosen, needed, topped_up)
 
@@ -116,7 +118,3 @@ def _blocks(n_rows: int, values_a_row: int, generator: np.random.Generator) -> t
         for rows in (np.flatnonzero(~held), np.flatnonzero(held))
     )
     return training, held_out
-
-
-def _topped_up(block: FeatureEstimates) -> int:
-    return block.topped_up

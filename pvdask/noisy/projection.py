@@ -10,6 +10,7 @@ import numpy as np
 
 from pvdask.io.serialization import saved_as
 from pvdask.noisy.copies import Copies
+from pvdask.parallel import tasks
 from pvdask.parallel.averaging import Shards
 
 _RIDGE = 0.1
@@ -31,10 +32,9 @@ def find_projection(training: Shards, everything: Shards) -> tuple[Projection, n
     A shard is [copies, y]. Examples' means stand in for clean rows here, because a poor projection only
     costs accuracy and causes no bias.
     """
-    counts, means, squares, lowest, highest = np.stack(everything.each("measure-copies", _moments), axis=1)
-    total = np.maximum(counts.sum(axis=0), 1)
-    centre = (counts * means).sum(axis=0) / total
-    variances = (squares + counts * (means - centre) ** 2).sum(axis=0) / total
+    parts = [tasks.submit("measure-copies", _moments, item) for item in everything.items]
+    counts, centre, squares, lowest, highest = tasks.reduce(parts, _pooled)
+    variances = squares / np.maximum(counts, 1)
     width, varied = len(centre), variances > (1e-12 * centre) ** 2
     scales = np.divide(1, np.sqrt(variances), out=np.zeros(width), where=varied)
 
@@ -57,9 +57,7 @@ def find_projection(training: Shards, everything: Shards) -> tuple[Projection, n
     relevance = spreads * (np.abs(strengths) / (np.abs(strengths).max() or 1) + _LEAST_RELEVANCE)
     order = np.argsort(-relevance, kind="stable")
     turn = scales[:, None] * directions[:, order] / np.sqrt(max(varied.sum(), 1))
-    projection = Projection(
-        centre, np.minimum(lowest.min(axis=0), centre), np.maximum(highest.max(axis=0), centre), turn
-    )
+    projection = Projection(centre, np.minimum(lowest, centre), np.maximum(highest, centre), turn)
     return projection, np.maximum(relevance[order] / (relevance.max() or 1), 1e-12), noise_root
 
 
@@ -71,6 +69,13 @@ def _moments(item: list) -> np.ndarray:
     lowest = np.fmin.reduce(copies.offsets, axis=0, initial=np.inf) + copies.origin
     highest = np.fmax.reduce(copies.offsets, axis=0, initial=-np.inf) + copies.origin
     return np.stack([counts, mean, np.nansum((means - mean) ** 2, axis=0), lowest, highest])
+
+
+def _pooled(moments: list[np.ndarray]) -> np.ndarray:
+    counts, means, squares, lowest, highest = np.stack(moments, axis=1)
+    mean = (counts * means).sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+    squares = (squares + counts * (means - mean) ** 2).sum(axis=0)
+    return np.stack([counts.sum(axis=0), mean, squares, lowest.min(axis=0), highest.max(axis=0)])
 
 
 def _noise_sums(item: list, scales: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from pvdask._loops.recommender import UNKNOWNS, add_pair_scores, solve_rows
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.recommender.ratings import Ratings, add_up, with_values
+from pvdask.recommender.ratings import Ratings, with_values
 
 _DIRECTIONS = 96
 _POWER_STEPS = 3
@@ -60,7 +60,7 @@ def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
     image = np.random.default_rng(seed).normal(size=(len(counts), size))
     for _ in range(_POWER_STEPS + 1):
         projection = damping * np.linalg.qr(damping * image)[0]
-        image = add_up(table, "project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
+        image = table.reduce("project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
     # Whitened, so that users' traits have a mean square of 1 and no correlation.
     energies, turn = np.linalg.eigh(projection.T @ image / table.n_rows)
     kept = energies > 1e-4 * energies.max()

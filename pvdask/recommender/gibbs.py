@@ -62,11 +62,7 @@ class _Side:
 
     @classmethod
     def of(cls, table: Table, traits: list[tasks.Handle]) -> "_Side":
-        return cls(
-            table,
-            traits,
-            np.sum(tasks.gather([tasks.submit("sum-traits", _gram, own) for own in traits]), axis=0),
-        )
+        return cls(table, traits, tasks.reduce([tasks.submit("sum-traits", _gram, own) for own in traits]))
 
     def first_prior(self) -> Prior:
         return Prior(np.zeros((len(self.gram), UNKNOWNS)), np.eye(UNKNOWNS) / _FIRST_SPREAD)
@@ -80,12 +76,8 @@ class _Side:
             tasks.submit("draw-factors", _draw_part, part.source, traits, shared, int(seed))
             for part, traits, seed in zip(self.table.parts, self.traits, seeds, strict=True)
         ]
-        vectors, crossed, squares, errors = zip(*tasks.gather(handles), strict=True)
-        return (
-            np.concatenate(vectors),
-            self._draw_prior(prior, np.sum(crossed, axis=0), np.sum(squares, axis=0), rng),
-            sum(errors),
-        )
+        vectors, crossed, squares, error = tasks.reduce(handles, _joined)
+        return vectors, self._draw_prior(prior, crossed, squares, rng), error
 
     def _draw_prior(
         self, last: Prior, crossed: np.ndarray, squares: np.ndarray, rng: np.random.Generator
@@ -146,6 +138,12 @@ def _draw_part(
     vectors, error = prior.solve(block, traits, others, noise, normals)
     wide = vectors[:, :UNKNOWNS].astype(float)
     return vectors, traits.T @ wide, wide.T @ wide, error
+
+
+def _joined(parts: list[tuple]) -> tuple:
+    """Stack the vectors that `_draw_part` gave, and add up its sums."""
+    vectors, *sums = zip(*parts, strict=True)
+    return np.concatenate(vectors), *map(sum, sums)
 
 
 def _traits(block: Block, traits: UserTraits) -> np.ndarray:

@@ -1,9 +1,8 @@
 """Training ratings, standardised and held by user and by item, and the biases fitted to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -12,9 +11,12 @@ from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part, Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
+from pvdask.preprocessing.moments import ColumnMoments
 
 _ENTRIES_A_GROUP, _MOST_GROUPS = 250_000, 64
-_SUMMED_TOGETHER = 8
+# A bias is shrunk as if it had this many more ratings, all at the mean.
+_BIAS_PRIOR = 5.0
+_BIAS_ROUNDS = 4
 
 
 @saved_as("items-scale")
@@ -26,15 +28,12 @@ class Scale:
     high: float
 
     @classmethod
-    def of(cls, table: Table) -> "Scale":
-        """The table must have an entry."""
-        count, mean, variance, low, high = np.array(
-            [own for own in table.map("measure-scale", _measure) if own]
-        ).T
-        overall = np.average(mean, weights=count)
-        spread = np.sqrt(np.average(variance + (mean - overall) ** 2, weights=count))
-        varies = high.max() > low.min()
-        return cls(float(overall), float(spread) if varies else 1.0, float(low.min()), float(high.max()))
+    def of(cls, items: ColumnMoments) -> "Scale":
+        """Pool the items' moments. There must be at least one rating."""
+        mean, rated = np.average(items.means, weights=items.counts), items.counts > 0
+        variance = (items.squares + items.counts * (items.means - mean) ** 2).sum() / items.counts.sum()
+        low, high = float(items.low[rated].min()), float(items.high[rated].max())
+        return cls(float(mean), float(np.sqrt(variance)) if high > low else 1.0, low, high)
 
     def standardise(self, block: Block) -> Block:
         return with_values(block, (block.values.astype(float) - self.mean) / self.spread)
@@ -55,9 +54,8 @@ class Ratings:
     @classmethod
     def of(cls, table: Table) -> "Ratings":
         table = table.persist()
-        scale = Scale.of(table)
-        user_counts = np.concatenate(table.map("count-ratings", _row_counts))
-        item_counts = add_up(table, "count-raters", _column_counts)
+        items, user_counts = ColumnMoments.of(table), table.row_counts()
+        scale, item_counts = Scale.of(items), items.counts.astype(np.int64)
         by_user = table.then(scale.standardise).regroup(group_sizes(user_counts))
         by_user = Table(by_user.parts, Columns(table.n_columns))
         return cls(scale, by_user, _transposed(by_user, group_sizes(item_counts)), user_counts, item_counts)
@@ -71,10 +69,6 @@ def with_values(block: Block, values: np.ndarray) -> Block:
     return Block(block.indptr, block.indices, values.astype(np.float32), block.n_columns)
 
 
-def row_sums(block: Block) -> np.ndarray:
-    return np.bincount(block.entry_rows, block.values, block.n_rows)
-
-
 def group_sizes(counts: np.ndarray) -> list[int]:
     """How many consecutive rows go into each task. It follows from the data alone."""
     work = np.cumsum(counts + 1)
@@ -82,17 +76,8 @@ def group_sizes(counts: np.ndarray) -> list[int]:
     return np.unique((work - 1) * n_groups // work[-1], return_counts=True)[1].tolist()
 
 
-def add_up(table: Table, name: str, function: Callable[..., np.ndarray], *shared: Any) -> np.ndarray:
-    """The sum of function(block, *shared) over the blocks, taken by the workers in a fixed order."""
-    handles = table.submit(name, function, *shared)
-    while len(handles) > 1:
-        starts = range(0, len(handles), _SUMMED_TOGETHER)
-        handles = [tasks.submit("add-up", sum, handles[s : s + _SUMMED_TOGETHER]) for s in starts]
-    return tasks.gather(handles)[0]
-
-
 def _transposed(table: Table, sizes: Sequence[int]) -> Table:
-    flipped, stops = table.submit("transpose-ratings", _flip), np.cumsum(sizes)
+    flipped, stops = table.submit("transpose-ratings", transpose), np.cumsum(sizes)
     parts = []
     for size, stop in zip(sizes, stops, strict=True):
         cut = partial(Block.take, rows=np.arange(stop - size, stop))
@@ -101,7 +86,7 @@ def _transposed(table: Table, sizes: Sequence[int]) -> Table:
     return Table(tuple(parts), Columns(table.n_rows))
 
 
-def _flip(block: Block) -> Block:
+def transpose(block: Block) -> Block:
     return Block.from_scipy(block.to_scipy().T.tocsr())
 
 
@@ -109,30 +94,12 @@ def _side_by_side(blocks: list[Block]) -> Block:
     return Block.from_scipy(scipy.sparse.hstack([block.to_scipy() for block in blocks], format="csr"))
 
 
-def _measure(block: Block) -> tuple[float, ...] | None:
-    values = block.values.astype(float)
-    return (len(values), values.mean(), values.var(), values.min(), values.max()) if len(values) else None
-
-
-def _row_counts(block: Block) -> np.ndarray:
-    return block.row_counts
-
-
-def _column_counts(block: Block) -> np.ndarray:
-    return np.bincount(block.indices, minlength=block.n_columns)
-
-
-# A bias is shrunk as if it had this many more ratings, all average.
-_PRIOR = 5.0
-_ROUNDS = 4
-
-
 def fit_item_biases(ratings: Ratings) -> np.ndarray:
     """Users' biases are not kept: they follow from these and the user's ratings."""
     biases = np.zeros(len(ratings.item_counts))
-    for number in range(_ROUNDS):
-        excess = add_up(ratings.by_user, "sum-biases", _excess, tasks.broadcast(biases), number > 0)
-        biases = excess / (ratings.item_counts + _PRIOR)
+    for number in range(_BIAS_ROUNDS):
+        excess = ratings.by_user.reduce("sum-biases", _excess, tasks.broadcast(biases), number > 0)
+        biases = excess / (ratings.item_counts + _BIAS_PRIOR)
     return biases
 
 
@@ -141,7 +108,8 @@ def less_item_biases(block: Block, item_biases: np.ndarray) -> Block:
 
 
 def user_biases(block: Block, item_biases: np.ndarray) -> np.ndarray:
-    return row_sums(less_item_biases(block, item_biases)) / (block.row_counts + _PRIOR)
+    residuals = less_item_biases(block, item_biases).values
+    return np.bincount(block.entry_rows, residuals, block.n_rows) / (block.row_counts + _BIAS_PRIOR)
 
 
 def _excess(block: Block, item_biases: np.ndarray, less_users: bool) -> np.ndarray:

@@ -22,7 +22,7 @@ from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
-from pvdask.recommender.ratings import Ratings, less_item_biases, with_values
+from pvdask.recommender.ratings import Ratings, less_item_biases, transpose, with_values
 
 # Rows come less their items' biases, so centring them leaves the residuals from both biases.
 _KERNEL_PARAMS = KernelParams(
@@ -69,7 +69,7 @@ class Pool:
         return Kernel.fit(replace(_KERNEL_PARAMS, degree=degree), self.scaling, self.totals, _DTYPE)
 
     def residuals_by_item(self) -> Block:
-        return Block.from_scipy(self.scaling.apply(self.users, _DTYPE)[0].to_scipy().T.tocsr())
+        return transpose(self.scaling.apply(self.users, _DTYPE)[0])
 
     def compare(self, block: Block) -> PoolProducts:
         scaled, totals = self.scaling.apply(block, _DTYPE)
