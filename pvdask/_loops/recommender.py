@@ -5,8 +5,8 @@ In BPMF, a user or item is a float32 vector of WIDTH numbers: its bias, its fact
 
 import numpy as np
 
+from pvdask._loops.intrinsics import TILE_HEIGHT, TILE_WIDTH, WIDTH, add_tile, copy_vector, sum_vectors
 from pvdask._loops.jit import jit
-from pvdask._loops.simd import TILE_HEIGHT, TILE_WIDTH, WIDTH, add_tile, copy_vector, sum_vectors
 
 # The bias and the factors. While a row is solved, the spare place holds the right-hand side.
 UNKNOWNS = WIDTH - 1
