@@ -20,7 +20,7 @@ from pvdask.parallel.averaging import Shards
 STAGE_ENDS = (0.15, 0.3, 0.5, 0.75, 1.0)
 # The model holds about as many pairs of columns as were read, within these numbers of columns.
 _FEWEST_COLUMNS, _MOST_COLUMNS = 300, 1024
-# The ridge, as a multiple of the noise left in a line of the covariance.
+# The ridge, as a multiple of the noise left in a row of the covariance.
 _RIDGE = 0.6
 _MARGINAL_SHARE = 0.3
 _UNIFORM_SHARE = 0.03
@@ -28,7 +28,7 @@ _UNIFORM_SHARE = 0.03
 
 @dataclass(frozen=True, eq=False)
 class _Posterior:
-    """For each column, in units of its rest's deviation."""
+    """Estimates for each column, in units of its residual's standard deviation."""
 
     weights: np.ndarray
     slopes: np.ndarray
@@ -65,7 +65,7 @@ def _infer(oracle: BudgetedOracle, readings: Shards, moments: Moments, last: boo
         return _Posterior(weights, weights, np.ones(oracle.n_columns))
     sizes[usable] = _prior_variances(raw[usable], noise[usable])
     gains = ratio(sizes, sizes + noise)
-    # A column in which nothing has varied yet is as doubtful as its few reads leave it.
+    # A column that has not varied yet keeps an error that shrinks with its reads, so it is read again.
     slopes, errors = gains * raw, np.where(usable, np.sqrt(gains * noise), 1 / (moments.counts + 1))
 
     n_rows, count = sum(readings.sizes), min(oracle.budget, oracle.n_columns)

@@ -30,14 +30,14 @@ def fit_baseline(oracle: BudgetedOracle) -> Solution:
 
     paths = _minimisers(sums[0].toarray() / sum(parts[0].sizes), _RADII)
     losses = np.array([[(own @ w) @ np.append(w, -2) for own in sums[1:] or sums] for w in paths])
-    # An estimate's noise grows with the radius squared, so the lowest alone would often be a lucky large one.
+    # The noise grows with the radius squared, so a large radius often has the lowest loss by luck.
     radius = _RADII[np.argmin(losses.mean(axis=1) + 3 * losses.std(axis=1) / np.sqrt(losses.shape[1]))]
     (weights,) = _minimisers(sum(sums[1:], sums[0]).toarray() / oracle.n_rows, np.array([radius]))
     return Solution(weights * moments.scales, moments, {"radius": float(radius)})
 
 
 def quadratic_sums(readings: Readings, means: np.ndarray, scales: np.ndarray) -> scipy.sparse.csr_array:
-    """Unbiased Σ x·xᵀ, with Σ y·x as a last line. Reading k of n gives k(k − 1) of n(n − 1) pairs."""
+    """Unbiased Σ x·xᵀ, with Σ y·x as a last row. Reading k of n gives k(k − 1) of n(n − 1) pairs."""
     columns, filled = readings.columns, readings.filled
     values = np.where(filled, (readings.values - means[columns]) * scales[columns], 0)
     taken, single = filled.sum(axis=1, keepdims=True), 1 / readings.chances[:, :1]

@@ -18,7 +18,7 @@ _SMOOTHING = 0.7
 _EDGE = 1.2
 _MANY_READS = 10
 _FACTOR_RIDGE = 2.0
-# Keeps rarely read columns from taking a large part in such a direction.
+# This keeps rarely read columns from dominating such an eigenvector.
 _RARE_DAMPING = 0.1
 
 
@@ -32,7 +32,9 @@ class Correlations:
 def estimate_correlations(
     sums: np.ndarray, columns: np.ndarray, signals: np.ndarray, n_rows: int
 ) -> Correlations:
-    """`sums` holds Σv, Σv², Σv·p and Σv²·p² for each pair, with p a product of standardised values and v its
+    """Estimate the residuals' correlations by empirical Bayes.
+
+    `sums` holds Σv, Σv², Σv·p and Σv²·p² for each pair, with p a product of standardised values and v its
     weight. `signals` are the columns' correlations with the target.
     """
     weights, squared_weights, products, squares = sums * (1 - np.eye(len(columns)))
@@ -41,10 +43,10 @@ def estimate_correlations(
     prior = _with_factors(by_distance, counts, observed, signals)
     prior = _with_spikes(prior, counts, observed)
 
-    # Two reads of one pair share its distance from the prior, and nothing else.
+    # Two reads of a pair have independent noise, so their agreement estimates the variance about the prior.
     repeats = weights**2 - squared_weights
     agreements = products**2 - squares - 2 * prior * observed * repeats + prior**2 * repeats
-    # A few pairs that are read very often must not speak for all.
+    # The cap keeps a few pairs that are read very often from dominating that estimate.
     influence = ratio(np.minimum(counts, _MANY_READS), weights) ** 2
     error = np.sqrt((influence**2 * repeats).sum() + 1e-12) / ((influence * repeats).sum() + 1e-12)
     variance = float(
@@ -65,7 +67,7 @@ def clip_eigenvalues(matrix: np.ndarray, floor: float) -> np.ndarray:
 
 
 def _by_distance(counts: np.ndarray, observed: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """In images, series and spectra, columns some distances apart are alike. Elsewhere none stands out."""
+    """Correlation as a function of the distance between columns, as in images, series and spectra."""
     distances = np.abs(columns[:, None] - columns)
     pairs, totals = (np.bincount(distances.ravel(), each.ravel()) / 2 for each in (counts, counts * observed))
     excess = ratio(totals, pairs) - totals.sum() / max(pairs.sum(), 1)
@@ -80,7 +82,7 @@ def _by_distance(counts: np.ndarray, observed: np.ndarray, columns: np.ndarray) 
 def _with_factors(
     prior: np.ndarray, counts: np.ndarray, observed: np.ndarray, signals: np.ndarray
 ) -> np.ndarray:
-    """Add what all columns share, and what those that follow the target share."""
+    """Add two factors: one common to all columns, and one that follows the target."""
     factors = np.stack([np.ones_like(prior), np.outer(signals, signals)])
     roots = np.sqrt(counts)
     design, left = (factors * roots).reshape(2, -1), ((observed - prior) * roots).ravel()
@@ -89,7 +91,7 @@ def _with_factors(
 
 
 def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """Add the directions in what is left that stand out from the noise's semicircle, less their bias."""
+    """Add the eigenvectors of the remainder that stand out from Wigner's semicircle, debiased."""
     levels = np.sqrt(ratio(counts.sum(axis=1), np.sqrt(counts.sum(keepdims=True)[0])))
     levels = np.outer(levels, levels)
     left = counts * (observed - prior)

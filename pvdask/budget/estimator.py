@@ -27,28 +27,43 @@ from pvdask.validation import check_choice, check_number, checked_shape
 class BudgetedRegressor(RegressorMixin, Model):
     """Least squares from at most `budget` entries of each training row. Prediction reads whole rows.
 
-    The budget covers everything that is learnt from values: means, scales and settings too.
+    The budget covers everything that is learnt from values, including means, scales and hyperparameters.
 
     Parameters
     ----------
-    budget : int
-        At least 2.
-    method : "adaptive", "aer", "aerr", "aelr" or "baseline"
-        "adaptive" learns where to read, and is the most accurate. The others are published methods.
-    two_phase : bool
-        For "aerr" and "aelr": after a tenth of the rows, read columns more often the more they vary.
-    random_state : int, RandomState or None
+    budget : int, default=4
+        Maximum number of distinct entries read in a training row. At least 2.
+    method : {"adaptive", "aer", "baseline", "aerr", "aelr"}, default="adaptive"
+        "adaptive" learns where to read, and is the most accurate. "aer" and "baseline" are from [1]_, and
+        "aerr" and "aelr" from [2]_.
+    two_phase : bool, default=False
+        For "aerr" and "aelr": after a tenth of the rows, read a column more often the more it varies [3]_.
+    random_state : int, RandomState or None, default=None
+        Seeds the choice of entries. None is seed 0.
 
     Attributes
     ----------
-    coef_, intercept_
-        The prediction for a complete row; a gap counts as its column's mean. If y has just two values,
-        `predict` keeps within them.
-    reads_, column_reads_
-        How many distinct entries were read in each training row, and in each column.
-    column_importances_
-        Each column's share of the weights, by how much they move a prediction: what was worth reading.
-    chosen_params_
+    coef_ : ndarray of shape (n_features,)
+        Coefficients for a complete row, in the units of X and y. Each category is a feature of its own.
+    intercept_ : float
+    reads_ : ndarray of shape (n_rows,)
+        Number of distinct entries read in each training row.
+    column_reads_ : ndarray of shape (n_columns,)
+        Number of entries read in each column.
+    column_importances_ : ndarray of shape (n_columns,)
+        Each column's share of the weights, by how much they move a prediction.
+    chosen_params_ : dict
+        "method", "budget" and the hyperparameters that the method chose.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Defined only if X has column names.
+
+    References
+    ----------
+    .. [1] Cesa-Bianchi, Shalev-Shwartz and Shamir, "Efficient Learning with Partially Observed Attributes",
+       JMLR 12, 2011.
+    .. [2] Hazan and Koren, ICML 2012.
+    .. [3] Kukliansky and Shamir, ICML 2015.
     """
 
     def __init__(
@@ -61,7 +76,19 @@ class BudgetedRegressor(RegressorMixin, Model):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> "BudgetedRegressor":
-        """X may also be an object with `shape` and `read(rows, columns)`, for the values at those pairs."""
+        """Fit the model within the budget.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame, store or source of shape (n_rows, n_columns)
+            A source has `shape` and `read(rows, columns)`, which returns the values at those pairs.
+        y : array-like of shape (n_rows,), or str
+            The targets, or the name of the column of X that holds them.
+
+        Returns
+        -------
+        self
+        """
         self._check_parameters()
         source, targets = self._unread_data(X, y)
         mean, deviation = float(targets.mean()), float(targets.std()) or 1.0
@@ -82,6 +109,17 @@ class BudgetedRegressor(RegressorMixin, Model):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the target. If y had only two values, predictions stay between them.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame or store of shape (n_rows, n_columns)
+            A gap counts as its column's mean.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+        """
         return self._scores(X)
 
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:

@@ -1,7 +1,7 @@
 """AER, AERR and AELR under parameter averaging.
 
 Each round takes rows that were not used before, picks their entries from the weights at its start, and lets
-every shard step through its share. Several step sizes and radii run side by side on the same reads. Before a
+every shard step through its rows. Several step sizes and radii run side by side on the same reads. Before a
 round's rows are learnt from, they score each of those settings, which costs no read.
 """
 
@@ -22,14 +22,14 @@ _FIRST_SHARES = {"aer": 0.2, "aerr": 0.1, "aelr": 0.1}
 _UNIFORM_SHARE = 0.3
 _RADII = {"aer": 5.5, "aerr": 0.7, "aelr": 4.0}
 _STEPS = {"aer": 0.08, "aerr": 3.0, "aelr": 1.0}
-# Multiples of the usual step and radius. The first stands unless another scores clearly better.
+# Multiples of the usual step and radius. The first is used unless another scores clearly better.
 _VARIANTS = np.array([(1, 1), (1 / 4, 1), (4, 1), (16, 1), (1, 1 / 3), (4, 1 / 3), (1, 3), (4, 3), (16, 3)])
 _CLEARLY = 2.0
 
 
 @dataclass(frozen=True, eq=False)
 class RoundState:
-    """What the shards need for one round. Arrays with two axes have a line a setting."""
+    """What the shards need for one round. Arrays with two axes have a row for each setting."""
 
     method: int
     split: int
@@ -126,7 +126,7 @@ def _clearly_best(scores: np.ndarray) -> int:
 
 
 def _mixed(sizes: np.ndarray) -> np.ndarray:
-    """A column that could never be read would bias the gradient."""
+    """Mix with the uniform distribution, since a column that is never read would bias the gradient."""
     return (1 - _UNIFORM_SHARE) * sizes / (sizes.mean() or 1) + _UNIFORM_SHARE
 
 

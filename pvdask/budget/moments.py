@@ -66,15 +66,15 @@ class ColumnSums:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Where it is observed, a column is means + slopes·(y − its mean there) + a rest."""
+    """Where it is observed, a column is means + slopes·(y − its mean there) + a residual."""
 
-    counts: np.ndarray  # as if the reads had equal weights
+    counts: np.ndarray  # effective sample sizes
     means: np.ndarray
     variances: np.ndarray
     slopes: np.ndarray
-    residual_variances: np.ndarray  # the rest's variance
-    # √(Σd⁴/Σd²), how far values stray when they do. Unlike a deviation, it does not inflate a column that
-    # is nearly always the same. It is 0 where no variation was seen.
+    residual_variances: np.ndarray
+    # √(Σd⁴/Σd²), the typical size of a deviation that is not zero. Unlike the standard deviation, dividing by
+    # it does not inflate a nearly constant column. It is 0 where no variation was seen.
     extents: np.ndarray
 
     @classmethod
@@ -100,7 +100,7 @@ class Moments:
 
 
 def ratio(top: np.ndarray | float, bottom: np.ndarray) -> np.ndarray:
-    """0 where there is nothing to divide by."""
+    """Divide, with 0 where the divisor is not positive."""
     return np.divide(top, bottom, out=np.zeros(np.broadcast(top, bottom).shape), where=bottom > 0)
 
 

@@ -1,4 +1,4 @@
-"""The only way to a training row's values. A row is opened once, for at most `budget` entries."""
+"""The oracle through which training values are read: each row once, for at most `budget` entries."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MASK_ROWS_AT_ONCE = 2048
 
 @dataclass(frozen=True, eq=False)
 class SamplingDesign:
-    """Pick `count` of a row's observed entries, with chances that follow the columns' `priorities`."""
+    """Pick `count` of a row's observed entries, with probabilities proportional to columns' `priorities`."""
 
     priorities: np.ndarray
     count: int
@@ -29,12 +29,12 @@ class SamplingDesign:
 
 @dataclass(frozen=True, eq=False)
 class Readings:
-    """What was read of some rows: a line a row, and a slot for each pick of each design in turn."""
+    """What was read of some rows: rows × slots, with a slot for each pick of each design in turn."""
 
     columns: np.ndarray  # sampling.NOTHING in a slot that the row was too short to fill
     values: np.ndarray
     chances: np.ndarray
-    # A typical row's chance over this row's: entries of long rows are read less often, and count for more.
+    # A typical row's inclusion probability over this row's, since entries of long rows are read less often.
     weights: np.ndarray
     targets: np.ndarray
 
@@ -139,7 +139,7 @@ class _ReadRequest:
         targets: np.ndarray,
         fetch: Callable[[np.ndarray, np.ndarray], np.ndarray],
     ) -> Readings:
-        # No row is opened twice, so the first one names this read.
+        # No row is opened twice, so the first row gives this read a seed of its own.
         generator = np.random.default_rng([self.seed, 1, rows[0]])
         rows, (indptr, indices) = rows - offset, mask or (rows[:0], None)
         picks = []

@@ -1,4 +1,4 @@
-"""What pairs of columns tell: their covariance despite gaps, and whether the gaps are independent."""
+"""The pairwise covariance of columns with gaps, and a test that the gaps are independent and MCAR."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from pvdask.preprocessing.moments import ColumnMoments
 
 # A row's conditional mean costs the cube of its entries. Wider tables fill gaps with column means.
 MOST_COLUMNS = 500
-# A link is plain when it is this strong, and also this many standard errors from none.
+# A correlation counts against MCAR if it is this strong, and also this many standard errors from zero.
 _LEAST_CORRELATION = 0.1
 _LEAST_STANDARD_ERRORS = 6
 _ROWS_AT_ONCE = 4096
@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 4096
 def check_mcar(
     table: Table, targets: np.ndarray, design: Design, moments: ColumnMoments, columns: Columns
 ) -> tuple[np.ndarray | None, str | None]:
-    """The covariance of the design's features on complete rows, and the plainest dependence among gaps."""
+    """Return the features' covariance on complete rows, and the strongest evidence against MCAR, if any."""
     rates, n_rows = moments.rates, table.n_rows
     spreads = np.sqrt(rates * (1 - rates))
     # A mask that is nearly always on, or off, is too far from normal for the test.

@@ -56,7 +56,7 @@ class Design:
         return 2 * len(self.means) + loops.ROW_FEATURES if self.has_masks else len(self.means)
 
     def by_column(self, weights: np.ndarray) -> np.ndarray:
-        """A view of the weights with one line a column: that of its value and, if any, of its mask."""
+        """A view of the weights as columns × (value, mask), or columns × 1 if there are no masks."""
         width = 2 if self.has_masks else 1
         return weights[: width * len(self.means)].reshape(-1, width)
 
@@ -92,7 +92,7 @@ class Shard(NamedTuple):
 
 
 def make_shards(table: Table, targets: np.ndarray, design: Design, entries: np.ndarray, seed: int) -> Shards:
-    """`entries` counts those of each block."""
+    """Join consecutive blocks into shuffled shards. `entries` has the number of entries in each block."""
     handles, offsets = table.handles(), table.offsets
     shared_design = tasks.broadcast(design)
     items, sizes, first = [], [], 0

@@ -32,31 +32,45 @@ _SMALL_SEARCH = 2**21
 
 @saved_as("averaged-sgd-regressor")
 class AveragedSGDRegressor(RegressorMixin, Model):
-    """Minimise mean((prediction − y)²) + alpha·‖w‖², with w the weights of the standardised columns.
+    """Ridge regression on rows with gaps, by parameter-averaged SGD.
+
+    It minimises mean((prediction − y)²) + alpha·‖w‖², with w the weights of the standardised columns.
 
     Parameters
     ----------
-    gradient : "observed" or "debiased"
-        "observed" fits rows as they are seen, and learns from which entries are there. "debiased" fits the
-        complete rows behind them, if entries go missing independently and at random.
-    alpha : float or None
-        None chooses it by validation inside the training rows.
-    tol : float
-        Stop after two rounds running that lower the objective by less than this share.
-    max_iter : int
-        The most rounds.
-    warm_start : bool
-        Refit from the present weights, and with a searched alpha scaled to the number of rows. Columns are
+    gradient : {"observed", "debiased"}, default="observed"
+        "observed" fits rows as they are seen, and also learns from their masks. "debiased" fits the complete
+        rows behind them [1]_, if entries are missing independently and completely at random (MCAR).
+    alpha : float or None, default=None
+        Strength of the penalty. None chooses it by validation within the training rows.
+    tol : float, default=1e-5
+        Stop after two consecutive rounds that lower the objective by less than this proportion.
+    max_iter : int, default=100
+        Maximum number of rounds.
+    warm_start : bool, default=False
+        Refit from the present weights, with a searched alpha rescaled to the new number of rows. Columns are
         matched by name, or else by position.
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=None
+        Seeds the order of the rows. None is seed 0.
 
     Attributes
     ----------
-    coef_, intercept_
-        The prediction for a complete row, in the units of X and y. A category has a coefficient of its own.
-    column_importances_
+    coef_ : ndarray of shape (n_features,)
+        Coefficients for a complete row, in the units of X and y. Each category is a feature of its own.
+    intercept_ : float
+    column_importances_ : ndarray of shape (n_columns,)
         Each column's share of the weights, by how much they move a prediction.
-    chosen_params_, n_iter_
+    chosen_params_ : dict
+        The hyperparameters used: "gradient", "features" and "alpha".
+    n_iter_ : int
+        Number of rounds in the final fit.
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Defined only if X has column names.
+
+    References
+    ----------
+    .. [1] Sportisse et al., NeurIPS 2020.
     """
 
     def __init__(
@@ -78,6 +92,19 @@ class AveragedSGDRegressor(RegressorMixin, Model):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> "AveragedSGDRegressor":
+        """Fit the model, and choose `alpha` unless it is given.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame or store of shape (n_rows, n_columns)
+            NaN marks a gap.
+        y : array-like of shape (n_rows,), or str
+            The targets, or the name of the column of X that holds them.
+
+        Returns
+        -------
+        self
+        """
         check_choice("gradient", self.gradient, ("observed", "debiased"))
         check_number("alpha", self.alpha, 0)
         check_number("tol", self.tol, 0)
@@ -105,7 +132,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         else:
             searches = (self._search(*pose(form), moments, rivals=len(forms) > 1) for form in forms)
             _, alpha, span, design, problem = min(searches, key=lambda found: found[0])
-        # Should the debiased loss need more than was chosen, the stronger alphas stand by.
+        # Stronger alphas are fallbacks, in case the debiased loss is not convex at the chosen one.
         alphas = (
             np.array([self.alpha]) if self.alpha is not None else max(alpha, 1e-12) * 2.0 ** np.arange(60)
         )
@@ -120,6 +147,17 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict the target.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame or store of shape (n_rows, n_columns)
+            Rows may have gaps.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+        """
         return self._scores(X)
 
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:
@@ -139,7 +177,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
     def _search(
         self, design: Design, problem: Problem, moments: ColumnMoments, rivals: bool
     ) -> tuple[float, float, Span, Design, Problem]:
-        """The held-out loss, the alpha that gave it, a span to go on from, and what was searched."""
+        """Return the held-out loss, the best alpha, a span to continue from, the design and the problem."""
         unit = design.typical_length / moments.n_rows
         if moments.n_rows < FOLDS or (self.alpha is not None and not rivals):
             return 0.0, unit, Span.empty(problem, NO_FOLD), design, problem
@@ -198,7 +236,10 @@ class AveragedSGDRegressor(RegressorMixin, Model):
 def _validate(
     items: list[Any], problem: Problem, form: str, folds: int, alphas: np.ndarray, most_rounds: int
 ) -> tuple[float, float, Span]:
-    """The shards come apart from their problem, because only handles in a list reach a task as values."""
+    """Choose alpha by cross-validation.
+
+    The shards are passed apart from their problem, because Dask resolves handles only in a list.
+    """
     problem = replace(problem, shards=replace(problem.shards, items=items))
     spans = [Span.empty(problem, fold) for fold in range(folds)]
     descent = descend(f"sgd-search-{form}", problem, spans, alphas, _SEARCH_TOLERANCE, most_rounds)

@@ -102,7 +102,7 @@ class Span:
         return alpha * size * self.counts[0] > 2 * self.moves.shape[1] * (self.quadratic(0)[2] + size)
 
     def weakest_alpha(self) -> float:
-        """The debiased loss of few rows can curve downward, and the penalty must outweigh that safely."""
+        """The least safe alpha. The debiased loss of few rows can be concave, which it must outweigh."""
         training, held_out = (np.linalg.eigvalsh(self.quadratic(part)[0]).min(initial=0) for part in (0, 1))
         return max(-2 * training, -held_out) - 1e-9
 

@@ -12,7 +12,7 @@ from scipy.special import comb, factorial
 
 @dataclass(frozen=True)
 class SeriesEstimator:
-    """How many copies an estimate takes: `fixed` and then N more, with P(N ≥ n) = p⁻ⁿ. No `p`, no more.
+    """Estimates a power series from `fixed` + N copies, with P(N ≥ n) = p⁻ⁿ, or N = 0 without `p`.
 
     With no fixed copies it is the paper's estimator, which keeps term N alone. Otherwise every term that the
     copies reach is kept, as the mean over all its products, which has far less variance.
@@ -47,7 +47,7 @@ class SeriesEstimator:
 
 
 def padded(values: np.ndarray, starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
-    """Runs of `values`, a monomial a run, filled up with zeros."""
+    """Cut `values` into runs, one in each row of the result, padded with zeros."""
     slots = np.arange(counts.max(initial=0))
     filled = slots < counts[:, None]
     result = np.zeros((*filled.shape, *values.shape[1:]), values.dtype)
@@ -64,7 +64,7 @@ _HIGHEST_RANDOM_DEGREE = 6
 
 @dataclass(frozen=True, eq=False)
 class CopyCounts:
-    """For some rows, their numbers of feature estimates. For each estimate, what its series drew."""
+    """The number of feature estimates of each row, and of factors and pairs in each estimate."""
 
     estimates: np.ndarray
     factors: np.ndarray
@@ -78,7 +78,7 @@ class CopyCounts:
 
     @property
     def copies(self) -> np.ndarray:
-        """What each row needs."""
+        """The number of copies that each row needs."""
         return np.add.reduceat(
             self.factor_copies + 2 * self.pairs, np.cumsum(self.estimates) - self.estimates
         )

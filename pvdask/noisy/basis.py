@@ -18,7 +18,7 @@ _COST_OF_A_FACTOR = 0.7
 @saved_as("monomial-basis")
 @dataclass(frozen=True, eq=False)
 class MonomialBasis:
-    """A monomial a monomial, in rising degree: its factors' directions in rising order, after padding of −1.
+    """Monomials in rising degree. Each row of `factors` lists directions in rising order, after −1 pads.
 
     Every divisor of a monomial is there too.
     """
@@ -53,12 +53,12 @@ class MonomialBasis:
         return MonomialBasis(self.factors[self.degrees <= degree, -degree:])
 
     def features(self, rows: np.ndarray) -> np.ndarray:
-        """Of clean rows."""
+        """The monomials of clean rows, as rows × monomials."""
         by_direction = np.vstack([rows.T, np.ones(len(rows))])
         return (prod(by_direction[column] for column in self.factors.T) * self._norms[:, None]).T
 
     def estimates(self, copies: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """From estimates × copies × directions, with a SeriesEstimator' weights for each degree."""
+        """Estimate the monomials from estimates × copies × directions, and `SeriesEstimator.weights`."""
         sums = distinct_products(copies, self._edges, len(self.factors))
         stops = np.cumsum(np.bincount(self.degrees))
         for degree, part in enumerate(np.split(sums, stops[:-1], axis=1)):

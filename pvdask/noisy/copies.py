@@ -70,7 +70,7 @@ class Copies:
 
 
 def draw_copies(source: Any, blocks: Sequence[np.ndarray], needs: Sequence[np.ndarray]) -> list[tasks.Handle]:
-    """Ask the source here, never for a row twice in one call. The answers travel in tasks, and so last."""
+    """Call the source on the driver, with no row twice in one call. Tasks keep the answers for retries."""
     handles, n_columns = [], int(source.shape[1])
     for rows, needed in zip(blocks, needs, strict=True):
         values, starts = np.empty((needed.sum(), n_columns)), np.cumsum(needed) - needed

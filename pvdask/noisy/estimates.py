@@ -42,10 +42,10 @@ class FeatureEstimates:
         values = (values @ projection.turn).astype(np.float32)
         sizes = draws.factor_copies + 2 * draws.pairs
         starts = np.cumsum(sizes) - sizes
-        # Rows have about length 1, and the series is far quieter about that than about 0.
+        # Rows have about length 1, and the series has far less variance about 1 than about 0.
         neighbours = np.einsum("ij,ij->i", values[:-1], values[1:]) - 1.0
         lengths = padded(neighbours, starts + draws.factor_copies, draws.pairs, step=2)
-        # Few stored copies give far noisier estimates. Counts drawn at random must not weigh in.
+        # Few stored copies give far noisier estimates. Weighting by counts drawn at random would add bias.
         drawn = np.array_equal(copies.counts, draws.copies)
         importance = np.ones(len(targets)) if drawn else np.minimum(copies.counts, _AMPLE_COPIES) ** 2.0
         factors = padded(values, starts, draws.factor_copies)
@@ -59,7 +59,7 @@ class FeatureEstimates:
         return np.cumsum(self.draws.estimates) - self.draws.estimates
 
     def features(self, basis: MonomialBasis, decay: float) -> np.ndarray:
-        """A monomial an estimate. `decay` is the Gaussian's γ."""
+        """Return estimates × monomials. `decay` is the Gaussian's γ."""
         weights = self.allocation.factors.weights(self.draws.factors, self.allocation.degree)
         if self.allocation.pairs:
             envelope = np.exp(-decay) * self.allocation.pairs.exponential(

@@ -32,29 +32,44 @@ _GAUSSIAN_GAMMAS = (0.05, 0.2, 0.8)
 class NoisyKernelRegressor(RegressorMixin, Model):
     """Kernel regression on clean rows that are never seen, from independent copies with zero-mean noise.
 
+    Products of distinct copies give unbiased estimates of the kernel's features, after [1]_.
+
     Parameters
     ----------
-    kernel : "auto", "poly", "exp", "rbf" or "linear"
-        (1 + γ⟨x, z⟩)^degree, exp(γ⟨x, z⟩), exp(−γ‖x − z‖²) or 1 + γ⟨x, z⟩, on standardised columns over
-        √columns. "auto" chooses between "linear" and "exp".
-    gamma, degree, alpha : number or None
-        None is searched. The series of "exp" and "rbf" end at `degree`. `alpha` weighs the function's norm.
-    p : float
+    kernel : {"auto", "poly", "exp", "rbf", "linear"}, default="auto"
+        (1 + γ⟨x, z⟩)^degree, exp(γ⟨x, z⟩), exp(−γ‖x − z‖²) or 1 + γ⟨x, z⟩, on standardised columns divided by
+        √n_features. "auto" chooses between "linear" and "exp".
+    gamma : float or None, default=None
+        The kernel's γ. This and the next two are searched on a fifth of the examples if they are None.
+    degree : int or None, default=None
+        From 1 to 20. The series of "exp" and "rbf" are truncated at this degree.
+    alpha : float or None, default=None
+        Strength of the penalty on the function's squared norm.
+    p : float, default=2.0
         Above 1. A random number of copies N has P(N ≥ n) = p⁻ⁿ: a larger p takes fewer, and needs more rows.
-    estimator : "fixed" or "random"
-        "fixed" takes the low degrees from `copies` copies, and is random only in an endless series' tail.
+    estimator : {"fixed", "random"}, default="fixed"
+        "fixed" takes the low degrees from `copies` copies, and is random only in an infinite series' tail.
         "random" is the published estimator, in which every number of copies is random.
-    copies : int
-        What "fixed" draws of each row, before any tail. More are drawn if `degree` needs them.
-    loss : "squared" or "poisson"
+    copies : int, default=24
+        Copies of each example that "fixed" draws, before any tail. More are drawn if `degree` needs them.
+    loss : {"squared", "poisson"}, default="squared"
         "poisson" is for counts, and predicts exp(f).
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=None
+        Seeds the held-out examples and the numbers of copies. None is seed 0.
 
     Attributes
     ----------
-    copies_
-        How many copies of each example were drawn or stored.
-    chosen_params_
+    copies_ : ndarray of shape (n_examples,)
+        Number of copies of each example that were drawn or stored.
+    chosen_params_ : dict
+        "kernel", "degree", "gamma" and "alpha" as used, and the number of monomials under "features".
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Defined only if X has column names.
+
+    References
+    ----------
+    .. [1] Cesa-Bianchi, Shalev-Shwartz and Shamir, "Online Learning of Noisy Data with Kernels", COLT 2010.
     """
 
     def __init__(
@@ -82,8 +97,20 @@ class NoisyKernelRegressor(RegressorMixin, Model):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, groups: Any = None) -> "NoisyKernelRegressor":
-        """X is an object with `shape` and `sample(rows)`, or an array of rows × copies × columns, or a table
-        whose rows are copies of one example where `groups` is the same. Such rows' targets are averaged.
+        """Fit the model to noisy copies.
+
+        Parameters
+        ----------
+        X : source, array of shape (n_rows, n_copies, n_columns), or table of shape (n_rows, n_columns)
+            A source has `shape` and `sample(rows)`, which returns a fresh copy of each of those rows.
+        y : array-like of shape (n_rows,), or str
+            The targets, or the name of the table's column that holds them.
+        groups : array-like of shape (n_rows,), default=None
+            For a table: rows with one label are copies of one example, and their targets are averaged.
+
+        Returns
+        -------
+        self
         """
         self._check_parameters()
         # Data frames have a `sample` method too, which means something else.
@@ -123,7 +150,17 @@ class NoisyKernelRegressor(RegressorMixin, Model):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """X holds clean rows. A gap counts as its column's mean."""
+        """Predict the target of clean rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame or store of shape (n_rows, n_columns)
+            A gap counts as its column's mean.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+        """
         return self._scores(X)
 
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:
@@ -216,13 +253,28 @@ def estimate_function_of_mean(
     p: float = 2.0,
     random_state: Any = None,
 ) -> Any:
-    """One unbiased estimate of f(E[X]), for f(a) = Σ coefficients[n]·aⁿ. Average many for a precise one.
+    """Return one unbiased estimate of f(E[X]), for a power series f [1]_. Average many for a precise one.
 
-    `sample()` returns a fresh copy of X; or, if it needs an argument, `sample(n)` returns n copies. Arrays
-    are treated elementwise. `coefficients` is a sequence, or a function of n for an endless series, which
-    must converge absolutely at E[|X|]. An estimate takes 1/(p − 1) copies on average.
+    Parameters
+    ----------
+    sample : callable
+        `sample()` returns a fresh copy of X. If it needs an argument, `sample(n)` returns n copies.
+    coefficients : sequence of float, or callable
+        The βₙ of f(a) = Σ βₙ·aⁿ. An infinite series is a function of n, and must converge absolutely
+        at E[|X|].
+    p : float, default=2.0
+        Above 1. An estimate takes 1/(p − 1) copies on average.
+    random_state : int, Generator or None, default=None
+        Seeds the number of copies. Across calls, pass None, one Generator, or different seeds.
 
-    `random_state` sets the number of copies. Across calls, pass None, one Generator, or different seeds.
+    Returns
+    -------
+    float or ndarray
+        Arrays are treated elementwise. An estimate that needs no copy is a scalar.
+
+    References
+    ----------
+    .. [1] Singh, 1964.
     """
     _check_p(p)
     series = SeriesEstimator(0, p)

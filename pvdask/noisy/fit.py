@@ -47,7 +47,7 @@ class KernelFunction:
         return self.level + self.unit * (np.exp(scores) if self.loss == "poisson" else scores)
 
     def _scores(self, rows: np.ndarray) -> np.ndarray:
-        if self.basis.degrees[-1] > 1:  # A polynomial runs wild outside the range that it was fitted on.
+        if self.basis.degrees[-1] > 1:  # A polynomial diverges outside the range that it was fitted on.
             rows = np.clip(rows, self.frame.lowest, self.frame.highest)
         rows = np.nan_to_num(rows - self.frame.centre) @ self.frame.turn
         return np.exp(-self.decay * np.square(rows).sum(axis=1)) * (self.basis.features(rows) @ self.weights)

@@ -1,6 +1,6 @@
 """The coordinates in which a kernel's monomials are taken.
 
-Columns are standardised, and divided by √columns so that rows have about length 1. Then they are turned,
+Columns are standardised, and divided by √columns so that rows have about length 1. Then they are rotated,
 which changes no kernel, so that the directions along which the target changes most come first.
 """
 

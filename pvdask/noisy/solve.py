@@ -82,8 +82,8 @@ def _solve_for(
 def _choose(means: np.ndarray, squares: np.ndarray, n_rows: int, least_loss: float) -> tuple[int, float]:
     """The best candidate and its score, from the mean loss and the mean squared loss of each.
 
-    A wild function's unbiased loss can be far too low by chance. So the safest candidate is found first, and
-    only those that are measured nearly as precisely may beat it.
+    An erratic function's unbiased loss can be far too low by chance. So the safest candidate is found
+    first, and only those that are measured nearly as precisely may beat it.
     """
     with np.errstate(over="ignore", invalid="ignore"):
         errors = np.sqrt(np.maximum(squares - means**2, 0) / max(n_rows, 1))

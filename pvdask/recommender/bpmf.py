@@ -18,7 +18,7 @@ from pvdask.recommender.ratings import Ratings, with_values
 
 _DIRECTIONS = 96
 _POWER_STEPS = 3
-# With fewer ratings than this, a user's choice of items says little.
+# A mask is shrunk as if it had this many more ratings, since a short one says little.
 _FEW = 10.0
 
 
@@ -52,7 +52,7 @@ class UserTraits:
 
 
 def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
-    """How to find any user's traits, and the items' own: the mask's leading directions, by power steps."""
+    """Return the map to users' traits, and the items' traits, from a truncated SVD of the mask."""
     counts, table = ratings.item_counts, ratings.by_user
     # Popular items would otherwise take all the directions.
     damping = (counts[:, None] + 5.0) ** -0.25
@@ -96,7 +96,7 @@ class Prior:
     def solve(
         self, block: Block, traits: np.ndarray, others: np.ndarray, noise: float, normals: np.ndarray
     ) -> tuple[np.ndarray, float]:
-        """Draws of the rows' vectors, and their squared error. `noise` is the variance of a rating."""
+        """Draw the rows' vectors, and return their squared error. `noise` is the variance of a rating."""
         pulls = traits @ (noise * self.slopes @ self.precision).astype(np.float32)
         precision = np.pad(noise * self.precision, (0, 1)).astype(np.float32)
         return solve_rows(*block.arrays, others, precision, pulls, normals * np.float32(noise**0.5))

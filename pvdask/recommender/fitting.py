@@ -1,4 +1,4 @@
-"""Choosing the settings and the blend on pairs that nothing was learnt from, and fitting with them."""
+"""Tuning the hyperparameters and the blend on validation pairs, and refitting with them."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ _DEGREES, _ALPHAS = (1, 2), (0.1, 0.25, 0.6, 1.5, 4.0)
 _DEFAULT_PARAMS = RidgeParams(2, 0.6)
 # The search fits about this many coefficients for each setting, and looks at this many users.
 _SEARCHED_COEFFICIENTS, _SEARCHED_USERS = 25_000, 8192
-# The usual blend stands until the validation pairs, in standard units, outweigh this much evidence.
+# The blend's weights are shrunk toward these, by a ridge of this strength in standard units.
 _PRIOR_WEIGHTS, _PRIOR_STRENGTH = {KARMA: 0.25, FACTORS: 0.8}, 10.0
 # Below this many ratings sweeps are cheap and draws differ more, so only every other one is kept.
 _FEW_RATINGS = 3_000_000
@@ -30,7 +30,7 @@ _FEW_RATINGS = 3_000_000
 
 @dataclass(frozen=True)
 class Options:
-    """None is searched, or follows from `effort`."""
+    """A hyperparameter that is None is searched, or follows from `effort`."""
 
     with_factors: bool = True
     degree: int | None = None
@@ -81,7 +81,7 @@ def tune(table: Table, validation: RatedPairs, options: Options) -> Fitted:
 
 
 def refit(table: Table, tuned: Predictor, options: Options) -> Fitted:
-    """With the settings and the blend of `tuned`, on more ratings of the same users and items."""
+    """Fit with the hyperparameters and blend of `tuned`, on more ratings of the same users and items."""
     stride = options.scaled(8, 0.5) // 4 if tuned.item_counts.sum() < _FEW_RATINGS else 1
     schedule = Schedule(options.scaled(6, 0.5), options.scaled(32, 0.5), stride)
     fitted = _fit(table, options, schedule, tuned, lambda *_: tuned.ridges.setting)
@@ -133,7 +133,7 @@ def _search(
     pool: Pool,
     compared: tasks.Handle,
 ) -> RidgeParams:
-    """On a random sample of the items."""
+    """Choose the degree and alpha by grid search on a random sample of the items."""
     degrees, alphas = (
         [options.degree] if options.degree else _DEGREES,
         [options.alpha] if options.alpha else _ALPHAS,

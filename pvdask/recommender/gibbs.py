@@ -1,4 +1,4 @@
-"""Gibbs sampling of the factor model.
+"""Gibbs sampling for BPMF.
 
     rating(u, i) = bias_u + bias_i + p_u·q_i + noise,    (bias_u, p_u) ~ N(traits_u·B, Λ⁻¹),
 
@@ -70,7 +70,7 @@ class _Side:
     def draw(
         self, others: np.ndarray, prior: Prior, noise: float, rng: np.random.Generator
     ) -> tuple[np.ndarray, Prior, float]:
-        """This side's vectors, its prior given those, and the squared error."""
+        """Draw this side's vectors and then its prior. Return both, and the squared error."""
         shared, seeds = tasks.broadcast((others, prior, noise)), rng.integers(2**63, size=len(self.traits))
         handles = [
             tasks.submit("draw-factors", _draw_part, part.source, traits, shared, int(seed))

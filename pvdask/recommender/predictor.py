@@ -1,4 +1,4 @@
-"""The biases, the members and their blend, applied to any users from their ratings alone."""
+"""The biases, the kernel ridges, BPMF and their blend, applied to any users from their ratings alone."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ from pvdask.recommender.ridges import Pool, Ridges, batches
 CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
 UNKNOWN = -1
 
-# Of users × items, or users × pool, in one task's memory.
+# One task holds at most this many cells of users × items, or of users × pool.
 _CELLS_AT_ONCE = 2**24
 
 
 @saved_as("items-predictor")
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """A score is the biases plus each member's weighted departure from them, in standard units."""
+    """A score is the biases plus each model's weighted departure from them, in standard units."""
 
     scale: Scale
     item_counts: np.ndarray
@@ -43,11 +43,11 @@ class Predictor:
         return int(np.clip(_CELLS_AT_ONCE // max(len(self.item_counts), self.pool.users.n_rows), 1, 4096))
 
     def prepare(self, block: Block) -> Block:
-        """Standardised, and without the items of which nothing was learnt."""
+        """Standardise the ratings, and drop those of items that had none in training."""
         return self.scale.standardise(block.keep(self.item_counts[block.indices] > 0))
 
     def pair_scores(self, table: Table, rows: np.ndarray, items: np.ndarray) -> "Scores":
-        """Either position may be UNKNOWN."""
+        """Score pairs of a row and an item, either of which may be UNKNOWN."""
         items = np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
         user, karma, factors, informed = map_pairs(table, rows, items, _pair_terms, self, 4)
         biases = user + np.where(items == UNKNOWN, 0, self.item_biases[items])
@@ -76,7 +76,7 @@ class Predictor:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Of some pairs, in standard units. `fallback` marks those that have only the biases."""
+    """The scores of some pairs, in standard units. `fallback` marks those that have only the biases."""
 
     biases: np.ndarray
     departures: dict[str, np.ndarray]
@@ -86,7 +86,7 @@ class Scores:
         return self.biases + sum(weights[name] * own for name, own in self.departures.items())
 
     def predictions(self, predictor: Predictor) -> dict[str, np.ndarray]:
-        """Of every model, on the ratings' scale."""
+        """Every model's predictions, on the ratings' scale."""
         scores = {CONSTANT: np.zeros(len(self.biases)), BIASES: self.biases}
         scores |= {name: self.biases + own for name, own in self.departures.items()}
         scores[predictor.chosen] = self.blended(predictor.weights)
@@ -101,7 +101,7 @@ def map_pairs(
     shared: object,
     n_outputs: int,
 ) -> np.ndarray:
-    """Lines × pairs of function(a few users, rows, items, shared). An UNKNOWN row gets zeros."""
+    """Outputs × pairs, from function(block, rows, items, shared). An UNKNOWN row gets zeros."""
     order = np.argsort(rows, kind="stable")
     places = np.split(order, np.searchsorted(rows[order], table.offsets))[1:-1]
     asked = [number for number, own in enumerate(places) if len(own)]

@@ -1,4 +1,4 @@
-"""Every item for many users, a bounded number of scores at a time."""
+"""Scoring and ranking every item for many users, in bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _RECOMMENDATIONS_A_TASK = 2**19
 
 @dataclass(frozen=True, eq=False)
 class Ranked:
-    """A line for each recommendation, by row and then by rank."""
+    """Recommendations, sorted by row and then by rank."""
 
     rows: np.ndarray
     items: np.ndarray
@@ -50,7 +50,7 @@ def prediction_matrix(predictor: Predictor, table: Table, items: np.ndarray) -> 
 
 
 def _in_turn(name: str, function: Callable[..., Ranked], calls: Iterator[tuple]) -> Iterator[Ranked]:
-    """Only a few results wait at any time, however slowly they are written."""
+    """Yield results in order, with few tasks in flight, so a slow consumer cannot fill the memory."""
     waiting: deque[tasks.Handle] = deque()
     window = 2 * sum(worker.threads for worker in tasks.workers())
     for arguments in calls:
@@ -65,7 +65,7 @@ def _rank(
     block: Block, seen: Block, rows: np.ndarray, first: int, count: int, predictor: Predictor
 ) -> Ranked:
     block, seen = predictor.prepare(block.take(rows)), seen.take(rows)
-    # Ranked before they are cut to the scale, which would tie the best.
+    # Scores are ranked before they are clipped to the scale, which would tie the best.
     scores = predictor.all_scores(block)
     scores[seen.entry_rows, seen.indices], scores[:, predictor.item_counts == 0] = -np.inf, -np.inf
     items = np.stack([_highest(row, count) for row in scores])

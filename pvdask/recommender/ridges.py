@@ -36,7 +36,7 @@ _BYTES_A_PAIR, _MEMORY_SHARE = 16, 0.5
 
 @dataclass(frozen=True, eq=False)
 class PoolProducts:
-    """Some users beside the pool: rows × pool, and each row's totals from Scaling.apply."""
+    """Products and overlaps as rows × pool, and each row's totals from Scaling.apply."""
 
     products: np.ndarray
     overlaps: np.ndarray
@@ -84,7 +84,7 @@ class Pool:
         return out
 
     def compare_own(self) -> tasks.Handle:
-        """The pool beside itself, held by the workers."""
+        """The pool's products with itself, held by the workers."""
         shared = tasks.broadcast(self)
         pieces = [
             tasks.submit("compare-pool", _own_rows, shared, rows) for rows in batches(self.users.n_rows)
@@ -123,7 +123,7 @@ def _stacked(pieces: list[PoolProducts]) -> PoolProducts:
     )
 
 
-# Squared raters, summed over the items of one task.
+# A task's work is the sum over its items of the squared number of raters.
 _WORK_A_TASK = 5e7
 _LEAST_TASKS = 4
 
@@ -137,7 +137,7 @@ class RidgeParams:
 @saved_as("items-ridges")
 @dataclass(frozen=True, eq=False)
 class Ridges:
-    """Scores are residuals from the biases."""
+    """Every item's dual coefficients. Scores are residuals from the biases."""
 
     kernel: Kernel
     alpha: float
@@ -196,7 +196,7 @@ def _fit_batch(
 
 
 def _solve(gram: np.ndarray, alpha: float, residuals: np.ndarray) -> np.ndarray:
-    """It overwrites `gram`."""
+    """Solve the ridge system by Cholesky factorisation, overwriting `gram`."""
     # Rounding can leave a singular kernel slightly indefinite.
     gram.flat[:: len(gram) + 1] += max(alpha, 1e-5 * np.trace(gram), 1e-3)
     _, coefficients, failed = sposv(gram.T, residuals, lower=True, overwrite_a=True)
