@@ -73,7 +73,8 @@ def _solve_for(
             break
         best, best_bound, best_sums, best_point = candidates[chosen], bound, sums, point
 
-    best_sums = best_sums + held_out.total("sum-estimates", sums_of, basis, gammas[0], best_point)
+    if held_out:
+        best_sums = best_sums + held_out.total("sum-estimates", sums_of, basis, gammas[0], best_point)
     settings = [best.degree], [best.gamma], [best.alpha]
     (final,) = _candidates(best_sums / (n_training + n_held_out), basis, search.kernel, *settings)
     return best_bound, final

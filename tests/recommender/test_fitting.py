@@ -119,8 +119,10 @@ def test_workers_change_nothing(predictor, client):
 
 
 def test_a_pool_too_large_for_a_worker_is_refused_with_one_that_fits(client):
-    with pytest.raises(InputError, match="give --centres 7905"):
+    with pytest.raises(InputError, match="use 7905 centres") as refusal:
         Pool.of(Ratings.of(table_of(np.ones((9000, 1)))), np.zeros(1), 9000)
+    assert "--" not in str(refusal.value)
+    assert "give --centres 7905" in refusal.value.for_command
 
 
 def test_the_ratings_unit_changes_nothing(predictor):
