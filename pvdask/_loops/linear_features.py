@@ -8,6 +8,8 @@ from pvdask._loops.jit import jit
 PRIOR_ENTRIES = 5.0
 # After the values and the masks: a constant, the row's mean, and the logarithm of its length.
 ROW_FEATURES = 3
+# Monomials are summed for this many rows at once, in vector operations.
+_TILE = 64
 
 
 @jit
@@ -102,9 +104,6 @@ def _dot(left: np.ndarray, right: np.ndarray, length: int) -> float:
     for place in range(length):
         total += left[place] * right[place]
     return total
-
-
-_TILE = 64
 
 
 @jit

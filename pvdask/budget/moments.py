@@ -12,6 +12,9 @@ from pvdask.budget.oracle import BudgetedOracle, Readings
 from pvdask.parallel import tasks
 from pvdask.parallel.averaging import Shards
 
+# From this share of the entries on, a dense product is the faster.
+_DENSE_SHARE = 0.05
+
 
 @dataclass(frozen=True, eq=False)
 class ColumnSums:
@@ -114,10 +117,6 @@ def _guarded(squares: np.ndarray, evidence: np.ndarray) -> np.ndarray:
     guarded = np.zeros(len(squares))
     guarded[varied] = np.exp(logs + doubt * np.maximum(np.average(logs, weights=evidence) - logs, 0))
     return guarded
-
-
-# From this share of the entries on, a dense product is the faster.
-_DENSE_SHARE = 0.05
 
 
 def slots_among(readings: Readings, columns: np.ndarray, n_columns: int) -> np.ndarray:

@@ -20,6 +20,8 @@ _DIRECTIONS = 96
 _POWER_STEPS = 3
 # A mask is shrunk as if it had this many more ratings, since a short one says little.
 _FEW = 10.0
+# Draws whose factors go through one matrix product.
+_STACKED = 8
 
 
 @saved_as("items-activity")
@@ -79,10 +81,6 @@ def _unit_mask(block: Block) -> scipy.sparse.csr_array:
 def _power_step(block: Block, projection: np.ndarray) -> np.ndarray:
     mask = _unit_mask(block)
     return mask.T @ (mask @ projection)
-
-
-# Draws whose factors go through one matrix product.
-_STACKED = 8
 
 
 @saved_as("items-prior")

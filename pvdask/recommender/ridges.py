@@ -32,6 +32,9 @@ _DTYPE = "float32"
 _ROWS_AT_ONCE = 1024
 # Products and overlaps in float32, held twice while their pieces are joined, in half a worker's memory.
 _BYTES_A_PAIR, _MEMORY_SHARE = 16, 0.5
+# A task's work is the sum over its items of the squared number of raters.
+_WORK_A_TASK = 5e7
+_LEAST_TASKS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,11 +124,6 @@ def _stacked(pieces: list[PoolProducts]) -> PoolProducts:
         np.vstack([piece.overlaps for piece in pieces]),
         np.hstack([piece.totals for piece in pieces]),
     )
-
-
-# A task's work is the sum over its items of the squared number of raters.
-_WORK_A_TASK = 5e7
-_LEAST_TASKS = 4
 
 
 @dataclass(frozen=True)
