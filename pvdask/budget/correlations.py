@@ -18,21 +18,23 @@ _SMOOTHING = 0.7
 _EDGE = 1.2
 _MANY_READS = 10
 _FACTOR_RIDGE = 2.0
-# Keeps rarely read columns from taking a large part in such a direction.
+# This keeps rarely read columns from dominating such an eigenvector.
 _RARE_DAMPING = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Correlations:
     matrix: np.ndarray
-    doubts: np.ndarray  # the variance that is left in each entry
+    variances: np.ndarray  # the variance that is left in each entry
     by_distance: np.ndarray  # the part that the columns' order explains
 
 
 def estimate_correlations(
     sums: np.ndarray, columns: np.ndarray, signals: np.ndarray, n_rows: int
 ) -> Correlations:
-    """`sums` holds Σv, Σv², Σv·p and Σv²·p² for each pair, with p a product of standardised values and v its
+    """Estimate the residuals' correlations by empirical Bayes.
+
+    `sums` holds Σv, Σv², Σv·p and Σv²·p² for each pair, with p a product of standardised values and v its
     weight. `signals` are the columns' correlations with the target.
     """
     weights, squared_weights, products, squares = sums * (1 - np.eye(len(columns)))
@@ -41,29 +43,31 @@ def estimate_correlations(
     prior = _with_factors(by_distance, counts, observed, signals)
     prior = _with_spikes(prior, counts, observed)
 
-    # Two reads of one pair share its distance from the prior, and nothing else.
+    # Two reads of a pair have independent noise, so their agreement estimates the variance about the prior.
     repeats = weights**2 - squared_weights
     agreements = products**2 - squares - 2 * prior * observed * repeats + prior**2 * repeats
-    # A few pairs that are read very often must not speak for all.
-    say = ratio(np.minimum(counts, _MANY_READS), weights) ** 2
-    error = np.sqrt((say**2 * repeats).sum() + 1e-12) / ((say * repeats).sum() + 1e-12)
-    variance = float(np.clip((say * agreements).sum() / ((say * repeats).sum() + 1e-12), error / 2, 0.5))
+    # The cap keeps a few pairs that are read very often from dominating that estimate.
+    influence = ratio(np.minimum(counts, _MANY_READS), weights) ** 2
+    error = np.sqrt((influence**2 * repeats).sum() + 1e-12) / ((influence * repeats).sum() + 1e-12)
+    variance = float(
+        np.clip((influence * agreements).sum() / ((influence * repeats).sum() + 1e-12), error / 2, 0.5)
+    )
 
     # A pair that was read in every row is known as well as a full table would tell.
     precisions = counts / np.maximum(1 - counts / n_rows, 1 / n_rows)
     matrix = _smoothed(prior, observed, precisions, _SMOOTHING * variance)
-    doubts = (1 - np.eye(len(columns))) / (1 / variance + precisions)
-    return Correlations(lifted(matrix, 0.0), doubts, by_distance)
+    variances = (1 - np.eye(len(columns))) / (1 / variance + precisions)
+    return Correlations(clip_eigenvalues(matrix, 0.0), variances, by_distance)
 
 
-def lifted(matrix: np.ndarray, floor: float) -> np.ndarray:
+def clip_eigenvalues(matrix: np.ndarray, floor: float) -> np.ndarray:
     """The nearest matrix with no eigenvalue below `floor`."""
     eigenvalues, vectors = np.linalg.eigh(matrix)
     return (vectors * np.maximum(eigenvalues, floor)) @ vectors.T
 
 
 def _by_distance(counts: np.ndarray, observed: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """In images, series and spectra, columns some distances apart are alike. Elsewhere none stands out."""
+    """Correlation as a function of the distance between columns, as in images, series and spectra."""
     distances = np.abs(columns[:, None] - columns)
     pairs, totals = (np.bincount(distances.ravel(), each.ravel()) / 2 for each in (counts, counts * observed))
     excess = ratio(totals, pairs) - totals.sum() / max(pairs.sum(), 1)
@@ -72,13 +76,13 @@ def _by_distance(counts: np.ndarray, observed: np.ndarray, columns: np.ndarray) 
     evidence = ratio(excess**2 * pairs, scatter) * (pairs >= _FEWEST_PAIRS)
     profile = excess * ratio(np.maximum(evidence - _STANDARD_ERRORS**2, 0), evidence)
     profile[0] = 1
-    return _unit_diagonal(lifted(profile[distances], _PRIOR_FLOOR))
+    return _unit_diagonal(clip_eigenvalues(profile[distances], _PRIOR_FLOOR))
 
 
 def _with_factors(
     prior: np.ndarray, counts: np.ndarray, observed: np.ndarray, signals: np.ndarray
 ) -> np.ndarray:
-    """Add what all columns share, and what those that follow the target share."""
+    """Add two factors: one common to all columns, and one that follows the target."""
     factors = np.stack([np.ones_like(prior), np.outer(signals, signals)])
     roots = np.sqrt(counts)
     design, left = (factors * roots).reshape(2, -1), ((observed - prior) * roots).ravel()
@@ -87,7 +91,7 @@ def _with_factors(
 
 
 def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) -> np.ndarray:
-    """Add the directions in what is left that stand out from the noise's semicircle, less their bias."""
+    """Add the eigenvectors of the remainder that stand out from Wigner's semicircle, debiased."""
     levels = np.sqrt(ratio(counts.sum(axis=1), np.sqrt(counts.sum(keepdims=True)[0])))
     levels = np.outer(levels, levels)
     left = counts * (observed - prior)
@@ -98,7 +102,7 @@ def _with_spikes(prior: np.ndarray, counts: np.ndarray, observed: np.ndarray) ->
         (vectors * sizes) @ vectors.T, levels + _RARE_DAMPING * levels.mean() ** 2 / np.maximum(levels, 1e-9)
     )
     np.fill_diagonal(matrix, 1)
-    return _unit_diagonal(lifted(matrix, _PRIOR_FLOOR))
+    return _unit_diagonal(clip_eigenvalues(matrix, _PRIOR_FLOOR))
 
 
 def _smoothed(prior: np.ndarray, observed: np.ndarray, precisions: np.ndarray, variance: float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What pairs of columns tell: their covariance despite gaps, and whether the gaps are independent."""
+"""The pairwise covariance of columns with gaps, and a test that the gaps are independent and MCAR."""
 
 import numpy as np
 
@@ -9,16 +9,16 @@ from pvdask.preprocessing.moments import ColumnMoments
 
 # A row's conditional mean costs the cube of its entries. Wider tables fill gaps with column means.
 MOST_COLUMNS = 500
-# A link is plain when it is this strong, and also this many standard errors from none.
-_PLAIN_CORRELATION = 0.1
-_PLAIN_ERRORS = 6
+# A correlation counts against MCAR if it is this strong, and also this many standard errors from zero.
+_LEAST_CORRELATION = 0.1
+_LEAST_STANDARD_ERRORS = 6
 _ROWS_AT_ONCE = 4096
 
 
-def study_gaps(
+def check_mcar(
     table: Table, targets: np.ndarray, design: Design, moments: ColumnMoments, columns: Columns
 ) -> tuple[np.ndarray | None, str | None]:
-    """The covariance of the design's features on complete rows, and the plainest dependence among gaps."""
+    """Return the features' covariance on complete rows, and the strongest evidence against MCAR, if any."""
     rates, n_rows = moments.rates, table.n_rows
     spreads = np.sqrt(rates * (1 - rates))
     # A mask that is nearly always on, or off, is too far from normal for the test.
@@ -34,7 +34,7 @@ def study_gaps(
         links.append((masks, "columns {} and {} go missing together, or in turn"))
         links.append((mixed * weights[:, None] / n_rows, "gaps in column {} go with the values of {}"))
     correlations, words = max(links, key=lambda link: np.abs(link[0]).max())
-    if np.abs(correlations).max() > max(_PLAIN_CORRELATION, _PLAIN_ERRORS / np.sqrt(n_rows)):
+    if np.abs(correlations).max() > max(_LEAST_CORRELATION, _LEAST_STANDARD_ERRORS / np.sqrt(n_rows)):
         places = np.unravel_index(np.abs(correlations).argmax(), correlations.shape)
         return covariance, words.format(*(repr(columns.name(int(place))) for place in places))
     if sums[0] > (2 * n_rows + 100) * np.square(spreads).sum():

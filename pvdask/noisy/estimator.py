@@ -16,11 +16,10 @@ from pvdask.data.schema import Schema
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, warn
 from pvdask.io.serialization import saved_as
+from pvdask.noisy.allocation import CopyAllocation, SeriesEstimator
 from pvdask.noisy.copies import collect_copies, draw_copies
-from pvdask.noisy.fit import Fetch, Function, fit_function
-from pvdask.noisy.plan import Plan
-from pvdask.noisy.series import Series
-from pvdask.noisy.solve import Search
+from pvdask.noisy.fit import Fetch, KernelFunction, fit_function
+from pvdask.noisy.solve import SearchSpace
 from pvdask.parallel import tasks
 from pvdask.parallel.tasks import one_blas_thread
 from pvdask.validation import check_choice, check_number, checked_shape
@@ -33,29 +32,44 @@ _GAUSSIAN_GAMMAS = (0.05, 0.2, 0.8)
 class NoisyKernelRegressor(RegressorMixin, Model):
     """Kernel regression on clean rows that are never seen, from independent copies with zero-mean noise.
 
+    Products of distinct copies give unbiased estimates of the kernel's features, after [1]_.
+
     Parameters
     ----------
-    kernel : "auto", "poly", "exp", "rbf" or "linear"
-        (1 + γ⟨x, z⟩)^degree, exp(γ⟨x, z⟩), exp(−γ‖x − z‖²) or 1 + γ⟨x, z⟩, on standardised columns over
-        √columns. "auto" chooses between "linear" and "exp".
-    gamma, degree, alpha : number or None
-        None is searched. The series of "exp" and "rbf" end at `degree`. `alpha` weighs the function's norm.
-    p : float
+    kernel : {"auto", "poly", "exp", "rbf", "linear"}, default="auto"
+        (1 + γ⟨x, z⟩)^degree, exp(γ⟨x, z⟩), exp(−γ‖x − z‖²) or 1 + γ⟨x, z⟩, on standardised columns divided by
+        √n_features. "auto" chooses between "linear" and "exp".
+    gamma : float or None, default=None
+        The kernel's γ. This and the next two are searched on a fifth of the examples if they are None.
+    degree : int or None, default=None
+        From 1 to 20. The series of "exp" and "rbf" are truncated at this degree.
+    alpha : float or None, default=None
+        Strength of the penalty on the function's squared norm.
+    p : float, default=2.0
         Above 1. A random number of copies N has P(N ≥ n) = p⁻ⁿ: a larger p takes fewer, and needs more rows.
-    estimator : "fixed" or "random"
-        "fixed" takes the low degrees from `copies` copies, and is random only in an endless series' tail.
+    estimator : {"fixed", "random"}, default="fixed"
+        "fixed" takes the low degrees from `copies` copies, and is random only in an infinite series' tail.
         "random" is the published estimator, in which every number of copies is random.
-    copies : int
-        What "fixed" draws of each row, before any tail. More are drawn if `degree` needs them.
-    loss : "squared" or "poisson"
+    copies : int, default=24
+        Copies of each example that "fixed" draws, before any tail. More are drawn if `degree` needs them.
+    loss : {"squared", "poisson"}, default="squared"
         "poisson" is for counts, and predicts exp(f).
-    random_state : int, RandomState or None
+    random_state : int, RandomState or None, default=None
+        Seeds the held-out examples and the numbers of copies. None is seed 0.
 
     Attributes
     ----------
-    copies_
-        How many copies of each example were drawn or stored.
-    chosen_params_
+    copies_ : ndarray of shape (n_examples,)
+        Number of copies of each example that were drawn or stored.
+    chosen_params_ : dict
+        "kernel", "degree", "gamma" and "alpha" as used, and the number of monomials under "features".
+    n_features_in_ : int
+    feature_names_in_ : ndarray of shape (n_columns,)
+        Defined only if X has column names.
+
+    References
+    ----------
+    .. [1] Cesa-Bianchi, Shalev-Shwartz and Shamir, "Online Learning of Noisy Data with Kernels", COLT 2010.
     """
 
     def __init__(
@@ -83,8 +97,20 @@ class NoisyKernelRegressor(RegressorMixin, Model):
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, groups: Any = None) -> "NoisyKernelRegressor":
-        """X is an object with `shape` and `sample(rows)`, or an array of rows × copies × columns, or a table
-        whose rows are copies of one example where `groups` is the same. Such rows' targets are averaged.
+        """Fit the model to noisy copies.
+
+        Parameters
+        ----------
+        X : source, array of shape (n_rows, n_copies, n_columns), or table of shape (n_rows, n_columns)
+            A source has `shape` and `sample(rows)`, which returns a fresh copy of each of those rows.
+        y : array-like of shape (n_rows,), or str
+            The targets, or the name of the table's column that holds them.
+        groups : array-like of shape (n_rows,), default=None
+            For a table: rows with one label are copies of one example, and their targets are averaged.
+
+        Returns
+        -------
+        self
         """
         self._check_parameters()
         # Data frames have a `sample` method too, which means something else.
@@ -105,11 +131,13 @@ class NoisyKernelRegressor(RegressorMixin, Model):
                 "loss='poisson' needs targets of at least 0, and some above. Use loss='squared'."
             )
 
-        plan = self._plan(stored)
+        allocation = self._allocation(stored)
         with one_blas_thread():
-            fitted = fit_function(fetch, targets, width, plan, self._search(plan, width), self._seed())
+            fitted = fit_function(
+                fetch, targets, width, allocation, self._search_space(allocation, width), self._seed()
+            )
         if stored is not None and fitted.topped_up:
-            warn(self._shortfall(stored, fitted.topped_up, plan))
+            warn(self._shortfall(stored, fitted.topped_up, allocation))
         chosen = fitted.chosen
         self._function_, self.copies_ = fitted.function, fitted.needed if stored is None else stored
         self.chosen_params_ = {
@@ -122,7 +150,17 @@ class NoisyKernelRegressor(RegressorMixin, Model):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """X holds clean rows. A gap counts as its column's mean."""
+        """Predict the target of clean rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, data frame or store of shape (n_rows, n_columns)
+            A gap counts as its column's mean.
+
+        Returns
+        -------
+        ndarray of shape (n_rows,)
+        """
         return self._scores(X)
 
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:
@@ -170,23 +208,27 @@ class NoisyKernelRegressor(RegressorMixin, Model):
     def _pinned_degree(self) -> int | None:
         return 1 if self.kernel == "linear" else self.degree
 
-    def _plan(self, stored: np.ndarray | None) -> Plan:
-        plan_for = partial(Plan.of, self.kernel, self.loss, self.estimator, self.p, self._pinned_degree)
+    def _allocation(self, stored: np.ndarray | None) -> CopyAllocation:
+        allocate = partial(
+            CopyAllocation.of, self.kernel, self.loss, self.estimator, self.p, self._pinned_degree
+        )
         if stored is not None:
             for count in int(stored.min()), int(np.median(stored)):
-                if (plan := plan_for(min(count, self.copies))).suits(count, self.loss, self._pinned_degree):
-                    return plan
-        return plan_for(self.copies)
+                if (allocation := allocate(min(count, self.copies))).suits(
+                    count, self.loss, self._pinned_degree
+                ):
+                    return allocation
+        return allocate(self.copies)
 
-    def _search(self, plan: Plan, width: int) -> Search:
+    def _search_space(self, allocation: CopyAllocation, width: int) -> SearchSpace:
         if self.gamma is not None or self.kernel == "linear":
             gammas: Sequence[float] = [self.gamma or 1.0]
         else:  # With many columns, each has a small share of a row's length, so gamma may need to be large.
             gammas = _GAUSSIAN_GAMMAS if self.kernel == "rbf" else np.geomspace(0.5, 2 * width, 3).tolist()
-        degrees = [plan.degree] if self._pinned_degree else range(1, plan.degree + 1)
-        return Search(self.kernel, self.loss, degrees, gammas, self.alpha)
+        degrees = [allocation.degree] if self._pinned_degree else range(1, allocation.degree + 1)
+        return SearchSpace(self.kernel, self.loss, degrees, gammas, self.alpha)
 
-    def _shortfall(self, stored: np.ndarray, topped_up: int, plan: Plan) -> str:
+    def _shortfall(self, stored: np.ndarray, topped_up: int, allocation: CopyAllocation) -> str:
         if stored.max() == 1:
             return (
                 "Every example has one copy, so the noise cannot be measured and nothing can be unbiased: "
@@ -195,11 +237,12 @@ class NoisyKernelRegressor(RegressorMixin, Model):
         typical = int(np.median(stored))
         exact = f"Under any noise, degree n takes 2n complete copies, and the typical example has {typical}"
         exact += f": enough for degree={typical // 2}." if typical > 1 else "."
-        if plan.is_random:
+        if allocation.is_random:
             exact = "These settings take a random number of copies, which only sample(rows) can always give."
         return (
-            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree {plan.degree}. They "
-            f"are unbiased only if the noise is Gaussian and alike in all examples. {exact}"
+            f"{topped_up:,} of {len(stored):,} examples have too few copies for degree "
+            f"{allocation.degree}. They are unbiased only if the noise is Gaussian and alike in all "
+            f"examples. {exact}"
         )
 
 
@@ -210,16 +253,31 @@ def estimate_function_of_mean(
     p: float = 2.0,
     random_state: Any = None,
 ) -> Any:
-    """One unbiased estimate of f(E[X]), for f(a) = Σ coefficients[n]·aⁿ. Average many for a precise one.
+    """Return one unbiased estimate of f(E[X]), for a power series f [1]_. Average many for a precise one.
 
-    `sample()` returns a fresh copy of X; or, if it needs an argument, `sample(n)` returns n copies. Arrays
-    are treated elementwise. `coefficients` is a sequence, or a function of n for an endless series, which
-    must converge absolutely at E[|X|]. An estimate takes 1/(p − 1) copies on average.
+    Parameters
+    ----------
+    sample : callable
+        `sample()` returns a fresh copy of X. If it needs an argument, `sample(n)` returns n copies.
+    coefficients : sequence of float, or callable
+        The βₙ of f(a) = Σ βₙ·aⁿ. An infinite series is a function of n, and must converge absolutely
+        at E[|X|].
+    p : float, default=2.0
+        Above 1. An estimate takes 1/(p − 1) copies on average.
+    random_state : int, Generator or None, default=None
+        Seeds the number of copies. Across calls, pass None, one Generator, or different seeds.
 
-    `random_state` sets the number of copies. Across calls, pass None, one Generator, or different seeds.
+    Returns
+    -------
+    float or ndarray
+        Arrays are treated elementwise. An estimate that needs no copy is a scalar.
+
+    References
+    ----------
+    .. [1] Singh, 1964.
     """
     _check_p(p)
-    series = Series(0, p)
+    series = SeriesEstimator(0, p)
     counts = series.draw(1, np.random.default_rng(random_state))
     degree = int(counts[0])
     coefficient = (
@@ -249,5 +307,5 @@ def _check_p(p: float) -> None:
     check_number("p", np.nan if p is None else p, 1, strict=True)
 
 
-def _predict(block: Block, function: Function) -> np.ndarray:
+def _predict(block: Block, function: KernelFunction) -> np.ndarray:
     return function.predict(block)

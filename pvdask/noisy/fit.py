@@ -1,18 +1,19 @@
-"""From copies to a fitted function: plan the copies, fetch them, find the frame and the basis, and solve."""
+"""The steps of a fit: allocate and fetch the copies, choose the projection and the basis, and solve."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 from scipy.special import xlogy
 
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
-from pvdask.noisy.basis import Basis
-from pvdask.noisy.estimates import Estimates
-from pvdask.noisy.frame import Frame, find_frame
-from pvdask.noisy.plan import Plan
-from pvdask.noisy.solve import Candidate, Search, solve
+from pvdask.noisy.allocation import CopyAllocation
+from pvdask.noisy.basis import MonomialBasis
+from pvdask.noisy.estimates import FeatureEstimates
+from pvdask.noisy.projection import Projection, find_projection
+from pvdask.noisy.solve import Candidate, SearchSpace, solve
 from pvdask.parallel import tasks
 from pvdask.parallel.averaging import Shards
 
@@ -27,11 +28,11 @@ _PREDICTED_AT_ONCE = 4096
 
 @saved_as("noisy-kernel-function")
 @dataclass(frozen=True, eq=False)
-class Function:
+class KernelFunction:
     """level + unit·f, or unit·exp(f) for the Poisson loss, with f = exp(−decay·‖x‖²)·⟨weights, monomials⟩."""
 
-    frame: Frame
-    basis: Basis
+    frame: Projection
+    basis: MonomialBasis
     weights: np.ndarray
     decay: float
     loss: str
@@ -40,32 +41,33 @@ class Function:
 
     def predict(self, block: Block) -> np.ndarray:
         starts = range(0, block.n_rows, _PREDICTED_AT_ONCE)
-        parts = (block.take(np.arange(at, min(at + _PREDICTED_AT_ONCE, block.n_rows))) for at in starts)
-        scores = np.concatenate([self._scores(part.to_dense()) for part in parts])
+        scores = np.hstack(
+            [self._scores(block.rows(at, at + _PREDICTED_AT_ONCE).to_dense()) for at in starts]
+        )
         return self.level + self.unit * (np.exp(scores) if self.loss == "poisson" else scores)
 
     def _scores(self, rows: np.ndarray) -> np.ndarray:
-        if self.basis.degrees[-1] > 1:  # A polynomial runs wild outside the range that it was fitted on.
+        if self.basis.degrees[-1] > 1:  # A polynomial diverges outside the range that it was fitted on.
             rows = np.clip(rows, self.frame.lowest, self.frame.highest)
         rows = np.nan_to_num(rows - self.frame.centre) @ self.frame.turn
         return np.exp(-self.decay * np.square(rows).sum(axis=1)) * (self.basis.features(rows) @ self.weights)
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    function: Function
+class NoisyFit:
+    function: KernelFunction
     chosen: Candidate
     needed: np.ndarray  # copies, for each example
     topped_up: int  # examples
 
 
 def fit_function(
-    fetch: Fetch, y: np.ndarray, n_columns: int, plan: Plan, search: Search, seed: int
-) -> Fitted:
+    fetch: Fetch, y: np.ndarray, n_columns: int, allocation: CopyAllocation, search: SearchSpace, seed: int
+) -> NoisyFit:
     generator = np.random.default_rng(seed)
-    training, held_out = _blocks(len(y), n_columns * max(plan.fixed_copies, 8), generator)
+    training, held_out = _blocks(len(y), n_columns * max(allocation.fixed_copies, 8), generator)
     blocks, sizes = training + held_out, [len(rows) for rows in training + held_out]
-    draws = [plan.draw(size, generator) for size in sizes]
+    draws = [allocation.draw(size, generator) for size in sizes]
     copies = fetch(blocks, [each.copies for each in draws])
 
     standard = (y - y.mean()) / (y.std() or 1)
@@ -74,18 +76,20 @@ def fit_function(
         [[handle, standard[rows]] for handle, rows in zip(copies, blocks, strict=True)],
         len(training),
     )
-    frame, relevance, noise_root = find_frame(Shards(items[:cut], sizes[:cut]), Shards(items, sizes))
+    projection, relevance, noise_root = find_projection(
+        Shards(items[:cut], sizes[:cut]), Shards(items, sizes)
+    )
     most = np.clip(len(y) // _ROWS_A_MONOMIAL, _FEWEST_MONOMIALS, _MOST_MONOMIALS)
-    basis = Basis.of(relevance, plan.degree, int(most))
+    basis = MonomialBasis.of(relevance, allocation.degree, int(most))
 
-    shared = tasks.broadcast(frame), tasks.broadcast(noise_root)
+    shared = tasks.broadcast(projection), tasks.broadcast(noise_root)
     shards = [
         tasks.submit(
             "arrange-copies",
-            Estimates.of,
+            FeatureEstimates.of,
             handle,
             (y[rows] - level) / unit,
-            plan,
+            allocation,
             own,
             *shared,
             (seed, 1, rows[0]),
@@ -100,9 +104,9 @@ def fit_function(
     weights = chosen.weights[: len(basis.factors)]
     needed = np.empty(len(y), np.int32)
     needed[np.concatenate(blocks)] = np.concatenate([each.copies for each in draws])
-    topped_up = sum(Shards(shards, sizes).each("count-copies", _topped_up))
-    function = Function(frame, basis, weights, decay, search.loss, float(level), float(unit))
-    return Fitted(function, chosen, needed, topped_up)
+    topped_up = int(Shards(shards, sizes).total("count-copies", attrgetter("topped_up")))
+    function = KernelFunction(projection, basis, weights, decay, search.loss, float(level), float(unit))
+    return NoisyFit(function, chosen, needed, topped_up)
 
 
 def _blocks(n_rows: int, values_a_row: int, generator: np.random.Generator) -> tuple[list, list]:
@@ -114,7 +118,3 @@ def _blocks(n_rows: int, values_a_row: int, generator: np.random.Generator) -> t
         for rows in (np.flatnonzero(~held), np.flatnonzero(held))
     )
     return training, held_out
-
-
-def _topped_up(block: Estimates) -> int:
-    return block.topped_up

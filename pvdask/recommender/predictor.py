@@ -1,4 +1,4 @@
-"""The biases, the members and their blend, applied to any users from their ratings alone."""
+"""The biases, the kernel ridges, BPMF and their blend, applied to any users from their ratings alone."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,23 +10,21 @@ from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.recommender.biases import less_item_biases, user_biases
 from pvdask.recommender.bpmf import BPMF
-from pvdask.recommender.pool import Pool, runs
-from pvdask.recommender.ratings import Scale
-from pvdask.recommender.ridges import Ridges
+from pvdask.recommender.ratings import Scale, less_item_biases, user_biases
+from pvdask.recommender.ridges import Pool, Ridges, batches
 
 CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
 UNKNOWN = -1
 
-# Of users × items, or users × pool, in one task's memory.
+# One task holds at most this many cells of users × items, or of users × pool.
 _CELLS_AT_ONCE = 2**24
 
 
 @saved_as("items-predictor")
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    """A score is the biases plus each member's weighted departure from them, in standard units."""
+    """A score is the biases plus each model's weighted departure from them, in standard units."""
 
     scale: Scale
     item_counts: np.ndarray
@@ -45,11 +43,11 @@ class Predictor:
         return int(np.clip(_CELLS_AT_ONCE // max(len(self.item_counts), self.pool.users.n_rows), 1, 4096))
 
     def prepare(self, block: Block) -> Block:
-        """Standardised, and without the items of which nothing was learnt."""
+        """Standardise the ratings, and drop those of items that had none in training."""
         return self.scale.standardise(block.keep(self.item_counts[block.indices] > 0))
 
     def pair_scores(self, table: Table, rows: np.ndarray, items: np.ndarray) -> "Scores":
-        """Either position may be UNKNOWN."""
+        """Score pairs of a row and an item, either of which may be UNKNOWN."""
         items = np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
         user, karma, factors, informed = map_pairs(table, rows, items, _pair_terms, self, 4)
         biases = user + np.where(items == UNKNOWN, 0, self.item_biases[items])
@@ -78,7 +76,7 @@ class Predictor:
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """Of some pairs, in standard units. `fallback` marks those that have only the biases."""
+    """The scores of some pairs, in standard units. `fallback` marks those that have only the biases."""
 
     biases: np.ndarray
     departures: dict[str, np.ndarray]
@@ -88,7 +86,7 @@ class Scores:
         return self.biases + sum(weights[name] * own for name, own in self.departures.items())
 
     def predictions(self, predictor: Predictor) -> dict[str, np.ndarray]:
-        """Of every model, on the ratings' scale."""
+        """Every model's predictions, on the ratings' scale."""
         scores = {CONSTANT: np.zeros(len(self.biases)), BIASES: self.biases}
         scores |= {name: self.biases + own for name, own in self.departures.items()}
         scores[predictor.chosen] = self.blended(predictor.weights)
@@ -101,9 +99,9 @@ def map_pairs(
     items: np.ndarray,
     function: Callable[..., np.ndarray],
     shared: object,
-    n_lines: int,
+    n_outputs: int,
 ) -> np.ndarray:
-    """Lines × pairs of function(a few users, rows, items, shared). An UNKNOWN row gets zeros."""
+    """Outputs × pairs, from function(block, rows, items, shared). An UNKNOWN row gets zeros."""
     order = np.argsort(rows, kind="stable")
     places = np.split(order, np.searchsorted(rows[order], table.offsets))[1:-1]
     asked = [number for number, own in enumerate(places) if len(own)]
@@ -112,7 +110,7 @@ def map_pairs(
     found = parts.map(
         "predict-pairs", partial(_in_runs, function=function), tasks.broadcast(shared), each=each
     )
-    results = np.zeros((n_lines, len(rows)))
+    results = np.zeros((n_outputs, len(rows)))
     for number, own in zip(asked, found, strict=True):
         results[:, places[number]] = own
     return results
@@ -122,7 +120,7 @@ def _in_runs(
     block: Block, pairs: tuple[np.ndarray, np.ndarray], shared: object, function: Callable[..., np.ndarray]
 ) -> np.ndarray:
     def results() -> Iterator[np.ndarray]:
-        for run in runs(len(users), 2048):
+        for run in batches(len(users), 2048):
             own = slice(*np.searchsorted(rows, [run[0], run[-1] + 1]))
             yield function(block.take(users[run]), rows[own] - run[0], pairs[1][own], shared)
 

@@ -1,4 +1,4 @@
-"""Every item for many users, a bounded number of scores at a time."""
+"""Scoring and ranking every item for many users, in bounded memory."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,15 +9,15 @@ import numpy as np
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.parallel import progress, tasks
-from pvdask.recommender.pool import runs
 from pvdask.recommender.predictor import Predictor
+from pvdask.recommender.ridges import batches
 
-_LINES_A_TASK = 2**19
+_RECOMMENDATIONS_A_TASK = 2**19
 
 
 @dataclass(frozen=True, eq=False)
 class Ranked:
-    """A line for each recommendation, by row and then by rank."""
+    """Recommendations, sorted by row and then by rank."""
 
     rows: np.ndarray
     items: np.ndarray
@@ -29,14 +29,14 @@ class Ranked:
 def best_items(predictor: Predictor, table: Table, seen: Table, count: int) -> Iterator[Ranked]:
     """For each row, its `count` best items among those that `seen`, which is cut like `table`, lacks."""
     count = min(count, table.n_columns)
-    size = min(predictor.rows_at_once, max(_LINES_A_TASK // count, 1))
+    size = min(predictor.rows_at_once, max(_RECOMMENDATIONS_A_TASK // count, 1))
     shared = tasks.broadcast(predictor)
     calls = (
         (block, known, rows, int(first), count, shared)
         for block, known, first, part in zip(
             table.handles(), seen.handles(), table.offsets, table.parts, strict=False
         )
-        for rows in runs(part.n_rows, size)
+        for rows in batches(part.n_rows, size)
     )
     n_calls = sum(-(-part.n_rows // size) for part in table.parts)
     for done, ranked in enumerate(_in_turn("rank-items", _rank, calls), 1):
@@ -50,7 +50,7 @@ def prediction_matrix(predictor: Predictor, table: Table, items: np.ndarray) -> 
 
 
 def _in_turn(name: str, function: Callable[..., Ranked], calls: Iterator[tuple]) -> Iterator[Ranked]:
-    """Only a few results wait at any time, however slowly they are written."""
+    """Yield results in order, with few tasks in flight, so a slow consumer cannot fill the memory."""
     waiting: deque[tasks.Handle] = deque()
     window = 2 * sum(worker.threads for worker in tasks.workers())
     for arguments in calls:
@@ -65,10 +65,10 @@ def _rank(
     block: Block, seen: Block, rows: np.ndarray, first: int, count: int, predictor: Predictor
 ) -> Ranked:
     block, seen = predictor.prepare(block.take(rows)), seen.take(rows)
-    # Ranked before they are cut to the scale, which would tie the best.
+    # Scores are ranked before they are clipped to the scale, which would tie the best.
     scores = predictor.all_scores(block)
     scores[seen.entry_rows, seen.indices], scores[:, predictor.item_counts == 0] = -np.inf, -np.inf
-    items = np.stack([_highest(line, count) for line in scores])
+    items = np.stack([_highest(row, count) for row in scores])
     best = np.take_along_axis(scores, items, axis=1)
     users, ranks = np.nonzero(best > -np.inf)
     predictions = predictor.scale.restore(best[users, ranks])
@@ -84,5 +84,5 @@ def _highest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _predict(block: Block, items: np.ndarray, predictor: Predictor) -> np.ndarray:
-    pieces = (predictor.prepare(block.take(rows)) for rows in runs(block.n_rows, predictor.rows_at_once))
+    pieces = (predictor.prepare(block.take(rows)) for rows in batches(block.n_rows, predictor.rows_at_once))
     return np.vstack([predictor.scale.restore(predictor.all_scores(piece)[:, items]) for piece in pieces])

@@ -8,14 +8,12 @@ from pvdask.data.table import Table
 from pvdask.io.location import Location
 from pvdask.parallel import checkpoint, progress
 from pvdask.recommender import ratings as ratings_module
-from pvdask.recommender.biases import fit_item_biases
 from pvdask.recommender.fitting import Options, RatedPairs, refit, tune
 from pvdask.recommender.gibbs import Schedule, sample_factors
-from pvdask.recommender.pool import Pool
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.recommender.ranking import best_items, prediction_matrix
-from pvdask.recommender.ratings import Ratings
-from pvdask.recommender.ridges import Setting, fit_ridges
+from pvdask.recommender.ratings import Ratings, fit_item_biases
+from pvdask.recommender.ridges import Pool, RidgeParams, fit_ridges
 from tests.rigs.tastes import NOISE, tastes
 
 QUICK = Options(effort=0.25, pool=200)
@@ -62,7 +60,7 @@ def test_ratings_by_item_are_those_by_user_transposed():
 def test_an_items_ridge_is_that_of_its_busiest_raters_without_its_column():
     ratings = Ratings.of(table_of(SEEN))
     pool = Pool.of(ratings, fit_item_biases(ratings), 150)
-    [ridges] = fit_ridges(pool, pool.compare_own(), [Setting(2, 0.5)], 40, np.ones(30, bool))
+    [ridges] = fit_ridges(pool, pool.compare_own(), [RidgeParams(2, 0.5)], 40, np.ones(30, bool))
     assert ridges.coefficients.row_counts.tolist() == [40] * 7 + [0] + [40] * 22
 
     scaled, totals = pool.scaling.apply(pool.users, "float64")
@@ -121,8 +119,10 @@ def test_workers_change_nothing(predictor, client):
 
 
 def test_a_pool_too_large_for_a_worker_is_refused_with_one_that_fits(client):
-    with pytest.raises(InputError, match="give --centres 7905"):
+    with pytest.raises(InputError, match="use 7905 centres") as refusal:
         Pool.of(Ratings.of(table_of(np.ones((9000, 1)))), np.zeros(1), 9000)
+    assert "--" not in str(refusal.value)
+    assert "give --centres 7905" in refusal.value.for_command
 
 
 def test_the_ratings_unit_changes_nothing(predictor):
