@@ -3,9 +3,9 @@
 import click
 
 from pvdask import __version__
-from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.exits import run_command
+from pvdask.cli.reading import catalog_options
 from pvdask.exceptions import InputError
 from pvdask.parallel.cluster.settings import ClusterSettings
 

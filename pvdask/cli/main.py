@@ -14,7 +14,7 @@ _HOMES = {
     "inspect": "stores",
     "verify": "stores",
     "models": "models",
-    "simulate": "simulate",
+    "simulate": "stores",
 }
 
 

@@ -2,9 +2,8 @@
 
 import click
 
-from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
-from pvdask.cli.reading import reading_options
+from pvdask.cli.reading import catalog_options, reading_options
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
 

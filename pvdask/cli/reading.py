@@ -1,4 +1,4 @@
-"""The flags that say how to read a source."""
+"""The flags that say where a source lies and how to read it."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -74,3 +74,17 @@ def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for field, (flag, details) in reversed(_FLAGS.items()):
         with_reading = click.option(flag, field, **details)(with_reading)
     return with_reading
+
+
+def catalog_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the keywords `catalog` and `data_dir`."""
+    command = click.option(
+        "--data-dir",
+        metavar="DIR",
+        help="Where catalog sets are kept.  [default: $PVDASK_DATA, else your cache folder]",
+    )(command)
+    return click.option(
+        "--catalog",
+        metavar="FILE",
+        help="Your own catalog of data sets, added to the built-in one.  [default: $PVDASK_CATALOG]",
+    )(command)

@@ -8,9 +8,8 @@ from typing import Any
 
 import click
 
-from pvdask.cli.catalog_options import catalog_options
 from pvdask.cli.cluster_options import cluster_options
-from pvdask.cli.reading import reading_options
+from pvdask.cli.reading import catalog_options, reading_options
 from pvdask.workflow.settings import MODELS, ModelSettings, RunSettings
 
 _POSITIVE = click.FloatRange(min=0, min_open=True)

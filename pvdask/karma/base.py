@@ -16,11 +16,10 @@ from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.karma import sizing
 from pvdask.karma.fitting import fit_predictor
-from pvdask.karma.importance import feature_effects
 from pvdask.karma.kernel import KernelCache
 from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
 from pvdask.karma.predictor import KernelPredictor
-from pvdask.karma.prepared import Prepared
+from pvdask.karma.prepared import Prepared, feature_effects
 from pvdask.karma.problem import Problem
 from pvdask.karma.sample import FLOAT32_RIDGE
 from pvdask.karma.scaling import Scaling

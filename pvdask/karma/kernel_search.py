@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from pvdask.karma.linear_systems import Cholesky
-from pvdask.karma.params import KernelParams
+from pvdask.karma.params import KernelParams, moves
 from pvdask.karma.sample import N_FOLDS, Products, Sample, dtype_for
-from pvdask.karma.search_space import moves
 from pvdask.model_selection.metrics import clearly_lower
 from pvdask.parallel import progress, tasks
 

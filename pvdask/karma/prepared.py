@@ -1,16 +1,20 @@
-"""Training rows as one choice of hyperparameters sees them, and its kernel."""
+"""Training rows as one kernel sees them, and how much each of their features matters to a fit."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pvdask._loops.multiply import sum_by_column
+from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.karma.feature_maps import FeatureMaps
 from pvdask.karma.kernel import Kernel
+from pvdask.karma.linear_part import LinearRows
 from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling, learn_relevance
 from pvdask.karma.sizing import SolverPlan
-from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.parallel import tasks
+from pvdask.preprocessing.moments import FACTORS, PATTERNS, STEPS, VALUES, ColumnMoments
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,3 +40,38 @@ class Prepared:
         totals = scaling.totals(table)
         kernel = Kernel.fit(recipe, scaling, totals, "float64")
         return cls(table, moments, views, kernel, kernel.diagonal(totals))
+
+
+def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray) -> np.ndarray:
+    """How far each feature's value and presence move the function's first-order term, over training rows."""
+    table, moments, views, formula = prepared.table, prepared.moments, prepared.views, kernel.formula
+    slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
+    first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
+    shared, each = tasks.broadcast(replace(kernel, formula=first_order)), table.split(coefficients.T)
+    weights, squares = (
+        sums[: table.n_columns] for sums in table.reduce("weigh-columns", _sums, shared, each=each)
+    )
+    squares[:, 1] *= 1 - moments.rates
+    effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
+    found = effects[own]
+    if views.factors is not None:
+        derived, norms = moments.kinds == FACTORS, np.sqrt(moments.squares)[:, None]
+        found[:, 0] += norms[own] * views.factors.on_columns(
+            effects[derived, 0] / np.maximum(norms[derived], 1e-300)
+        )
+    if views.steps is not None:
+        np.add.at(found[:, 0], views.steps[0].astype(int), effects[moments.kinds == STEPS, 0])
+    if views.patterns is not None:
+        # Were a row's coordinates linear in its mask, these would be the mask's effects.
+        spread = views.patterns.weights * np.sqrt(moments.counts[own] * (1 - moments.rates[own]))
+        along, total = spread[:, None] * views.patterns.axes, effects[moments.kinds == PATTERNS, 0]
+        found[:, 1] += along / np.maximum(np.linalg.norm(along, axis=0), 1e-300) @ total
+    return np.sqrt((found**2).sum(axis=(1, 2)))
+
+
+def _sums(block: Block, coefficients: np.ndarray, kernel: Kernel) -> tuple[np.ndarray, np.ndarray]:
+    rows = LinearRows.of(block, kernel)
+    scaled = rows.scaled
+    by_row = np.ascontiguousarray(rows.scales[:, :2, None] ** 2)
+    squares = sum_by_column(scaled.indptr, scaled.indices, scaled.values**2, by_row, scaled.n_columns)
+    return rows.accumulate(coefficients.T).astype(float), squares[:, :, 0].astype(float)

@@ -15,11 +15,10 @@ from pvdask.karma.calibration import Link, calibrate, fit_mean_link
 from pvdask.karma.feature_maps import FeatureMaps, useful_views
 from pvdask.karma.kernel import KernelCache
 from pvdask.karma.kernel_search import FixedParams, KernelSearch, Trial
-from pvdask.karma.params import VIEWS, KernelParams
+from pvdask.karma.params import VIEWS, KernelParams, starting_points
 from pvdask.karma.problem import Loss
 from pvdask.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, dtype_for
 from pvdask.karma.scaling import learn_relevance
-from pvdask.karma.search_space import starting_points
 from pvdask.karma.sizing import sample_rows
 from pvdask.model_selection.metrics import clearly_lower
 from pvdask.model_selection.splitters import draw_rows
