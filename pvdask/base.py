@@ -3,9 +3,10 @@
 import os
 from collections.abc import Callable
 from copy import copy
+from dataclasses import dataclass
 from functools import wraps
 from numbers import Integral
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,14 @@ from pvdask.parallel import tasks
 
 MOST_CLASSES = 200
 
+Class = TypeVar("Class", bound=type)
 Fit = TypeVar("Fit", bound=Callable[..., Any])
+
+
+@dataclass_transform(eq_default=False)
+def parameters(kw_only: bool = False) -> Callable[[Class], Class]:
+    """Write an estimator's `__init__` from its annotated attributes, as scikit-learn wants it."""
+    return dataclass(kw_only=kw_only, eq=False, repr=False)  # type: ignore[return-value]
 
 
 def all_or_nothing(fit: Fit) -> Fit:
@@ -45,8 +53,6 @@ class Model(BaseEstimator):
 
     Saving keeps the parameters and the attributes that end in an underscore.
     """
-
-    random_state: Any
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
@@ -112,9 +118,10 @@ class Model(BaseEstimator):
 
     def _seed(self) -> int:
         """`random_state=None` is seed 0, so that the same call always gives the same model."""
-        if self.random_state is None or isinstance(self.random_state, Integral):
-            return int(self.random_state or 0)
-        return int(check_random_state(self.random_state).randint(2**31))
+        state = self.get_params(deep=False)["random_state"]
+        if state is None or isinstance(state, Integral):
+            return int(state or 0)
+        return int(check_random_state(state).randint(2**31))
 
 
 def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> None:

@@ -2,6 +2,7 @@
 
 import html
 import os
+from dataclasses import KW_ONLY
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.learners import make_learners
 from pvdask.auto.training import train
-from pvdask.base import Model, all_or_nothing, encode_classes, split_off
+from pvdask.base import Model, all_or_nothing, encode_classes, parameters, split_off
 from pvdask.data.dataset import Dataset
 from pvdask.data.schema import Schema, align
 from pvdask.data.table import Columns, Table
@@ -59,14 +60,13 @@ _SHARED_DOCS = """
     """
 
 
+@parameters()
 class _Auto(Model):
-    def __init__(
-        self, *, models: Any = "auto", effort: float = 1.0, random_state: Any = None, verbose: bool = False
-    ) -> None:
-        self.models = models
-        self.effort = effort
-        self.random_state = random_state
-        self.verbose = verbose
+    _: KW_ONLY
+    models: Any = "auto"
+    effort: float = 1.0
+    random_state: Any = None
+    verbose: bool = False
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> Self:

@@ -1,12 +1,12 @@
 """A linear model that reads only a few entries of each training row."""
 
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
 
-from pvdask.base import Model, all_or_nothing, split_off
+from pvdask.base import Model, all_or_nothing, parameters, split_off
 from pvdask.budget.adaptive import fit_adaptive
 from pvdask.budget.baseline import fit_baseline
 from pvdask.budget.gradient import fit_by_gradient
@@ -24,6 +24,7 @@ from pvdask.validation import check_choice, check_number, checked_shape
 
 
 @saved_as("budgeted-regressor")
+@parameters()
 class BudgetedRegressor(RegressorMixin, Model):
     """Least squares from at most `budget` entries of each training row. Prediction reads whole rows.
 
@@ -66,13 +67,11 @@ class BudgetedRegressor(RegressorMixin, Model):
     .. [3] Kukliansky and Shamir, ICML 2015.
     """
 
-    def __init__(
-        self, budget: int = 4, method: str = "adaptive", *, two_phase: bool = False, random_state: Any = None
-    ) -> None:
-        self.budget = budget
-        self.method = method
-        self.two_phase = two_phase
-        self.random_state = random_state
+    budget: int = 4
+    method: str = "adaptive"
+    _: KW_ONLY
+    two_phase: bool = False
+    random_state: Any = None
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> "BudgetedRegressor":

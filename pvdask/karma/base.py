@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from pvdask.base import Model, all_or_nothing
+from pvdask.base import Model, all_or_nothing, parameters
 from pvdask.data.schema import column_shares
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
@@ -37,15 +37,17 @@ STALE_FACTOR = 1.5
 LossChoices = tuple[tuple[str, ...], float | None, float | None]
 
 
+@parameters(kw_only=True)
 class KarmaModel(Model):
-    degree: int | None
-    kernel: str | dict[str, Any]
-    solver: str
-    centres: int | None
-    effort: float
-    tol: float
-    max_iter: int
-    warm_start: bool
+    degree: int | None = None
+    kernel: str | dict[str, Any] = "auto"
+    solver: str = "auto"
+    centres: int | None = None
+    effort: float = 1.0
+    tol: float = 1e-3
+    max_iter: int = 300
+    warm_start: bool = False
+    random_state: Any = None
 
     def fit(self, X: Any, y: Any) -> Self:
         """Search the hyperparameters that are not fixed, then solve on all rows.

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 
-from pvdask.base import encode_classes
+from pvdask.base import encode_classes, parameters
 from pvdask.io.serialization import saved_as
 from pvdask.karma.base import KarmaModel, LossChoices
 from pvdask.karma.calibration import logits
@@ -48,6 +48,7 @@ _SHARED_DOCS = """    degree : int or None, default=None
 
 
 @saved_as("karma-svr")
+@parameters(kw_only=True)
 class KarmaSVR(RegressorMixin, KarmaModel):
     __doc__ = f"""Support vector regression with the KARMA kernel.
 
@@ -61,34 +62,9 @@ class KarmaSVR(RegressorMixin, KarmaModel):
         "auto" is the first if C is given, and otherwise whichever validates better.
 {_SHARED_DOCS}"""
 
-    def __init__(
-        self,
-        *,
-        C: float | None = None,
-        epsilon: float | None = None,
-        degree: int | None = None,
-        loss: str = "auto",
-        kernel: str | dict[str, Any] = "auto",
-        solver: str = "auto",
-        centres: int | None = None,
-        effort: float = 1.0,
-        tol: float = 1e-3,
-        max_iter: int = 300,
-        warm_start: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.C = C
-        self.epsilon = epsilon
-        self.degree = degree
-        self.loss = loss
-        self.kernel = kernel
-        self.solver = solver
-        self.centres = centres
-        self.effort = effort
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.random_state = random_state
+    C: float | None = None
+    epsilon: float | None = None
+    loss: str = "auto"
 
     def _loss_choices(self) -> LossChoices:
         check_number("epsilon", self.epsilon, 0)
@@ -101,6 +77,7 @@ class KarmaSVR(RegressorMixin, KarmaModel):
 
 
 @saved_as("karma-ridge")
+@parameters(kw_only=True)
 class KarmaRidge(RegressorMixin, KarmaModel):
     __doc__ = f"""Kernel ridge regression with the KARMA kernel.
 
@@ -112,30 +89,7 @@ class KarmaRidge(RegressorMixin, KarmaModel):
         None is searched, by leave-one-out error inside the training rows.
 {_SHARED_DOCS}"""
 
-    def __init__(
-        self,
-        *,
-        alpha: float | None = None,
-        degree: int | None = None,
-        kernel: str | dict[str, Any] = "auto",
-        solver: str = "auto",
-        centres: int | None = None,
-        effort: float = 1.0,
-        tol: float = 1e-3,
-        max_iter: int = 300,
-        warm_start: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.alpha = alpha
-        self.degree = degree
-        self.kernel = kernel
-        self.solver = solver
-        self.centres = centres
-        self.effort = effort
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.random_state = random_state
+    alpha: float | None = None
 
     def _loss_choices(self) -> LossChoices:
         check_number("alpha", self.alpha, 0, strict=True)
@@ -146,6 +100,7 @@ class KarmaRidge(RegressorMixin, KarmaModel):
 
 
 @saved_as("karma-svc")
+@parameters(kw_only=True)
 class KarmaSVC(ClassifierMixin, KarmaModel):
     __doc__ = f"""Support vector classification with the KARMA kernel.
 
@@ -160,32 +115,8 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         "auto" is the hinge if C is given, and otherwise whichever validates best.
 {_SHARED_DOCS}"""
 
-    def __init__(
-        self,
-        *,
-        C: float | None = None,
-        degree: int | None = None,
-        loss: str = "auto",
-        kernel: str | dict[str, Any] = "auto",
-        solver: str = "auto",
-        centres: int | None = None,
-        effort: float = 1.0,
-        tol: float = 1e-3,
-        max_iter: int = 300,
-        warm_start: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.C = C
-        self.degree = degree
-        self.loss = loss
-        self.kernel = kernel
-        self.solver = solver
-        self.centres = centres
-        self.effort = effort
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.random_state = random_state
+    C: float | None = None
+    loss: str = "auto"
 
     def _loss_choices(self) -> LossChoices:
         return _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared")), self.C, 0.0

@@ -1,7 +1,7 @@
 """A linear model for rows with gaps, by parameter-averaged SGD."""
 
 import warnings
-from dataclasses import replace
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from pvdask._loops.linear_features import expected_rest
-from pvdask.base import Model, all_or_nothing
+from pvdask.base import Model, all_or_nothing, parameters
 from pvdask.data.block import Block
 from pvdask.data.schema import column_shares, feature_columns
 from pvdask.data.table import Table
@@ -31,6 +31,7 @@ _SMALL_SEARCH = 2**21
 
 
 @saved_as("averaged-sgd-regressor")
+@parameters()
 class AveragedSGDRegressor(RegressorMixin, Model):
     """Ridge regression on rows with gaps, by parameter-averaged SGD.
 
@@ -73,22 +74,13 @@ class AveragedSGDRegressor(RegressorMixin, Model):
     .. [1] Sportisse et al., NeurIPS 2020.
     """
 
-    def __init__(
-        self,
-        gradient: str = "observed",
-        *,
-        alpha: float | None = None,
-        tol: float = 1e-5,
-        max_iter: int = 100,
-        warm_start: bool = False,
-        random_state: Any = None,
-    ) -> None:
-        self.gradient = gradient
-        self.alpha = alpha
-        self.tol = tol
-        self.max_iter = max_iter
-        self.warm_start = warm_start
-        self.random_state = random_state
+    gradient: str = "observed"
+    _: KW_ONLY
+    alpha: float | None = None
+    tol: float = 1e-05
+    max_iter: int = 100
+    warm_start: bool = False
+    random_state: Any = None
 
     @all_or_nothing
     def fit(self, X: Any, y: Any) -> "AveragedSGDRegressor":

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY
 from functools import partial
 from math import prod
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import RegressorMixin
 
-from pvdask.base import Model, all_or_nothing
+from pvdask.base import Model, all_or_nothing, parameters
 from pvdask.data.block import Block
 from pvdask.data.schema import Schema
 from pvdask.data.table import Columns, Table
@@ -29,6 +30,7 @@ _GAUSSIAN_GAMMAS = (0.05, 0.2, 0.8)
 
 
 @saved_as("noisy-kernel-regressor")
+@parameters()
 class NoisyKernelRegressor(RegressorMixin, Model):
     """Kernel regression on clean rows that are never seen, from independent copies with zero-mean noise.
 
@@ -72,28 +74,16 @@ class NoisyKernelRegressor(RegressorMixin, Model):
     .. [1] Cesa-Bianchi, Shalev-Shwartz and Shamir, "Online Learning of Noisy Data with Kernels", COLT 2010.
     """
 
-    def __init__(
-        self,
-        kernel: str = "auto",
-        *,
-        gamma: float | None = None,
-        degree: int | None = None,
-        alpha: float | None = None,
-        p: float = 2.0,
-        estimator: str = "fixed",
-        copies: int = 24,
-        loss: str = "squared",
-        random_state: Any = None,
-    ) -> None:
-        self.kernel = kernel
-        self.gamma = gamma
-        self.degree = degree
-        self.alpha = alpha
-        self.p = p
-        self.estimator = estimator
-        self.copies = copies
-        self.loss = loss
-        self.random_state = random_state
+    kernel: str = "auto"
+    _: KW_ONLY
+    gamma: float | None = None
+    degree: int | None = None
+    alpha: float | None = None
+    p: float = 2.0
+    estimator: str = "fixed"
+    copies: int = 24
+    loss: str = "squared"
+    random_state: Any = None
 
     @all_or_nothing
     def fit(self, X: Any, y: Any, groups: Any = None) -> "NoisyKernelRegressor":
