@@ -1,12 +1,13 @@
-"""Checks of parameters, and of a user's own source of entries or of noisy copies."""
+"""Checks of parameters, of rows' weights, groups and times, and of a user's own source of entries."""
 
 from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from pvdask.exceptions import InputError
+from pvdask.exceptions import InputError, name_some
 
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -32,6 +33,52 @@ def check_number(
             f" and at most {highest:g}" * (highest < np.inf)
         )
         raise InputError(f"{name} is {value!r}. It must be a {'whole ' * whole}number, {bounds}.")
+
+
+def checked_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> np.ndarray:
+    """As float64. `name` is what the user calls them."""
+    numbers = pd.to_numeric(_one_a_row(weights, n_rows, name, "weight"), errors="coerce").to_numpy(np.float64)
+    if (bad := ~(np.isfinite(numbers) & (numbers >= 0))).any():
+        raise InputError(
+            f"{name} is negative or not a finite number in {bad.sum():,} rows, first in row {bad.argmax()}. "
+            "Give weights of at least 0."
+        )
+    if not numbers.any():
+        raise InputError(f"{name} is zero in every row. Give some rows a weight above zero.")
+    return numbers
+
+
+def checked_groups(groups: Any, n_rows: int, name: str = "groups") -> np.ndarray:
+    """As whole numbers from 0."""
+    return pd.factorize(_one_a_row(groups, n_rows, name, "group"))[0]
+
+
+def checked_time(time: Any, n_rows: int, name: str = "time") -> np.ndarray:
+    """As float64: numbers as they are, and dates as days since 1970."""
+    values = _one_a_row(time, n_rows, name, "time")
+    if pd.api.types.is_numeric_dtype(values.dtype):
+        return values.to_numpy(np.float64)
+    try:
+        moments = pd.to_datetime(values, format="ISO8601", utc=True)
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"{name} does not hold times: it has values such as {name_some(values.unique(), 3)}. "
+            "Give dates, such as 2024-03-01, or numbers that rise with time."
+        ) from error
+    return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)
+
+
+def _one_a_row(values: Any, n_rows: int, name: str, noun: str) -> pd.Series:
+    values = values if isinstance(values, pd.Series) else np.asarray(values)
+    if values.shape != (n_rows,):
+        raise InputError(f"{name} has the shape {values.shape}. Give one {noun} for each of {n_rows:,} rows.")
+    series = pd.Series(values).infer_objects()
+    if (gaps := series.isna().to_numpy()).any():
+        raise InputError(
+            f"{name} is missing in {gaps.sum():,} rows, first in row {gaps.argmax()}. "
+            f"Give every labelled row a {noun}, or leave those rows out."
+        )
+    return series
 
 
 def checked_shape(source: Any) -> tuple[int, int]:

@@ -6,6 +6,8 @@ import numpy as np
 
 from pvdask.data.table import Table
 
+_BY_ROW = ("y", "ids", "weights", "groups", "time")
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
@@ -16,6 +18,12 @@ class Dataset:
     # Splits hash these, so that a row stays in its fold as the data grows.
     ids: np.ndarray
     name: str = "y"
+    # A weight of 2 counts as a repeated row.
+    weights: np.ndarray | None = None
+    # Whole numbers. No split parts rows of one group.
+    groups: np.ndarray | None = None
+    # Numbers that rise with time. Models are judged on rows later than those that they were fitted on.
+    time: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -32,7 +40,8 @@ class Dataset:
 
     def take(self, chosen: np.ndarray) -> "Dataset":
         """The rows at which the boolean array `chosen` is true."""
-        return replace(self, table=self.table.take(chosen), y=self.y[chosen], ids=self.ids[chosen])
+        by_row = {name: own[chosen] for name in _BY_ROW if (own := getattr(self, name)) is not None}
+        return replace(self, table=self.table.take(chosen), **by_row)
 
     def persist(self) -> "Dataset":
         return replace(self, table=self.table.persist())
