@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from numbers import Integral
 from typing import Any, TypeVar, cast, dataclass_transform
@@ -15,13 +15,17 @@ from sklearn.utils import Tags, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from pvdask.data.dataset import Dataset
 from pvdask.data.schema import Schema
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.io import serialization
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
+from pvdask.model_selection.folds import check_splittable
 from pvdask.parallel import tasks
+from pvdask.preprocessing.repeats import merge_copies
+from pvdask.validation import checked_groups, checked_time, checked_weights
 
 MOST_CLASSES = 200
 
@@ -69,15 +73,57 @@ class Model(BaseEstimator):
         """For each block, a task that gives its rows' predictions or decision values."""
         raise NotImplementedError
 
-    def _training_data(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
-        """Features held by the workers, and targets. `y` may name a column of X, whose gaps are left out."""
-        table = as_table(X)
+    def _training_data(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        groups: Any = None,
+        time: Any = None,
+        *,
+        merge: bool = True,
+    ) -> Dataset:
+        """Features held by the workers, with no rows of weight 0 and, if `merge`, copies as one weighted row.
+
+        Any argument after X may name a column of it. Rows that lack the column `y` are left out.
+        """
+        table, given = as_table(X), {"sample_weight": sample_weight, "groups": groups, "time": time}
+        named = {argument: name for argument, name in given.items() if isinstance(name, str)}
+        given |= {argument: _named_column(table, name, argument) for argument, name in named.items()}
         if isinstance(y, str):
-            table, y, _ = split_off(table, y)
-        targets = self._checked_targets(y, table.n_rows)
-        table = table.persist()
-        self._set_schema(Schema.learn(table))
-        return self._features(table), targets
+            table, y, labelled = split_off(table, y)
+            for argument, values in given.items():
+                if values is not None and np.asarray(values).shape == labelled.shape:
+                    given[argument] = (values if isinstance(values, pd.Series) else np.asarray(values))[
+                        labelled
+                    ]
+        if named:
+            kept = [j for j, name in enumerate(table.columns.names or ()) if name not in named.values()]
+            if not kept:
+                raise InputError(f"X has no features besides {name_some(named.values())}. Add other columns.")
+            table = table.select(kept)
+        y = self._checked_targets(y, table.n_rows)
+        weights, groups, time = (
+            None if values is None else check(values, len(y), argument)
+            for check, (argument, values) in zip(
+                (checked_weights, checked_groups, checked_time), given.items(), strict=True
+            )
+        )
+        data = Dataset(table, y, None, np.arange(len(y)), "y", self._row_weights(y, weights), groups, time)
+        if data.weights is not None:
+            data = data.take(data.weights > 0)
+        if is_classifier(self):
+            classes, codes = encode_classes(data.y)
+            data = replace(data, y=codes, classes=classes)
+        check_splittable(data.groups, data.time)
+        data = data.persist()
+        self._set_schema(Schema.learn(data.table, data.weights))
+        data = merge_copies(data) if merge else data
+        return replace(data, table=self._features(data.table))
+
+    def _row_weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        """A classifier may multiply in the weights of its classes."""
+        return weights
 
     def _set_schema(self, schema: Schema) -> None:
         self._schema_ = schema
@@ -133,20 +179,34 @@ def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> Non
     serialization.save(model, folder)
 
 
-def split_off(table: Table, name: str) -> tuple[Table, np.ndarray, np.ndarray]:
-    """The rows that have the named column, without it; its values; and which rows those are."""
+def _position(table: Table, name: str, argument: str) -> int:
     names = table.columns.names or ()
     if name not in names:
         raise InputError(
-            f"y names the column {name!r}, which X lacks. Its columns: {name_some(names) or 'unnamed'}."
+            f"{argument} names the column {name!r}, which X lacks. "
+            f"Its columns: {name_some(names) or 'unnamed'}."
         )
-    position = names.index(name)
+    return names.index(name)
+
+
+def _named_column(table: Table, name: str, argument: str) -> np.ndarray:
+    """Its numbers or its labels, with its gaps."""
+    position = _position(table, name, argument)
+    values = table.column(position)
+    if position not in table.columns.categories:
+        return values
+    return np.array([*table.columns.categories[position], None])[np.nan_to_num(values, nan=-1).astype(int)]
+
+
+def split_off(table: Table, name: str) -> tuple[Table, np.ndarray, np.ndarray]:
+    """The rows that have the named column, without it; its values; and which rows those are."""
+    position = _position(table, name, "y")
     y = table.column(position)
     labelled = ~np.isnan(y)
     y = y[labelled]
     if position in table.columns.categories:
         y = np.array(table.columns.categories[position])[y.astype(np.int64)]
-    return table.take(labelled).select([j for j in range(len(names)) if j != position]), y, labelled
+    return table.take(labelled).select([j for j in range(table.n_columns) if j != position]), y, labelled
 
 
 def encode_classes(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

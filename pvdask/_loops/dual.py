@@ -3,6 +3,9 @@
     minimise ½aᵀKa − yᵀa + ε‖a‖₁ + ½λ‖a‖²   over lower ≤ a ≤ upper, Σa = 0.
 
 Its loss on a residual e is the largest a·e − ε|a| − ½λa² within the bounds. Arrays have a row an output.
+
+A row of weight w has w times that loss: its bounds are w times as wide, and its λ is divided by w. Bounds and
+proximal steps are stated here for one unit of weight.
 """
 
 import numpy as np
@@ -23,22 +26,33 @@ def _best_response(residual: float, epsilon: float, ridge: float, lower: float, 
 
 @jit
 def _total_response(
-    residuals: np.ndarray, shift: float, epsilon: float, ridge: float, lower: np.ndarray, upper: np.ndarray
+    residuals: np.ndarray,
+    shift: float,
+    epsilon: float,
+    ridge: float,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    weights: np.ndarray,
 ) -> float:
     total = 0.0
     for row in range(len(residuals)):
-        total += _best_response(residuals[row] - shift, epsilon, ridge, lower[row], upper[row])
+        total += weights[row] * _best_response(residuals[row] - shift, epsilon, ridge, lower[row], upper[row])
     return total
 
 
 @jit
 def _balance(
-    residuals: np.ndarray, epsilon: float, ridge: float, lower: np.ndarray, upper: np.ndarray
+    residuals: np.ndarray,
+    epsilon: float,
+    ridge: float,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    weights: np.ndarray,
 ) -> float:
     """The shift at which the responses sum to zero. With ridge > 0 the sum is piecewise linear in it."""
     low, high = residuals.min() - epsilon, residuals.max() + epsilon
-    at_low = _total_response(residuals, low, epsilon, ridge, lower, upper)
-    at_high = _total_response(residuals, high, epsilon, ridge, lower, upper)
+    at_low = _total_response(residuals, low, epsilon, ridge, lower, upper, weights)
+    at_high = _total_response(residuals, high, epsilon, ridge, lower, upper, weights)
     enough = 1e-14 * (at_low - at_high)
     shift, side = low, 0
     for _ in range(200):
@@ -46,7 +60,7 @@ def _balance(
             break
         # False position, with the Illinois rule against a stuck end.
         shift = low + (high - low) * at_low / (at_low - at_high)
-        total = _total_response(residuals, shift, epsilon, ridge, lower, upper)
+        total = _total_response(residuals, shift, epsilon, ridge, lower, upper, weights)
         if abs(total) <= enough or not low < shift < high:
             break
         if total > 0:
@@ -64,12 +78,13 @@ def project(
     ridge: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,
+    weights: np.ndarray,
 ) -> np.ndarray:
     """The proximal step: minimise ½ρ‖a − point‖² + ε‖a‖₁ + ½λ‖a‖² over the feasible set."""
     out = np.empty_like(points)
     for output in range(len(points)):
         pulls, curvature = rho * points[output], rho + ridge[output]
-        shift = _balance(pulls, epsilon[output], curvature, lower[output], upper[output])
+        shift = _balance(pulls, epsilon[output], curvature, lower[output], upper[output], weights)
         for row in range(len(pulls)):
             out[output, row] = _best_response(
                 pulls[row] - shift, epsilon[output], curvature, lower[output, row], upper[output, row]
@@ -78,7 +93,9 @@ def project(
 
 
 @jit
-def _median_shift(residuals: np.ndarray, epsilon: float, lower: np.ndarray, upper: np.ndarray) -> float:
+def _median_shift(
+    residuals: np.ndarray, epsilon: float, lower: np.ndarray, upper: np.ndarray, weights: np.ndarray
+) -> float:
     """The best intercept of a piecewise linear loss: like LIBSVM, the middle of a range of equals."""
     ends = np.empty(2)
     tie = 1e-9 * max(upper.max(), -lower.min())
@@ -86,7 +103,7 @@ def _median_shift(residuals: np.ndarray, epsilon: float, lower: np.ndarray, uppe
         low, high = residuals.min() - epsilon, residuals.max() + epsilon
         for _ in range(36):
             middle = (low + high) / 2
-            if _total_response(residuals, middle, epsilon, 0.0, lower, upper) > level:
+            if _total_response(residuals, middle, epsilon, 0.0, lower, upper, weights) > level:
                 low = middle
             else:
                 high = middle
@@ -96,20 +113,25 @@ def _median_shift(residuals: np.ndarray, epsilon: float, lower: np.ndarray, uppe
 
 @jit
 def least_loss(
-    residuals: np.ndarray, epsilon: np.ndarray, ridge: np.ndarray, lower: np.ndarray, upper: np.ndarray
+    residuals: np.ndarray,
+    epsilon: np.ndarray,
+    ridge: np.ndarray,
+    lower: np.ndarray,
+    upper: np.ndarray,
+    weights: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each output, the best intercept and the total loss with it."""
     intercepts, losses = np.empty(len(residuals)), np.empty(len(residuals))
     for output in range(len(residuals)):
         errors, margin, curvature = residuals[output], epsilon[output], ridge[output]
         if curvature > 0:
-            shift = _balance(errors, margin, curvature, lower[output], upper[output])
+            shift = _balance(errors, margin, curvature, lower[output], upper[output], weights)
         else:
-            shift = _median_shift(errors, margin, lower[output], upper[output])
+            shift = _median_shift(errors, margin, lower[output], upper[output], weights)
         total = 0.0
         for row in range(len(errors)):
             a = _best_response(errors[row] - shift, margin, curvature, lower[output, row], upper[output, row])
-            total += a * (errors[row] - shift) - margin * abs(a) - 0.5 * curvature * a * a
+            total += weights[row] * (a * (errors[row] - shift) - margin * abs(a) - 0.5 * curvature * a * a)
         intercepts[output], losses[output] = shift, total
     return intercepts, losses
 
@@ -125,6 +147,7 @@ def online_steps(
     ridge: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,
+    weights: np.ndarray,
 ) -> np.ndarray:
     """The online algorithm on a batch that follows `seen` rows. Returns each row's step, −C·loss′.
 
@@ -137,9 +160,11 @@ def online_steps(
             residual = targets[output, row] - sums[output, row] * n_rows / max(seen + row, 1)
             # A squared loss's early steps would overshoot without end, so they stop at the target.
             curvature = (
-                max(ridge[output], gram[row, row] * n_rows / (seen + row + 1)) if ridge[output] else 0.0
+                max(ridge[output], weights[row] * gram[row, row] * n_rows / (seen + row + 1))
+                if ridge[output]
+                else 0.0
             )
-            step = _best_response(
+            step = weights[row] * _best_response(
                 residual, epsilon[output], curvature, lower[output, row], upper[output, row]
             )
             steps[output, row] = step

@@ -118,16 +118,17 @@ def covary_by_group(
     indices: np.ndarray,
     values: np.ndarray,
     residuals: np.ndarray,
+    weights: np.ndarray,
     groups: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Add to sums[group, column]: the count, Σ x²‖e‖², and then Σ x·e for each of a row's residuals e."""
+    """Add to sums[group, column]: Σ w, Σ w·x²‖e‖², and then Σ w·x·e for each of a row's residuals e."""
     for row in range(len(residuals)):
-        own, errors = sums[groups[row]], residuals[row]
-        squares = (errors * errors).sum()
+        own, errors = sums[groups[row]], weights[row] * residuals[row]
+        squares = (errors * residuals[row]).sum()
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             column, value = np.uint32(indices[entry]), values[entry]
-            own[column, 0] += 1
+            own[column, 0] += weights[row]
             own[column, 1] += value * value * squares
             for output in range(len(errors)):
                 own[column, 2 + output] += value * errors[output]

@@ -25,9 +25,12 @@ class Schema:
     seen: np.ndarray
 
     @classmethod
-    def learn(cls, table: Table) -> "Schema":
+    def learn(cls, table: Table, weights: np.ndarray | None = None) -> "Schema":
         columns = table.columns
-        counted = table.map("count-columns", _count, {j: len(c) for j, c in columns.categories.items()})
+        each = [None] * len(table.parts) if weights is None else table.split(weights)
+        counted = table.map(
+            "count-columns", _count, {j: len(c) for j, c in columns.categories.items()}, each=each
+        )
         seen = np.sum([counts for counts, _ in counted], axis=0) > 0
         if not seen.all() and not columns.ratings:
             empty = name_some(map(columns.name, np.flatnonzero(~seen).tolist()))
@@ -127,11 +130,15 @@ def name_columns(table: Table, *candidates: Sequence[str]) -> Table:
     )
 
 
-def _count(block: Block, sizes: dict[int, int]) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+def _count(
+    block: Block, weights: np.ndarray | None, sizes: dict[int, int]
+) -> tuple[np.ndarray, dict[int, np.ndarray]]:
     by_category = {}
     for position, size in sizes.items():
         codes = block.column(position)
-        by_category[position] = np.bincount(codes[~np.isnan(codes)].astype(np.int64), minlength=size)
+        known = ~np.isnan(codes)
+        own = None if weights is None else weights[known]
+        by_category[position] = np.bincount(codes[known].astype(np.int64), own, size)
     return column_counts(block.indices, block.n_columns), by_category
 
 

@@ -16,7 +16,7 @@ _BALANCE_EVERY = 10
 
 
 class System(Protocol):
-    """Solves (K + ρI)a = b − μ1 with Σa = 0, for each right side b."""
+    """Solves (K + ρW⁻¹)a = b − μ1 with Σa = 0, for each right side b. W holds the rows' weights."""
 
     # Exact solves are quick, and the gap is then measured less often.
     is_exact: bool
@@ -31,7 +31,7 @@ class System(Protocol):
 @saved_as("karma-admm-state")
 @dataclass
 class _State:
-    feasible: np.ndarray
+    feasible: np.ndarray  # Coefficients over weights, so that a step is the same as on repeated rows.
     multipliers: np.ndarray  # They converge to the residuals.
     rho: float
     rounds: int = 0
@@ -51,12 +51,12 @@ def minimise(
         started = time.perf_counter()
         state.rounds += 1
         measure = linear or not system.is_exact or state.rounds % 5 == 0 or state.rounds >= max_iter
-        z = state.feasible
+        z = state.feasible * problem.weights
         if linear:
             a, scores = system.solve(problem.targets, state.rho, None)
             z, z_scores = a, [scores]
         else:
-            right = problem.targets + state.rho * z - state.multipliers
+            right = problem.targets + state.rho * state.feasible - state.multipliers
             a, scores, *z_scores = system.solve(right, state.rho, z if measure else None)
         if measure:
             solution = _certify(problem, (a, scores), (z, z_scores[0]), goal, state.rounds)
@@ -66,7 +66,7 @@ def minimise(
             if finished or state.rounds >= max_iter or (linear and system.is_exact):
                 return solution
         if not linear:
-            _advance(state, problem, a)
+            _advance(state, problem, a / problem.weights)
         state.memory = system.memory
         checkpoint.remember("dual solve", state)
 
@@ -90,8 +90,11 @@ def _advance(state: _State, problem: Problem, a: np.ndarray) -> None:
     state.multipliers = state.multipliers + state.rho * (relaxed - state.feasible)
     # Ever more rarely, since convergence needs a ρ that settles.
     if state.rounds % (_BALANCE_EVERY * 2 ** (state.rounds // 100)) == 0:
-        norm = np.linalg.norm
-        residuals = state.multipliers - state.multipliers.mean(axis=1, keepdims=True)
+
+        def norm(vectors: np.ndarray) -> float:
+            return float(np.linalg.norm(vectors * np.sqrt(problem.weights)))
+
+        residuals = state.multipliers - np.average(state.multipliers, 1, problem.weights, keepdims=True)
         infeasible = norm(a - state.feasible) * norm(residuals)
         moving = state.rho * norm(state.feasible - before) * max(norm(a), norm(state.feasible))
         factor = float(np.sqrt(infeasible / moving)) if moving > 0 else 10.0

@@ -11,6 +11,7 @@ from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from pvdask.base import Model, all_or_nothing, parameters
+from pvdask.data.dataset import Dataset
 from pvdask.data.schema import column_shares
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
@@ -20,13 +21,17 @@ from pvdask.karma.kernel import KernelCache
 from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
 from pvdask.karma.predictor import KernelPredictor
 from pvdask.karma.prepared import Prepared, feature_effects
-from pvdask.karma.problem import Problem
+from pvdask.karma.problem import Loss, Problem
 from pvdask.karma.sample import FLOAT32_RIDGE
 from pvdask.karma.scaling import Scaling
-from pvdask.karma.selection import POOL_ROWS, Choice, Request, choose, limits_of
+from pvdask.karma.selection import POOL_ROWS, Choice, Request, choose, is_pinned, limits_of
 from pvdask.karma.sizing import SolverPlan
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.preprocessing.weights import (
+    relative_weights,
+    weights_as_counts,
+)
 from pvdask.validation import check_choice, check_number
 
 SOLVERS = ("auto", "exact", "nystrom", "online")
@@ -49,7 +54,7 @@ class KarmaModel(Model):
     warm_start: bool = False
     random_state: Any = None
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None) -> Self:
         """Search the hyperparameters that are not fixed, then solve on all rows.
 
         Parameters
@@ -58,12 +63,20 @@ class KarmaModel(Model):
             NaN, a null or an entry that is not stored is missing.
         y : array-like of shape (n_rows,), or str
             The targets, or the name of a column of X. Rows that lack that column are left out.
+        sample_weight : array-like of shape (n_rows,), or str, default=None
+            With the hyperparameters fixed, a weight of 2 equals a repeated row and 0 an absent one. Where
+            they are searched, only the weights' ratios matter.
+        groups : array-like of shape (n_rows,), or str, default=None
+            Rows of one group, such as a patient's visits, are held out together.
+        time : array-like of shape (n_rows,), or str, default=None
+            Numbers or dates. Hyperparameters are then judged on later rows only.
+            Each of these three may name a column of X, which is then no feature.
 
         Returns
         -------
         self
         """
-        return self._fit(X, y, KernelCache())
+        return self._fit(X, y, KernelCache(), sample_weight, groups, time)
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict each row's target.
@@ -80,13 +93,18 @@ class KarmaModel(Model):
         return self._scores(X)[:, 0]
 
     @all_or_nothing
-    def _fit(self, X: Any, y: Any, cache: KernelCache) -> Any:
+    def _fit(self, X: Any, y: Any, cache: KernelCache, *by_row: Any) -> Any:
         losses, C, epsilon = self._loss_choices()
         self._check_settings()
         parts, literal = self._pinned_parts(), self.kernel == "paper"
-        table, y = self._training_data(X, y)
-        targets = self._encode(y)
-        moments = cache.get("moments", None, partial(ColumnMoments.of, table))
+        data = self._training_data(X, y, *by_row)
+        table, targets = data.table, self._encode(data)
+        # Searches and solvers see weights with a mean of 1, and a C that makes up for it.
+        weights, scale = relative_weights(data.weights)
+        pinned = is_pinned(parts, C, epsilon)
+        data = replace(data, weights=weights_as_counts(data.weights, pinned))
+        total = len(data) if data.weights is None else data.weights.sum()
+        moments = cache.get("moments", total, partial(ColumnMoments.of, table, weights=data.weights))
         plan = self._plan(moments)
         if self.solver == "auto" and table.n_rows > sizing.ONE_TASK_ROWS:
             detail = f", with {plan.centres:,} centres" if plan.solver == "nystrom" else ""
@@ -100,19 +118,22 @@ class KarmaModel(Model):
         )
         # Only the choices are carried over: starting from the earlier function costs more than it saves.
         if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
+            scaled = replace(request, C=C and C * scale)
             self._choice_: Choice = checkpoint.step(
-                "kernel search", lambda: choose(table, targets, moments, request, cache)
+                "kernel search", lambda: choose(data, targets, moments, scaled, cache)
             )
             self._searched_: tuple[Any, ...] = (request.key, *targets.shape)
         choice = self._choice_
+        if C is not None:  # A warm start may bring weights of another scale.
+            choice = replace(choice, loss=replace(choice.loss, C=C * scale))
 
-        prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan)
-        prepared = cache.get("prepared rows", (choice.recipe, plan), prepare)
+        prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan, data.weights)
+        prepared = cache.get("prepared rows", (choice.recipe, plan, total), prepare)
         loss = replace(choice.loss, C=choice.loss.C * prepared.kernel.divisor) if literal else choice.loss
         single = not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10)
         # An offset would only cost precision: the intercept takes it back.
-        offset = 0.0 if is_classifier(self) else float(targets.mean())
-        problem = Problem.of(targets - offset, loss)
+        offset = 0.0 if is_classifier(self) else float(np.average(targets[0], weights=weights))
+        problem = Problem.of(targets - offset, loss, weights)
         function, solution = fit_predictor(prepared, "float32" if single else "float64", problem, plan, cache)
         if not solution.converged:
             message = (
@@ -122,8 +143,8 @@ class KarmaModel(Model):
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
 
         intercepts = function.intercepts + offset
-        baseline = None if literal else self._baseline(targets)
-        limits = None if literal or is_classifier(self) else limits_of(targets)
+        baseline = None if literal else self._baseline(targets, weights)
+        limits = None if literal or is_classifier(self) else limits_of(targets, data.weights)
         ends = {"intercepts": intercepts, "baseline": baseline, "link": choice.link, "limits": limits}
         self._function_: KernelPredictor = replace(function, views=prepared.views, **ends)
         effects = feature_effects(prepared, function.kernel, solution.coefficients)
@@ -133,18 +154,18 @@ class KarmaModel(Model):
         self.n_iter_ = solution.rounds
         self.duality_gap_ = solution.gap
         self.chosen_params_ = {
-            **self._loss_params(),
+            **self._loss_params(replace(choice.loss, C=C or choice.loss.C / scale)),
             "kernel": "paper" if literal else self.kernel_,
             "degree": choice.recipe.degree,
             "solver": plan.solver,
         }
 
-    def _encode(self, y: np.ndarray) -> np.ndarray:
+    def _encode(self, data: Dataset) -> np.ndarray:
         """The solver's targets, with the shape (outputs, rows)."""
-        return y[None]
+        return data.y[None]
 
-    def _baseline(self, targets: np.ndarray) -> np.ndarray:
-        return targets.mean(axis=1)
+    def _baseline(self, targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        return np.average(targets, 1, weights)
 
     def _loss_choices(self) -> LossChoices:
         raise NotImplementedError
@@ -153,7 +174,7 @@ class KarmaModel(Model):
         """Predictions, or probabilities."""
         return scores[:, 0]
 
-    def _loss_params(self) -> dict[str, Any]:
+    def _loss_params(self, loss: Loss) -> dict[str, Any]:
         raise NotImplementedError
 
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:
@@ -209,8 +230,9 @@ class KarmaModel(Model):
         return key == request.key and n_outputs == len(targets) and 1 / STALE_FACTOR <= growth <= STALE_FACTOR
 
 
-def fit_with_cache(model: KarmaModel, X: Any, y: Any, cache: KernelCache) -> KarmaModel:
-    return model._fit(X, y, cache)
+def fit_with_cache(model: KarmaModel, X: Any, y: Any, cache: KernelCache, *by_row: Any) -> KarmaModel:
+    """`by_row` are the arguments of `fit` after y. Fits that share a cache must agree in them."""
+    return model._fit(X, y, cache, *by_row)
 
 
 def check_memory(model: KarmaModel, table: Table) -> None:

@@ -1,6 +1,7 @@
 """Links: rising functions, fitted to held-out scores, that turn scores into means or into logits."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -31,16 +32,20 @@ class Calibration:
     log_loss: float
 
 
-def fit_mean_link(scores: np.ndarray, targets: np.ndarray) -> Link:
+def fit_mean_link(scores: np.ndarray, targets: np.ndarray, weights: np.ndarray | None = None) -> Link:
     """A cubic, for targets that saturate or run away where the scores go on evenly."""
-    knots = np.linspace(np.quantile(scores, 0.002), np.quantile(scores, 0.998), _KNOTS)
+    method: Any = "linear" if weights is None else "inverted_cdf"
+    low, high = np.quantile(scores, [0.002, 0.998], weights=weights, method=method)
+    knots = np.linspace(low, high, _KNOTS)
     if knots[-1] - knots[0] <= 1e-9 * np.abs(knots).max():
         return Link(knots[:1], knots[:1])
 
     def powers(points: np.ndarray) -> np.ndarray:
         return np.vander(np.interp(points, knots[[0, -1]], [-1, 1]), 4)
 
-    values = knots + powers(knots) @ np.linalg.lstsq(powers(scores), targets - scores)[0]
+    roots = np.ones(len(scores)) if weights is None else np.sqrt(weights)
+    cubic = np.linalg.lstsq(powers(scores) * roots[:, None], (targets - scores) * roots)[0]
+    values = knots + powers(knots) @ cubic
     middle = _KNOTS // 2
     below = np.minimum.accumulate(values[middle::-1])[:0:-1]
     return Link(knots, np.append(below, np.maximum.accumulate(values[middle:])))
@@ -51,15 +56,24 @@ def logits(scores: np.ndarray) -> np.ndarray:
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
 
-def calibrate(scores: np.ndarray, targets: np.ndarray, with_link: bool) -> Calibration:
+def calibrate(
+    scores: np.ndarray,
+    targets: np.ndarray,
+    with_link: bool,
+    weights: np.ndarray | None = None,
+    n_units: int | None = None,
+) -> Calibration:
     """Fit held-out scores to ±1 targets, both outputs × rows.
 
     Two classes get Platt scaling. More share one monotone link, since a rare class's own bias would be noisy.
+    `n_units` is the number of independent groups among the rows.
     """
     classes = logits(targets.T).argmax(axis=1)
     truth = np.eye(max(len(targets), 2))[classes]
     # As in Platt's method, labels are softened a little, so that separable rows give a finite slope.
-    truth = (truth * len(truth) + 1) / (len(truth) + truth.shape[1])
+    n_units = n_units or len(truth)
+    truth = (truth * n_units + 1) / (n_units + truth.shape[1])
+    shares = np.ones((len(truth), 1)) if weights is None else weights[:, None] / weights.mean()
     two, unit = len(targets) == 1, float(scores.std()) or 1.0
 
     def extra(points: np.ndarray) -> np.ndarray:
@@ -70,8 +84,8 @@ def calibrate(scores: np.ndarray, targets: np.ndarray, with_link: bool) -> Calib
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         logs = log_softmax(logits(terms @ point), axis=1)
-        errors = (np.exp(logs) - truth)[:, -len(targets) :]
-        return -(truth * logs).sum(), np.tensordot(errors, terms, 2)
+        errors = (shares * (np.exp(logs) - truth))[:, -len(targets) :]
+        return -(shares * truth * logs).sum(), np.tensordot(errors, terms, 2)
 
     bounds = [(0.01, None), (None if two else 0, None) if with_link else (0, 0)]
     best = minimize(objective, np.array([1.0, 0.0]), jac=True, bounds=bounds)

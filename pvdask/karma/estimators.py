@@ -6,11 +6,13 @@ import numpy as np
 from scipy.special import log_softmax
 from sklearn.base import ClassifierMixin, RegressorMixin
 
-from pvdask.base import encode_classes, parameters
+from pvdask.base import parameters
+from pvdask.data.dataset import Dataset
 from pvdask.io.serialization import saved_as
 from pvdask.karma.base import KarmaModel, LossChoices
 from pvdask.karma.calibration import logits
-from pvdask.validation import check_choice, check_number
+from pvdask.karma.problem import Loss
+from pvdask.validation import check_choice, check_number, class_weighted
 
 _SHARED_DOCS = """    degree : int or None, default=None
         Of the polynomial in the overlap, from 1 to 16. None is searched.
@@ -71,8 +73,7 @@ class KarmaSVR(RegressorMixin, KarmaModel):
         losses = _losses(self.loss, self.C, ("epsilon_insensitive", "squared_epsilon_insensitive"))
         return losses, self.C, self.epsilon
 
-    def _loss_params(self) -> dict[str, Any]:
-        loss = self._choice_.loss
+    def _loss_params(self, loss: Loss) -> dict[str, Any]:
         return {"loss": loss.name, "C": float(loss.C), "epsilon": float(loss.epsilon)}
 
 
@@ -95,8 +96,8 @@ class KarmaRidge(RegressorMixin, KarmaModel):
         check_number("alpha", self.alpha, 0, strict=True)
         return ("squared",), None if self.alpha is None else 0.5 / self.alpha, 0.0
 
-    def _loss_params(self) -> dict[str, Any]:
-        return {"alpha": float(self.alpha or 0.5 / self._choice_.loss.C)}
+    def _loss_params(self, loss: Loss) -> dict[str, Any]:
+        return {"alpha": float(self.alpha or 0.5 / loss.C)}
 
 
 @saved_as("karma-svc")
@@ -113,10 +114,17 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         None is searched, by cross-validation inside the training rows.
     loss : {{"auto", "hinge", "squared_hinge", "squared"}}, default="auto"
         "auto" is the hinge if C is given, and otherwise whichever validates best.
+    class_weight : "balanced", dict or None, default=None
+        A factor on the weights of each class's rows. "balanced" gives all classes the same total weight.
+        Probabilities are then those of the reweighted classes.
 {_SHARED_DOCS}"""
 
     C: float | None = None
     loss: str = "auto"
+    class_weight: str | dict[Any, float] | None = None
+
+    def _row_weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        return class_weighted(self.class_weight, y, weights)
 
     def _loss_choices(self) -> LossChoices:
         return _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared")), self.C, 0.0
@@ -145,18 +153,18 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
     def _log_probabilities(self, scores: np.ndarray) -> np.ndarray:
         return log_softmax(logits(scores) * self._choice_.slope, axis=1)
 
-    def _encode(self, y: np.ndarray) -> np.ndarray:
-        self.classes_, codes = encode_classes(y)
-        one_vs_rest = np.where(codes == np.arange(len(self.classes_))[:, None], 1.0, -1.0)
+    def _encode(self, data: Dataset) -> np.ndarray:
+        self.classes_ = np.asarray(data.classes)
+        one_vs_rest = np.where(data.y == np.arange(len(self.classes_))[:, None], 1.0, -1.0)
         return one_vs_rest[1:] if len(self.classes_) == 2 else one_vs_rest
 
-    def _baseline(self, targets: np.ndarray) -> np.ndarray:
+    def _baseline(self, targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """Scores whose probabilities are the classes' shares."""
-        shares = (targets > 0).mean(axis=1)
+        shares = np.average(targets > 0, 1, weights)
         return np.log(shares / (1 - shares) if len(shares) == 1 else shares) / self._choice_.slope
 
-    def _loss_params(self) -> dict[str, Any]:
-        return {"loss": self._choice_.loss.name, "C": float(self._choice_.loss.C)}
+    def _loss_params(self, loss: Loss) -> dict[str, Any]:
+        return {"loss": loss.name, "C": float(loss.C)}
 
 
 def _losses(loss: str, C: float | None, known: tuple[str, ...]) -> tuple[str, ...]:

@@ -21,6 +21,9 @@ from pvdask.karma.ppca import PPCA
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import FACTORS, PATTERNS, STEPS, VALUES, ColumnMoments
+from pvdask.preprocessing.weights import (
+    take_rows,
+)
 
 _RANK = 64
 
@@ -33,11 +36,11 @@ class MaskSVD:
     axes: np.ndarray
 
     @classmethod
-    def learn(cls, rows: Block, counts: np.ndarray) -> "MaskSVD":
+    def learn(cls, rows: Block, counts: np.ndarray, row_weights: np.ndarray | None = None) -> "MaskSVD":
         weights = (counts + 3) ** -0.25
         rank = min(_RANK + 1, rows.n_rows, rows.n_columns)
         # The first direction is mere popularity.
-        axes = randomized_svd(_unit_masks(rows, weights), rank, n_iter=3, random_state=0)[2][1:]
+        axes = randomized_svd(_unit_masks(rows, weights, row_weights), rank, n_iter=3, random_state=0)[2][1:]
         return cls(weights, np.ascontiguousarray(axes.T, np.float32))
 
     def coordinates(self, rows: Block) -> np.ndarray:
@@ -46,9 +49,11 @@ class MaskSVD:
         return found / np.sqrt(np.vecdot(found, found) + 0.005)[:, None]
 
 
-def _unit_masks(rows: Block, weights: np.ndarray) -> scipy.sparse.csr_array:
+def _unit_masks(rows: Block, weights: np.ndarray, row_weights: np.ndarray | None) -> scipy.sparse.csr_array:
     values = weights[rows.indices]
     lengths = np.sqrt(np.bincount(rows.entry_rows, values**2, minlength=rows.n_rows))
+    if row_weights is not None:
+        lengths = lengths / np.sqrt(row_weights)
     values = (values / np.repeat(lengths, rows.row_counts)).astype(np.float32)
     return Block(rows.indptr, rows.indices, values, rows.n_columns).to_scipy()
 
@@ -68,7 +73,14 @@ class FeatureMaps:
     patterns: MaskSVD | None = None
 
     @classmethod
-    def learn(cls, table: Table, moments: ColumnMoments, names: list[str], seed: int) -> "FeatureMaps":
+    def learn(
+        cls,
+        table: Table,
+        moments: ColumnMoments,
+        names: list[str],
+        seed: int,
+        weights: np.ndarray | None = None,
+    ) -> "FeatureMaps":
         if not names:
             return cls()
         for name in names:
@@ -77,9 +89,11 @@ class FeatureMaps:
                     f"The kernel's {name!r} cannot serve {table.n_columns:,} features "
                     f"(at most {_MOST_COLUMNS[name]:,}). Pin it to 0."
                 )
-        width = moments.counts.sum() / table.n_rows if names == ["patterns"] else table.n_columns
-        rows = table.take(draw_rows(table.n_rows, int(_LEARNING_ENTRIES // max(width, 1)), seed))
-        return tasks.run("learn-views", _learn, rows.handles(), moments, names)
+        width = moments.entries.sum() / table.n_rows if names == ["patterns"] else table.n_columns
+        drawn = draw_rows(table.n_rows, int(_LEARNING_ENTRIES // max(width, 1)), seed)
+        return tasks.run(
+            "learn-views", _learn, table.take(drawn).handles(), moments, names, take_rows(weights, drawn)
+        )
 
     def kinds(self, n_columns: int) -> np.ndarray:
         """What each column of an extended row is."""
@@ -104,7 +118,7 @@ class FeatureMaps:
         )
 
     def extended(
-        self, table: Table, moments: ColumnMoments, sizes: Sequence[int]
+        self, table: Table, moments: ColumnMoments, sizes: Sequence[int], weights: np.ndarray | None = None
     ) -> tuple[Table, ColumnMoments]:
         """The extended rows, held by the workers in blocks of these sizes."""
         kinds, table = self.kinds(table.n_columns), table.regroup(sizes)
@@ -112,7 +126,7 @@ class FeatureMaps:
             return table, moments
         held = zip(table.submit("extend-rows", _extend, tasks.broadcast(self)), sizes, strict=True)
         table = Table(tuple(Part(*part) for part in held), Columns(len(kinds), ratings=table.columns.ratings))
-        return table, ColumnMoments.of(table, kinds)
+        return table, ColumnMoments.of(table, kinds, weights)
 
 
 def useful_views(moments: ColumnMoments) -> list[str]:
@@ -120,7 +134,7 @@ def useful_views(moments: ColumnMoments) -> list[str]:
     if moments.n_rows < 30:
         return []
     n_columns, varies = len(moments.counts), moments.varies
-    has_gaps = varies.sum() > 2 and moments.counts[varies].mean() < 0.95 * moments.n_rows
+    has_gaps = varies.sum() > 2 and moments.counts[varies].mean() < 0.95 * moments.total
     step_entries = moments.n_rows * min(_MOST_THRESHOLDS * n_columns, _MOST_STEPS)
     wanted = {"factors": has_gaps, "steps": varies.any() and step_entries <= _MOST_STEP_ENTRIES}
     wanted = {"patterns": n_columns > 100} if moments.is_sparse else wanted
@@ -131,25 +145,31 @@ def _extend(block: Block, views: FeatureMaps) -> Block:
     return views.extend(block)
 
 
-def _learn(blocks: list[Block], moments: ColumnMoments, names: list[str]) -> FeatureMaps:
+def _learn(
+    blocks: list[Block], moments: ColumnMoments, names: list[str], weights: np.ndarray | None
+) -> FeatureMaps:
     rows, factors, steps = Block.stack(blocks), None, None
     if "factors" in names:
         spread = np.ones(rows.n_columns) if moments.on_one_scale else moments.deviations
-        factors = PPCA.learn(rows, moments.means, 1 / np.where(moments.varies, spread, np.inf))
+        factors = PPCA.learn(rows, moments.means, 1 / np.where(moments.varies, spread, np.inf), weights)
     if "steps" in names:
         most = int(np.clip(_MOST_STEPS // rows.n_columns, 1, _MOST_THRESHOLDS))
         found = [
             (column, cut)
             for column, values in enumerate(rows.to_dense().T)
-            for cut in _thresholds(values, most)
+            for cut in _thresholds(values, most, weights)
         ]
         steps = np.array(found, float).reshape(-1, 2).T.copy()
-    return FeatureMaps(factors, steps, MaskSVD.learn(rows, moments.counts) if "patterns" in names else None)
+    return FeatureMaps(
+        factors, steps, MaskSVD.learn(rows, moments.counts, weights) if "patterns" in names else None
+    )
 
 
-def _thresholds(values: np.ndarray, most: int) -> np.ndarray:
+def _thresholds(values: np.ndarray, most: int, weights: np.ndarray | None) -> np.ndarray:
     """Halfway between neighbouring values, so that rounding cannot move a value across one."""
-    distinct, counts = np.unique(values[~np.isnan(values)].astype(float), return_counts=True)
+    known = ~np.isnan(values)
+    distinct, places = np.unique(values[known].astype(float), return_inverse=True)
+    counts = np.bincount(places, take_rows(weights, known))
     gaps = (distinct[1:] + distinct[:-1]) / 2
     if len(gaps) <= most:
         return gaps

@@ -34,7 +34,7 @@ def fit_predictor(
     data_bytes = sizing.row_bytes(table.n_rows, kernel.scaling)
 
     def spread() -> tuple[ExactKernel | NystromKernel, Preconditioner]:
-        preconditioner = sketch(table, kernel, float(prepared.diagonal.sum()), plan.seed)
+        preconditioner = sketch(table, kernel, prepared.diagonal, plan.seed, prepared.weights)
         if plan.solver == "nystrom":
             return NystromKernel(table, kernel, plan.centres, plan.seed, data_bytes), preconditioner
         return ExactKernel(table, kernel, float(prepared.diagonal.max()) or 1.0, data_bytes), preconditioner
@@ -48,7 +48,7 @@ def fit_predictor(
     else:
         with one_blas_thread():
             operator, preconditioner = cache.get("kernel blocks", (prepared, dtype, plan), spread)
-            system = Krylov(operator, preconditioner, problem.targets.shape)
+            system = Krylov(operator, preconditioner, problem.targets.shape, prepared.weights)
             solution = minimise(system, problem, plan.tol, plan.max_iter)
             if isinstance(operator, NystromKernel):
                 return operator.expansion(solution), solution
@@ -65,7 +65,7 @@ def _solve_whole(
     blocks: list[Block], kernel: Kernel, problem: Problem, plan: SolverPlan
 ) -> tuple[Solution, list[progress.Round]]:
     panel, rounds = kernel.panel(Block.stack(blocks)), progress.Rounds()
-    system = Cholesky(kernel.matrix(panel, panel))
+    system = Cholesky(kernel.matrix(panel, panel), problem.weights)
     with progress.listening(rounds):
         solution = minimise(system, problem, plan.tol, _FACTORISED_ALLOWANCE * plan.max_iter, polish=True)
     return solution, list(rounds)

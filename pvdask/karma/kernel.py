@@ -93,21 +93,31 @@ class Kernel:
     divisor: float = 1.0
 
     @classmethod
-    def fit(cls, recipe: KernelParams, scaling: Scaling, totals: np.ndarray, dtype: str) -> "Kernel":
+    def fit(
+        cls,
+        recipe: KernelParams,
+        scaling: Scaling,
+        totals: np.ndarray,
+        dtype: str,
+        weights: np.ndarray | None = None,
+    ) -> "Kernel":
         """Scale to a mean diagonal of 1. `totals` are the training rows', from Scaling.apply."""
         squares, overlaps, means = totals
-        mean_square = _positive(squares.mean())
-        value_unit = _positive(np.mean(squares * (squares / mean_square + _SOFT_NORM) ** -recipe.cosine))
-        overlap_unit = _positive(overlaps.mean())
+
+        def mean(values: np.ndarray) -> float:
+            return np.average(values, weights=weights)
+
+        mean_square = _positive(mean(squares))
+        value_unit = _positive(mean(squares * (squares / mean_square + _SOFT_NORM) ** -recipe.cosine))
+        overlap_unit = _positive(mean(overlaps))
         # The kernel holds counts over their mean, so the polynomial's coefficients carry the mean's powers.
         typical = 1.0 if recipe.overlap == "cosine" else overlap_unit / scaling.least_overlap_weight
         channels = np.array([recipe.mask_weight, recipe.mean_weight], float)
         decay = recipe.base if recipe.base in ("rbf", "laplace") else None
         formula = Formula(typical ** np.arange(recipe.degree), _base(recipe), channels, decay, recipe.gamma)
-        kernel = cls(
-            recipe, scaling, formula, dtype, mean_square, value_unit, overlap_unit, _positive(means.std())
-        )
-        size = _positive(kernel.diagonal(totals).mean())
+        mean_unit = _positive(np.sqrt(mean((means - mean(means)) ** 2)))
+        kernel = cls(recipe, scaling, formula, dtype, mean_square, value_unit, overlap_unit, mean_unit)
+        size = _positive(mean(kernel.diagonal(totals)))
         formula = replace(formula, overlap_polynomial=formula.overlap_polynomial / size)
         return replace(kernel, formula=formula, divisor=size * value_unit)
 
@@ -158,10 +168,12 @@ class Kernel:
         return np.ascontiguousarray(sums.T)
 
     def normal_equations(
-        self, x: Panel, centres: Panel, whitener: np.ndarray
+        self, x: Panel, centres: Panel, whitener: np.ndarray, roots: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The Nyström features F = K(x, centres)·Tᵀ for a lower triangular T, and FᵀF."""
+        """The Nyström features F = K(x, centres)·Tᵀ for a lower triangular T, times `roots`, and FᵀF."""
         features = whitened(self.matrix(x, centres), whitener)
+        if roots is not None:
+            features *= roots[:, None]
         return features, features.T @ features
 
     def _tiles(self, x: Panel, z: Panel, beyond_linear: bool) -> Iterator[tuple[slice, slice, np.ndarray]]:

@@ -1,5 +1,7 @@
 """Choosing a member of the kernel family, and its ridge, by leave-one-out error on a sample.
 
+With groups, a whole group is left out. With time, each fold is predicted from the rows before it.
+
 It starts from the best of a few recipes that suit different data, and then moves one part at a time. A
 move must gain more than chance would, so that a small table keeps a sound recipe and not a lucky one.
 """
@@ -12,9 +14,12 @@ import numpy as np
 
 from pvdask.karma.linear_systems import Cholesky
 from pvdask.karma.params import KernelParams, moves
-from pvdask.karma.sample import N_FOLDS, Products, Sample, dtype_for
+from pvdask.karma.sample import Products, Sample, dtype_for
 from pvdask.model_selection.metrics import clearly_lower
 from pvdask.parallel import progress, tasks
+from pvdask.preprocessing.weights import (
+    take_rows,
+)
 
 _RELEVANCES = (0, 0.3, 1, 4, 16)
 _MOST_SWEEPS = 5
@@ -49,7 +54,8 @@ class KernelSearch:
     def __init__(self, sample: Sample, fixed: FixedParams) -> None:
         self._sample, self._fixed = tasks.broadcast(sample), fixed
         # In standard errors. On many rows a lucky move costs little, and true gains are small.
-        self._confidence = 1.0 if sample.rows.n_rows < 1200 else 0.5
+        self._confidence = 1.0 if sample.n_units < 1200 else 0.5
+        self._losses = sample.losses
         self._products: dict[tuple[object, ...], tasks.Handle] = {}
         self._trials: dict[tuple[KernelParams, float], Trial] = {}
 
@@ -88,12 +94,11 @@ class KernelSearch:
         for strength in _RELEVANCES if free else [self._fixed.parts["relevance"]]:
             recipe = replace(best.recipe, relevance=strength)
             arguments = self._sample, recipe, best.level, self._fixed
-            folds = [(*arguments, fold, relevances[fold]) for fold in range(N_FOLDS)]
+            folds = [(*arguments, fold, relevance) for fold, relevance in enumerate(relevances)]
             results = tasks.gather([tasks.submit("try-relevance", _hold_out, *call) for call in folds])
-            alphas, scores, losses = zip(*results, strict=True)
-            trial = Trial(
-                recipe, best.level, float(np.mean(alphas)), np.sum(scores, axis=0), np.sum(losses, axis=0)
-            )
+            alphas, by_fold = zip(*results, strict=True)
+            scores = np.sum(by_fold, axis=0)
+            trial = Trial(recipe, best.level, float(np.mean(alphas)), scores, self._losses(scores))
             if strength and free and not clearly_lower(trial.losses, best.losses, self._confidence / 2):
                 break
             best = trial
@@ -160,17 +165,26 @@ def _leave_one_out(
     sample: Sample, products: Products, recipe: KernelParams, level: float, fixed: FixedParams
 ) -> Trial:
     gram, alpha = _regularised(products, recipe, level, fixed)
-    scores = Cholesky(gram).leave_one_out(sample.targets, alpha)
+    if sample.folds.judged.all():
+        scores = Cholesky(gram, sample.weights).leave_one_out(sample.targets, alpha, sample.groups)
+    else:  # With time the earliest rows are never held out, and there is no closed form.
+        scores = np.sum(
+            [_fold_scores(sample, gram, alpha, fold) for fold in range(len(sample.folds))], axis=0
+        )
     return Trial(recipe, level, alpha, scores, sample.losses(scores))
 
 
 def _hold_out(
     sample: Sample, recipe: KernelParams, level: float, fixed: FixedParams, fold: int, relevance: np.ndarray
-) -> tuple[float, np.ndarray, np.ndarray]:
-    """The ridge, and scores and losses that are zero outside the fold."""
+) -> tuple[float, np.ndarray]:
+    """The ridge, and scores that are zero outside the fold."""
     gram, alpha = _regularised(sample.products(recipe, _dtype(level, fixed), relevance), recipe, level, fixed)
-    held = sample.folds == fold
-    against = gram[~held]
-    a, fitted = Cholesky(against[:, ~held]).solve(sample.targets[:, ~held], alpha)
-    scores = a.astype(gram.dtype) @ against + (sample.targets[:, ~held] - fitted).mean(axis=1, keepdims=True)
-    return alpha, scores * held, sample.losses(scores) * held
+    return alpha, _fold_scores(sample, gram, alpha, fold)
+
+
+def _fold_scores(sample: Sample, gram: np.ndarray, alpha: float, fold: int) -> np.ndarray:
+    train = sample.folds.train[fold]
+    against, targets, weights = gram[train], sample.targets[:, train], take_rows(sample.weights, train)
+    a, fitted = Cholesky(against[:, train], weights).solve(targets, alpha)
+    scores = a.astype(gram.dtype) @ against + np.average(targets - fitted, 1, weights, keepdims=True)
+    return scores * sample.folds.held[fold]

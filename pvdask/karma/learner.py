@@ -34,9 +34,8 @@ class _KarmaLearner(Learner):
                 if peer.name == KarmaRidgeLearner.name and peer.estimator is not None:
                     taken = "degree" if estimator.kernel == "paper" else "kernel"
                     estimator.set_params(**{taken: peer.parameters[taken]})
-        return fit_with_cache(
-            estimator, data.table, data.y.astype(int) if data.n_classes else data.y, context.cache
-        )
+        y = data.y.astype(int) if data.n_classes else data.y
+        return fit_with_cache(estimator, data.table, y, context.cache, data.weights, data.groups, data.time)
 
     def check_memory(self, data: Dataset) -> None:
         check_memory(self._unfitted(data), data.table)

@@ -6,7 +6,7 @@ from pvdask.karma.admm import minimise
 from pvdask.karma.linear_systems import Cholesky
 from pvdask.karma.online import solve_online_dense
 from pvdask.karma.problem import Loss, Problem
-from pvdask.karma.sample import N_FOLDS
+from pvdask.model_selection.folds import Folds
 from pvdask.parallel import tasks
 
 _TOLERANCE = 0.02
@@ -41,16 +41,17 @@ def candidates(
 def cross_validate(
     grams: list[tasks.Handle],
     targets: np.ndarray,
-    folds: np.ndarray,
+    folds: Folds,
     groups: list[list[Loss]],
     online_seed: int | None,
+    weights: np.ndarray | None = None,
 ) -> dict[Loss, np.ndarray]:
     """Each loss's scores for held-out rows. There is one kernel, or one for each fold."""
-    held = np.split(folds == np.arange(N_FOLDS)[:, None], len(grams))
+    shares = list(map(Folds, np.split(folds.train, len(grams)), np.split(folds.held, len(grams))))
     calls = [
-        (gram, rows, targets, group, online_seed)
+        (gram, own, targets, group, online_seed, weights)
         for group in groups
-        for gram, rows in zip(grams, held, strict=True)
+        for gram, own in zip(grams, shares, strict=True)
     ]
     results = iter(tasks.run_each("try-loss", _out_of_fold, calls))
     found: dict[Loss, np.ndarray] = {}
@@ -60,13 +61,20 @@ def cross_validate(
 
 
 def _out_of_fold(
-    gram: np.ndarray, held: np.ndarray, targets: np.ndarray, losses: list[Loss], online_seed: int | None
+    gram: np.ndarray,
+    folds: Folds,
+    targets: np.ndarray,
+    losses: list[Loss],
+    online_seed: int | None,
+    weights: np.ndarray | None,
 ) -> np.ndarray:
     """These folds and losses are solved together, as one problem with many outputs."""
-    problem = Problem.stack([Problem.of(targets, loss).without(rows) for loss in losses for rows in held])
+    problem = Problem.stack(
+        [Problem.of(targets, loss, weights).without(~rows) for loss in losses for rows in folds.train]
+    )
     if online_seed is None:
-        solution = minimise(Cholesky(gram), problem, _TOLERANCE, _MOST_ROUNDS)
+        solution = minimise(Cholesky(gram, weights), problem, _TOLERANCE, _MOST_ROUNDS)
     else:
         solution = solve_online_dense(gram, problem, online_seed)
     scores = solution.coefficients.astype(gram.dtype) @ gram + solution.intercepts[:, None]
-    return (scores.reshape(len(losses), len(held), *targets.shape) * held[:, None]).sum(axis=1)
+    return (scores.reshape(len(losses), len(folds), *targets.shape) * folds.held[:, None]).sum(axis=1)

@@ -23,6 +23,9 @@ from pvdask.karma.problem import Solution
 from pvdask.karma.sizing import spare_bytes
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
+from pvdask.preprocessing.weights import (
+    weights_by_block,
+)
 
 _Centres = tuple[Panel, np.ndarray] | None
 
@@ -126,18 +129,26 @@ def whiten(rows: Block, kernel: Kernel, beyond_linear: bool) -> tuple[Panel, np.
     return panel, scipy.linalg.lapack.dtrtri(factor, lower=True)[0]
 
 
-def sketch(table: Table, kernel: Kernel, trace: float, seed: int) -> Preconditioner:
+def sketch(
+    table: Table, kernel: Kernel, diagonal: np.ndarray, seed: int, weights: np.ndarray | None
+) -> Preconditioner:
+    roots = None if weights is None else np.sqrt(weights)
+    trace = float((diagonal if weights is None else diagonal * weights).sum())
     rank = int(np.clip(_SKETCH_BYTES // (4 * table.n_rows), 16, _MOST_SKETCH_RANK))
     rows = table.take(draw_rows(table.n_rows, rank, seed)).collect()
     centres = tasks.submit("whiten-centres", whiten, rows, kernel, False)
-    handles = table.submit("sketch-kernel", _sketch_block, tasks.broadcast(kernel), centres)
+    handles = table.submit(
+        "sketch-kernel", _sketch_block, tasks.broadcast(kernel), centres, each=weights_by_block(table, roots)
+    )
     factor, gram = np.empty((table.n_rows, rows.n_rows), kernel.dtype), np.zeros((rows.n_rows, rows.n_rows))
     for piece in table.split(factor):
         # One at a time, so that the driver never holds the sketch twice.
         piece[:], square = tasks.gather([handles.pop(0)])[0]
         gram += square
-    return Preconditioner(factor, gram, trace)
+    return Preconditioner(factor, gram, trace, roots)
 
 
-def _sketch_block(block: Block, kernel: Kernel, centres: tuple[Panel, np.ndarray]) -> tuple[np.ndarray, ...]:
-    return kernel.normal_equations(kernel.panel(block), *centres)
+def _sketch_block(
+    block: Block, roots: np.ndarray | None, kernel: Kernel, centres: tuple[Panel, np.ndarray]
+) -> tuple[np.ndarray, ...]:
+    return kernel.normal_equations(kernel.panel(block), *centres, roots)

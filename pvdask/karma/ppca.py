@@ -24,20 +24,23 @@ class PPCA:
     noise: float
 
     @classmethod
-    def learn(cls, rows: Block, shift: np.ndarray, scale: np.ndarray) -> "PPCA":
+    def learn(
+        cls, rows: Block, shift: np.ndarray, scale: np.ndarray, weights: np.ndarray | None = None
+    ) -> "PPCA":
         """Expectation-maximisation, from the covariance of pairs of columns."""
         values, mask = _standardised(rows, shift, scale)
-        n_columns = rows.n_columns
+        n_columns, weights = rows.n_columns, np.ones(rows.n_rows) if weights is None else weights
+        weighted, counted = values * weights[:, None], mask * weights[:, None]
         rank = min(n_columns - 1, max(16, round(1.75 * n_columns**0.5)))
-        spectrum, axes = np.linalg.eigh(values.T @ values / (mask.T @ mask + 1))
-        squares, variance = float(np.vdot(values, values)), max(spectrum.mean(), 1e-12)
+        spectrum, axes = np.linalg.eigh(weighted.T @ values / (counted.T @ mask + 1))
+        squares, variance = float(np.vdot(weighted, values)), max(spectrum.mean(), 1e-12)
         noise = max(np.maximum(spectrum[:-rank], 0).mean(), 0.05 * variance)
         loadings = axes[:, -rank:] * np.sqrt(np.maximum(spectrum[-rank:] - noise, 0.01 * noise))
         round_work = rows.n_rows * rank**2 * (2 * n_columns + 100 * rank**0.5 + 500)
         for _ in range(int(np.clip(_WORK / round_work, 2, _MOST_ROUNDS))):
-            moments, cross, overall = _expectations(values, mask, loadings, noise)
+            moments, cross, overall = _expectations(values, mask, loadings, noise, weights)
             loadings = np.linalg.solve(moments + np.eye(rank) * noise / variance, cross[..., None])[..., 0]
-            before, noise = noise, max((squares - np.vdot(loadings, cross)) / mask.sum(), 1e-4 * variance)
+            before, noise = noise, max((squares - np.vdot(loadings, cross)) / counted.sum(), 1e-4 * variance)
             # Taking the factors' own covariance into the loadings speeds the method up many times.
             loadings = loadings @ np.linalg.cholesky(overall)
             if abs(noise / before - 1) < 0.005:
@@ -81,7 +84,7 @@ def _precisions(mask: np.ndarray, loadings: np.ndarray, noise: float) -> np.ndar
 
 
 def _expectations(
-    values: np.ndarray, mask: np.ndarray, loadings: np.ndarray, noise: float
+    values: np.ndarray, mask: np.ndarray, loadings: np.ndarray, noise: float, weights: np.ndarray
 ) -> tuple[np.ndarray, ...]:
     """For each column, Σ E[z zᵀ] and Σ x·E[z] over its rows; and the mean E[z zᵀ] of all rows."""
     rank = loadings.shape[1]
@@ -92,7 +95,8 @@ def _expectations(
         inverses = np.linalg.inv(_precisions(seen, loadings, noise))
         z = (inverses @ (x @ loadings)[..., None])[..., 0]
         squares = noise * inverses[:, first, second] + z[:, first] * z[:, second]
-        moments += np.column_stack([seen, np.full(len(x), 1 / len(values))]).T @ squares
-        cross += x.T @ z
+        own = weights[start : start + _SLAB_ROWS, None]
+        moments += (own * np.column_stack([seen, np.full(len(x), 1 / weights.sum())])).T @ squares
+        cross += x.T @ (own * z)
     full = _symmetric(moments, rank)
     return full[:-1], cross, full[-1]

@@ -13,8 +13,13 @@ from pvdask.karma.linear_part import LinearRows
 from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling, learn_relevance
 from pvdask.karma.sizing import SolverPlan
+from pvdask.model_selection.folds import Folds
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import FACTORS, PATTERNS, STEPS, VALUES, ColumnMoments
+from pvdask.preprocessing.weights import (
+    relative_weights,
+    weights_by_block,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,21 +30,31 @@ class Prepared:
     views: FeatureMaps
     kernel: Kernel
     diagonal: np.ndarray
+    # With a mean of 1.
+    weights: np.ndarray | None
 
     @classmethod
     def of(
-        cls, table: Table, targets: np.ndarray, moments: ColumnMoments, recipe: KernelParams, plan: SolverPlan
+        cls,
+        table: Table,
+        targets: np.ndarray,
+        moments: ColumnMoments,
+        recipe: KernelParams,
+        plan: SolverPlan,
+        weights: np.ndarray | None,
     ) -> "Prepared":
-        views = FeatureMaps.learn(table, moments, recipe.views, plan.seed)
-        table, moments = views.extended(table, moments, plan.group_sizes(table.n_rows))
+        """`weights` are those that the moments were measured with."""
+        views = FeatureMaps.learn(table, moments, recipe.views, plan.seed, weights)
+        table, moments = views.extended(table, moments, plan.group_sizes(table.n_rows), weights)
         relevance = None
         if recipe.relevance:
-            relevance = learn_relevance(table, targets, np.full(table.n_rows, -1), recipe, moments)[-1]
+            no_folds = Folds.numbered(np.full(table.n_rows, -1))
+            relevance = learn_relevance(table, targets, no_folds, recipe, moments, weights)[-1]
         scaling = Scaling.of(recipe, moments, relevance)
         plan.check_room(table.n_rows, scaling)
         totals = scaling.totals(table)
-        kernel = Kernel.fit(recipe, scaling, totals, "float64")
-        return cls(table, moments, views, kernel, kernel.diagonal(totals))
+        kernel = Kernel.fit(recipe, scaling, totals, "float64", weights)
+        return cls(table, moments, views, kernel, kernel.diagonal(totals), relative_weights(weights)[0])
 
 
 def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray) -> np.ndarray:
@@ -47,15 +62,16 @@ def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray
     table, moments, views, formula = prepared.table, prepared.moments, prepared.views, kernel.formula
     slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
     first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
-    shared, each = tasks.broadcast(replace(kernel, formula=first_order)), table.split(coefficients.T)
+    shared = tasks.broadcast(replace(kernel, formula=first_order))
+    each = list(zip(table.split(coefficients.T), weights_by_block(table, prepared.weights), strict=True))
     weights, squares = (
         sums[: table.n_columns] for sums in table.reduce("weigh-columns", _sums, shared, each=each)
     )
     squares[:, 1] *= 1 - moments.rates
     effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
-    found = effects[own]
+    found, mean_weight = effects[own], moments.total / moments.n_rows
     if views.factors is not None:
-        derived, norms = moments.kinds == FACTORS, np.sqrt(moments.squares)[:, None]
+        derived, norms = moments.kinds == FACTORS, np.sqrt(moments.squares / mean_weight)[:, None]
         found[:, 0] += norms[own] * views.factors.on_columns(
             effects[derived, 0] / np.maximum(norms[derived], 1e-300)
         )
@@ -69,9 +85,13 @@ def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray
     return np.sqrt((found**2).sum(axis=(1, 2)))
 
 
-def _sums(block: Block, coefficients: np.ndarray, kernel: Kernel) -> tuple[np.ndarray, np.ndarray]:
-    rows = LinearRows.of(block, kernel)
+def _sums(
+    block: Block, own: tuple[np.ndarray, np.ndarray | None], kernel: Kernel
+) -> tuple[np.ndarray, np.ndarray]:
+    (coefficients, weights), rows = own, LinearRows.of(block, kernel)
     scaled = rows.scaled
     by_row = np.ascontiguousarray(rows.scales[:, :2, None] ** 2)
+    if weights is not None:
+        by_row *= weights[:, None, None]
     squares = sum_by_column(scaled.indptr, scaled.indices, scaled.values**2, by_row, scaled.n_columns)
     return rows.accumulate(coefficients.T).astype(float), squares[:, :, 0].astype(float)

@@ -31,9 +31,11 @@ class Problem:
     ridge: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
+    # Shape (rows,), above 0. The bounds are those of a row of weight 1.
+    weights: np.ndarray
 
     @classmethod
-    def of(cls, targets: np.ndarray, loss: Loss) -> "Problem":
+    def of(cls, targets: np.ndarray, loss: Loss, weights: np.ndarray | None = None) -> "Problem":
         """For the hinges, targets are ±1."""
         upper = np.full(targets.shape, np.inf if loss.is_quadratic else float(loss.C))
         lower = -upper
@@ -41,22 +43,28 @@ class Problem:
             lower, upper = np.where(targets > 0, 0, lower), np.where(targets > 0, upper, 0)
         ones = np.ones(len(targets))
         ridge = 0.5 / loss.C if loss.is_quadratic else 0.0
-        return cls(np.ascontiguousarray(targets, float), ones * loss.epsilon, ones * ridge, lower, upper)
+        weights = np.ones(targets.shape[1]) if weights is None else np.ascontiguousarray(weights)
+        return cls(
+            np.ascontiguousarray(targets, float), ones * loss.epsilon, ones * ridge, lower, upper, weights
+        )
 
     @classmethod
     def stack(cls, problems: list["Problem"]) -> "Problem":
-        return cls(*(np.concatenate([getattr(p, field.name) for p in problems]) for field in fields(cls)))
+        """They have the same weights."""
+        names = [field.name for field in fields(cls) if field.name != "weights"]
+        stacked = {name: np.concatenate([getattr(p, name) for p in problems]) for name in names}
+        return cls(**stacked, weights=problems[0].weights)
 
     def without(self, rows: np.ndarray) -> "Problem":
         """The rows at which `rows` is true get no coefficient and no loss."""
         lower, upper = np.where(rows, 0, self.lower), np.where(rows, 0, self.upper)
         # Their targets go too, or they would show through an iterate that is not yet feasible.
         targets = np.where(rows, self.targets[:, ~rows].mean(axis=1, keepdims=True), self.targets)
-        return Problem(targets, self.epsilon, self.ridge, lower, upper)
+        return Problem(targets, self.epsilon, self.ridge, lower, upper, self.weights)
 
     def take(self, rows: np.ndarray) -> "Problem":
         targets, lower, upper = (np.take(a, rows, axis=1) for a in (self.targets, self.lower, self.upper))
-        return Problem(targets, self.epsilon, self.ridge, lower, upper)
+        return Problem(targets, self.epsilon, self.ridge, lower, upper, self.weights[rows])
 
     @property
     def is_linear_system(self) -> bool:
@@ -64,10 +72,11 @@ class Problem:
         return bool(unbounded and not self.epsilon.any() and np.ptp(self.ridge) == 0)
 
     @property
-    def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        return self.epsilon, self.ridge, self.lower, self.upper
+    def terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        return self.epsilon, self.ridge, self.lower, self.upper, self.weights
 
     def project(self, points: np.ndarray, rho: float) -> np.ndarray:
+        """The points and the result are coefficients over weights."""
         return dual.project(np.ascontiguousarray(points), rho, *self.terms)
 
     def primal(self, coefficients: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +86,10 @@ class Problem:
 
     def dual(self, feasible: np.ndarray, scores: np.ndarray) -> np.ndarray:
         """A lower bound on the objective."""
-        penalty = self.epsilon * np.abs(feasible).sum(axis=1) + self.ridge * np.vecdot(feasible, feasible) / 2
+        penalty = (
+            self.epsilon * np.abs(feasible).sum(axis=1)
+            + self.ridge * np.vecdot(feasible, feasible / self.weights) / 2
+        )
         return np.vecdot(feasible, self.targets - scores / 2) - penalty
 
 

@@ -12,6 +12,7 @@ from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.karma.params import VIEWS, KernelParams
+from pvdask.model_selection.folds import Folds
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import VALUES, ColumnMoments
 
@@ -54,7 +55,7 @@ class Scaling:
             rarity = (moments.counts[own].max() + 3) / (moments.counts + 3)
             overlap_weight = np.round(_OVERLAP_STEPS * np.minimum(rarity**recipe.rarity, 250))
         columns = np.column_stack([shift, 1 / width, weight, overlap_weight * own])
-        frequencies = moments.rates
+        frequencies = moments.entries / moments.n_rows
         if recipe.scaling == "unit":
             columns = np.vstack([columns, [0, 1, 1, overlap_weight[own].min()]])
             frequencies = np.append(frequencies, 1)
@@ -106,26 +107,37 @@ _PRIOR_ROWS = 50.0
 
 
 def learn_relevance(
-    table: Table, targets: np.ndarray, folds: np.ndarray, recipe: KernelParams, moments: ColumnMoments
+    table: Table,
+    targets: np.ndarray,
+    folds: Folds,
+    recipe: KernelParams,
+    moments: ColumnMoments,
+    weights: np.ndarray | None = None,
 ) -> list[np.ndarray]:
-    """Relevance learnt without each fold in turn, and last from all rows. A row in no fold has −1."""
+    """Relevance learnt from each fold's training rows in turn, and last from all rows."""
     scaling = Scaling.of(
         replace(recipe, scaling="centred" if recipe.scaling == "centred" else "standard"), moments
     )
-    residuals = (targets - targets.mean(axis=1, keepdims=True)).T
+    residuals = (targets - np.average(targets, 1, weights, keepdims=True)).T
+    weights = np.ones(table.n_rows) if weights is None else weights
     if recipe.centre_rows:
-        means = scaling.totals(table)[2:].T
-        residuals = residuals - means @ np.linalg.lstsq(means, residuals)[0]
-    each = list(zip(table.split(residuals), table.split(folds + 1), strict=True))
-    sums = table.reduce("score-columns", _sums, tasks.broadcast(scaling), int(folds.max()) + 2, each=each)
-    total = sums.sum(axis=0)
-    return [_relevance(rest, moments.kinds) for rest in (*(total - sums[1:]), total)]
+        means, roots = scaling.totals(table)[2:].T, np.sqrt(weights)[:, None]
+        residuals = residuals - means @ np.linalg.lstsq(means * roots, residuals * roots)[0]
+    # Rows that the same folds leave out are summed together, so that one pass serves all folds.
+    bits = 2 ** np.arange(len(folds))
+    codes, groups = np.unique(bits @ ~folds.train, return_inverse=True)
+    each = list(zip(*map(table.split, (residuals, weights, groups)), strict=True))
+    sums = table.reduce("score-columns", _sums, tasks.broadcast(scaling), len(codes), each=each)
+    rests = [sums[codes & bit == 0].sum(axis=0) for bit in (*bits, 0)]
+    return [_relevance(rest, moments.kinds) for rest in rests]
 
 
-def _sums(block: Block, own: tuple[np.ndarray, np.ndarray], scaling: Scaling, n_groups: int) -> np.ndarray:
-    residuals, groups = own
+def _sums(block: Block, own: tuple[np.ndarray, ...], scaling: Scaling, n_groups: int) -> np.ndarray:
+    residuals, weights, groups = own
     sums = np.zeros((n_groups, block.n_columns, 2 + residuals.shape[1]))
-    covary_by_group(*scaling.apply(block, "float32")[0].arrays, np.ascontiguousarray(residuals), groups, sums)
+    covary_by_group(
+        *scaling.apply(block, "float32")[0].arrays, np.ascontiguousarray(residuals), weights, groups, sums
+    )
     return sums
 
 

@@ -8,22 +8,27 @@ from typing import Any
 import numpy as np
 
 from pvdask.data.block import Block
-from pvdask.data.table import Columns, Table, block_sizes
+from pvdask.data.dataset import Dataset
+from pvdask.data.table import Table, block_sizes
 from pvdask.io.serialization import saved_as
 from pvdask.karma import loss_search
-from pvdask.karma.calibration import Link, calibrate, fit_mean_link
+from pvdask.karma.calibration import Calibration, Link, calibrate, fit_mean_link
 from pvdask.karma.feature_maps import FeatureMaps, useful_views
 from pvdask.karma.kernel import KernelCache
 from pvdask.karma.kernel_search import FixedParams, KernelSearch, Trial
 from pvdask.karma.params import VIEWS, KernelParams, starting_points
 from pvdask.karma.problem import Loss
-from pvdask.karma.sample import FLOAT32_RIDGE, N_FOLDS, Sample, dtype_for
+from pvdask.karma.sample import FLOAT32_RIDGE, Sample, dtype_for
 from pvdask.karma.scaling import learn_relevance
 from pvdask.karma.sizing import sample_rows
+from pvdask.model_selection.folds import N_FOLDS, draw_sample, inner_folds
 from pvdask.model_selection.metrics import clearly_lower
-from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.preprocessing.weights import (
+    relative_weights,
+    take_rows,
+)
 
 # On so few rows a try costs less than scheduling it, and the whole search is one task.
 _ONE_TASK_ROWS = 700
@@ -66,67 +71,81 @@ class Choice:
     link: Link | None = None
 
 
-def limits_of(targets: np.ndarray) -> tuple[float, float]:
+def is_pinned(parts: dict[str, Any], C: float | None, epsilon: float | None) -> bool:
+    """Whether nothing is left to search, though scores may still need calibrating."""
+    return len(parts) == len(fields(KernelParams)) and C is not None and epsilon is not None
+
+
+def limits_of(targets: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
     """An end of the targets' range is taken as the end of their scale if several rows sit on it."""
-    enough = max(3, 0.005 * targets.size)
+    counts = np.broadcast_to(1.0 if weights is None else weights, targets.shape)
+    enough = max(3, 0.005 * counts.sum())
     low, high = (float(end) for end in (targets.min(), targets.max()))
-    has_floor, has_ceiling = ((targets == end).sum() >= enough for end in (low, high))
+    has_floor, has_ceiling = (counts[targets == end].sum() >= enough for end in (low, high))
     return low if has_floor else -np.inf, high if has_ceiling else np.inf
 
 
 def choose(
-    table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request, cache: KernelCache
+    data: Dataset, targets: np.ndarray, moments: ColumnMoments, request: Request, cache: KernelCache
 ) -> Choice:
-    pinned = len(request.parts) == len(fields(KernelParams)) and request.C and request.epsilon is not None
+    """The data's weights are those of the moments. C, as asked and as chosen, is for weights of mean 1."""
+    table, pinned = data.table, is_pinned(request.parts, request.C, request.epsilon)
     if (pinned and not request.classes and not request.parts["link"]) or table.n_rows < N_FOLDS:
         loss = Loss(request.losses[0], request.C or 1.0, request.epsilon or 0.0)
         return Choice(replace(KernelParams(scaling="standard"), **request.parts), loss)
     if table.n_rows <= _ONE_TASK_ROWS:
-        return tasks.run(
-            "choose-kernel", _choose_here, table.handles(), table.columns, targets, moments, request
-        )
-    return _choose(table, targets, moments, request, cache)
+        # The rows travel apart, as handles.
+        bare = replace(data, table=Table((), table.columns))
+        return tasks.run("choose-kernel", _choose_here, table.handles(), bare, targets, moments, request)
+    return _choose(data, targets, moments, request, cache)
 
 
-def _choose_here(blocks: list[Block], columns: Columns, *arguments: Any) -> Choice:
-    return _choose(Table.of_block(Block.stack(blocks), columns), *arguments, KernelCache())  # type: ignore[call-arg]
+def _choose_here(blocks: list[Block], data: Dataset, *arguments: Any) -> Choice:
+    data = replace(data, table=Table.of_block(Block.stack(blocks), data.table.columns))
+    return _choose(data, *arguments, KernelCache())  # type: ignore[call-arg]
 
 
 def _choose(
-    table: Table, targets: np.ndarray, moments: ColumnMoments, request: Request, cache: KernelCache
+    data: Dataset, targets: np.ndarray, moments: ColumnMoments, request: Request, cache: KernelCache
 ) -> Choice:
-    useful, recipes = useful_views(moments), starting_points(moments, table.columns.ratings)
+    useful, recipes = useful_views(moments), starting_points(moments, data.table.columns.ratings)
     sparse = moments.is_sparse
     wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
     unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not sparse)]
     request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
-    pool = partial(_pool, table, targets, moments, wanted, request.seed)
-    table, targets, moments = cache.get("search pool", (wanted, request.seed), pool)
-    drawn = draw_rows(table.n_rows, sample_rows(request.effort), request.seed)
-    folds = np.full(table.n_rows, -1)
-    folds[drawn] = np.random.default_rng(request.seed).permutation(drawn.sum()) % N_FOLDS
-    limits = (-np.inf, np.inf) if request.literal and not request.classes else limits_of(targets)
-    sample = Sample(table.take(drawn).collect(), targets[:, drawn], folds[drawn], moments, limits)
+    pool = partial(_pool, data, targets, moments, wanted, request.seed)
+    data, targets, moments = cache.get("search pool", (wanted, request.seed, moments.total), pool)
+    labels = data.y if data.n_classes else None
+    drawn = draw_sample(len(data), sample_rows(request.effort), request.seed, data.groups, labels)
+    folds = inner_folds(drawn, request.seed, data.groups, data.time, labels)
+    # Scores beyond ±1 are never wrong, however little a class weighs.
+    limits = limits_of(targets, None if request.classes else data.weights)
+    limits = (-np.inf, np.inf) if request.literal and not request.classes else limits
+    weights = take_rows(relative_weights(data.weights)[0], drawn)
+    rows, groups = data.table.take(drawn).collect(), take_rows(data.groups, drawn)
+    sample = Sample(rows, targets[:, drawn], folds.take(drawn), moments, limits, weights, groups)
     alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
     fixed = FixedParams(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
     search, relevances = KernelSearch(sample, fixed), []
     best = search.run(recipes, sparse)
     if request.parts.get("relevance", True):
-        relevances = learn_relevance(table, targets, folds, best.recipe, moments)[:N_FOLDS]
+        relevances = learn_relevance(data.table, targets, folds, best.recipe, moments, data.weights)[:-1]
         best = search.weigh_columns(best, relevances)
     return _choose_loss(sample, best, relevances, request)
 
 
 def _pool(
-    table: Table, targets: np.ndarray, moments: ColumnMoments, views: list[str], seed: int
-) -> tuple[Table, np.ndarray, ColumnMoments]:
-    if table.n_rows > POOL_ROWS:
-        pooled = draw_rows(table.n_rows, POOL_ROWS, seed)
-        table, targets = table.take(pooled).persist(), targets[:, pooled]
-        moments = ColumnMoments.of(table)
-    sizes = block_sizes(table.n_rows, _POOL_BLOCK_ROWS)
-    table, moments = FeatureMaps.learn(table, moments, views, seed).extended(table, moments, sizes)
-    return table, targets, moments
+    data: Dataset, targets: np.ndarray, moments: ColumnMoments, views: list[str], seed: int
+) -> tuple[Dataset, np.ndarray, ColumnMoments]:
+    if len(data) > POOL_ROWS:
+        pooled = draw_sample(len(data), POOL_ROWS, seed, data.groups, data.y if data.n_classes else None)
+        data, targets = data.take(pooled).persist(), targets[:, pooled]
+        moments = ColumnMoments.of(data.table, weights=data.weights)
+    maps = FeatureMaps.learn(data.table, moments, views, seed, data.weights)
+    table, moments = maps.extended(
+        data.table, moments, block_sizes(len(data), _POOL_BLOCK_ROWS), data.weights
+    )
+    return replace(data, table=table), targets, moments
 
 
 def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], request: Request) -> Choice:
@@ -138,11 +157,17 @@ def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], requ
         shared = tasks.broadcast(sample), best.recipe, dtype_for(0 if request.literal else best.alpha)
         grams = [tasks.submit("share-kernel", _gram, *shared, relevance) for relevance in weightings]
         seed = request.seed if request.online else None
-        return loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed)
+        return loss_search.cross_validate(grams, sample.targets, sample.folds, groups, seed, sample.weights)
+
+    judged = sample.folds.judged
+    targets, weights = sample.targets[:, judged], take_rows(sample.weights, judged)
+
+    def calibrated(scores: np.ndarray) -> Calibration:
+        return calibrate(scores[:, judged], targets, linked is not False, weights, sample.n_units)
 
     def error(scores: np.ndarray) -> float:
         if request.classes:
-            return calibrate(scores, sample.targets, linked is not False).log_loss
+            return calibrated(scores).log_loss
         return float(sample.losses(scores).mean())
 
     groups = [[Loss("squared", C or 0.5 / best.alpha)]]
@@ -156,10 +181,10 @@ def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], requ
     if request.classes or linked is not False:
         scores = validate([[loss]], relevances if best.recipe.relevance else [None])[loss]
         if request.classes:
-            calibration = calibrate(scores, sample.targets, linked is not False)
+            calibration = calibrated(scores)
             link, slope = calibration.link, calibration.slope
         elif linked or _link_helps(sample, scores[0]):
-            link = fit_mean_link(scores[0], sample.targets[0])
+            link = fit_mean_link(scores[0, judged], targets[0], weights)
     return Choice(
         replace(best.recipe, link=link is not None),
         replace(loss, C=request.C or loss.C / divisor),
@@ -170,8 +195,10 @@ def _choose_loss(sample: Sample, best: Trial, relevances: list[np.ndarray], requ
 
 def _link_helps(sample: Sample, scores: np.ndarray) -> bool:
     bent = scores.copy()
-    for held in sample.folds == np.arange(N_FOLDS)[:, None]:
-        bent[held] = fit_mean_link(scores[~held], sample.targets[0, ~held])(scores[held])
+    for rows, held in zip(sample.folds.train & sample.folds.judged, sample.folds.held, strict=True):
+        if rows.any():
+            link = fit_mean_link(scores[rows], sample.targets[0, rows], take_rows(sample.weights, rows))
+            bent[held] = link(scores[held])
     return clearly_lower(sample.losses(bent[None]), sample.losses(scores[None]), 1.5)
 
 

@@ -10,9 +10,13 @@ from pvdask._loops import linear_features as loops
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
+from pvdask.model_selection.folds import Folds
 from pvdask.parallel import tasks
 from pvdask.parallel.averaging import Shards
 from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.preprocessing.weights import (
+    take_rows,
+)
 
 # Smaller blocks are joined, since a task should cost more than its scheduling.
 SHARD_ENTRIES = 2**18
@@ -82,38 +86,67 @@ class Design:
 
 
 class Shard(NamedTuple):
-    """Shuffled rows. `indices` is None where they are stored in full."""
+    """Shuffled rows. `indices` is None where they are stored in full.
+
+    Values and targets are multiplied by the roots of the rows' weights, which weights every squared error.
+    """
 
     indptr: np.ndarray
     indices: np.ndarray | None
     values: np.ndarray
     norms: np.ndarray
     targets: np.ndarray
+    weights: np.ndarray | None = None
+    # With None, the folds are runs of the shuffled rows.
+    folds: Folds | None = None
 
 
-def make_shards(table: Table, targets: np.ndarray, design: Design, entries: np.ndarray, seed: int) -> Shards:
+def make_shards(
+    table: Table,
+    targets: np.ndarray,
+    design: Design,
+    entries: np.ndarray,
+    seed: int,
+    weights: np.ndarray | None = None,
+    folds: Folds | None = None,
+) -> Shards:
     """Join consecutive blocks into shuffled shards. `entries` has the number of entries in each block."""
     handles, offsets = table.handles(), table.offsets
     shared_design = tasks.broadcast(design)
     items, sizes, first = [], [], 0
     for stop in range(1, len(handles) + 1):
         if stop == len(handles) or min(entries[first:stop].sum(), entries[stop:].sum()) >= SHARD_ENTRIES:
-            own = targets[offsets[first] : offsets[stop]]
+            rows = slice(offsets[first], offsets[stop])
+            own, by_row = targets[rows], (take_rows(weights, rows), folds and folds.take(rows))
             blocks = handles[first:stop]
-            items.append(tasks.submit("prepare-rows", make_shard, blocks, own, shared_design, (seed, first)))
+            items.append(
+                tasks.submit("prepare-rows", make_shard, blocks, own, shared_design, (seed, first), *by_row)
+            )
             sizes.append(len(own))
             first = stop
     return Shards(items, sizes)
 
 
-def make_shard(blocks: list[Block], targets: np.ndarray, design: Design, seed: tuple[int, int]) -> Shard:
+def make_shard(
+    blocks: list[Block],
+    targets: np.ndarray,
+    design: Design,
+    seed: tuple[int, int],
+    weights: np.ndarray | None = None,
+    folds: Folds | None = None,
+) -> Shard:
     order = np.random.default_rng(seed).permutation(len(targets))
     features, norms = design.expand(Block.stack(blocks), order)
+    targets, weights = targets[order], take_rows(weights, order)
+    if weights is not None:
+        features.values[:] *= np.repeat(np.sqrt(weights), features.row_counts)
+        norms, targets = norms * weights, targets * np.sqrt(weights)
+    by_row = norms, targets, weights, folds and folds.take(order)
     cells = features.n_rows * features.n_columns
     if len(features.values) < cells / 4:
-        return Shard(*features.arrays, norms, targets[order])
+        return Shard(features.indptr, features.indices, features.values, *by_row)
     full = features.values if len(features.values) == cells else features.to_scipy().toarray().ravel()
-    return Shard(np.arange(features.n_rows + 1) * features.n_columns, None, full, norms, targets[order])
+    return Shard(np.arange(features.n_rows + 1) * features.n_columns, None, full, *by_row)
 
 
 def has_alike_columns(moments: ColumnMoments) -> bool:

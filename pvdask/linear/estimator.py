@@ -1,7 +1,8 @@
 """A linear model for rows with gaps, by parameter-averaged SGD."""
 
+import math
 import warnings
-from dataclasses import KW_ONLY, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from pvdask._loops.linear_features import expected_rest
 from pvdask.base import Model, all_or_nothing, parameters
 from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
 from pvdask.data.schema import column_shares, feature_columns
 from pvdask.data.table import Table
 from pvdask.exceptions import warn
@@ -18,8 +20,14 @@ from pvdask.io.serialization import saved_as
 from pvdask.linear.covariance import check_mcar
 from pvdask.linear.design import Design, has_alike_columns, make_shards
 from pvdask.linear.sgd import FOLDS, NO_FOLD, Descent, Problem, Span, descend
+from pvdask.model_selection.folds import Folds, inner_folds
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
+from pvdask.preprocessing.weights import (
+    effective_rows,
+    relative_weights,
+    weights_as_counts,
+)
 from pvdask.validation import check_choice, check_number
 
 # alpha is searched as these ratios of noise to signal, times a row's length, over the number of rows.
@@ -30,12 +38,32 @@ _ENOUGH_HELD_OUT_ROWS = 4000
 _SMALL_SEARCH = 2**21
 
 
+@dataclass(frozen=True)
+class _Validation:
+    """The folds that the search uses. `Span` explains their shares and independence."""
+
+    shares: tuple[float, ...]
+    independence: float
+    leaves_rows_out: bool
+
+    @classmethod
+    def of(cls, data: Dataset, folds: Folds | None) -> "_Validation":
+        weights = np.ones(len(data)) if data.weights is None else data.weights
+        n_units = effective_rows(weights if data.groups is None else np.bincount(data.groups, weights))
+        shares = (1.0,) * FOLDS if folds is None else tuple(weights[held].sum() for held in folds.held)
+        if data.time is not None:
+            # Drift can call for a stronger alpha than noise alone would, so noise sets no bound.
+            return cls(shares, 0.0, True)
+        return cls(shares[: math.ceil(_ENOUGH_HELD_OUT_ROWS * FOLDS / n_units)], n_units / len(data), False)
+
+
 @saved_as("averaged-sgd-regressor")
 @parameters()
 class AveragedSGDRegressor(RegressorMixin, Model):
     """Ridge regression on rows with gaps, by parameter-averaged SGD.
 
     It minimises mean((prediction − y)²) + alpha·‖w‖², with w the weights of the standardised columns.
+    With `sample_weight`, the mean and the standardisation are weighted.
 
     Parameters
     ----------
@@ -83,7 +111,9 @@ class AveragedSGDRegressor(RegressorMixin, Model):
     random_state: Any = None
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any) -> "AveragedSGDRegressor":
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None
+    ) -> "AveragedSGDRegressor":
         """Fit the model, and choose `alpha` unless it is given.
 
         Parameters
@@ -92,6 +122,14 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             NaN marks a gap.
         y : array-like of shape (n_rows,), or str
             The targets, or the name of the column of X that holds them.
+        sample_weight : array-like of shape (n_rows,), or str, default=None
+            With the hyperparameters fixed, a weight of 2 equals a repeated row and 0 an absent one. Where
+            they are searched, only the weights' ratios matter.
+        groups : array-like of shape (n_rows,), or str, default=None
+            Rows of one group, such as a patient's visits, are held out together.
+        time : array-like of shape (n_rows,), or str, default=None
+            Numbers or dates. Hyperparameters are then judged on later rows only.
+            Each of these three may name a column of X, which is then no feature.
 
         Returns
         -------
@@ -104,14 +142,22 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         earlier_names = (
             feature_columns(self._schema_).names if self.warm_start and hasattr(self, "coef_") else None
         )
-        table, targets = self._training_data(X, y)
-        table, mean = table.persist(), float(targets.mean())
-        moments = ColumnMoments.of(table)
+        data = self._training_data(X, y, sample_weight, groups, time)
+        weights, counts = (
+            relative_weights(data.weights)[0],
+            weights_as_counts(data.weights, self.alpha is not None),
+        )
+        table, targets, mean = data.table.persist(), data.y, float(np.average(data.y, weights=weights))
+        moments = ColumnMoments.of(table, weights=counts)
         forms, seed = self._forms(table, moments), self._seed()
+        folds = None
+        if (groups is not None or time is not None) and (self.alpha is None or len(forms) > 1):
+            folds = inner_folds(np.ones(len(data), bool), seed, data.groups, data.time)
+        validation = _Validation.of(data, folds)
 
         def pose(form: str) -> tuple[Design, Problem]:
             design = Design.of(form, moments)
-            shards = make_shards(table, targets - mean, design, moments.block_entries, seed)
+            shards = make_shards(table, targets - mean, design, moments.block_entries, seed, weights, folds)
             corrections = (1 - moments.rates).astype(np.float32) if form == "debiased" else None
             return design, Problem(shards, design.n_features, corrections, seed)
 
@@ -122,7 +168,9 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             # The loss is a mean, so the same prior weighs less against more rows.
             alpha = self.chosen_params_["alpha"] * self._n_rows_ / table.n_rows
         else:
-            searches = (self._search(*pose(form), moments, rivals=len(forms) > 1) for form in forms)
+            searches = (
+                self._search(*pose(form), moments, validation, rivals=len(forms) > 1) for form in forms
+            )
             _, alpha, span, design, problem = min(searches, key=lambda found: found[0])
         # Stronger alphas are fallbacks, in case the debiased loss is not convex at the chosen one.
         alphas = (
@@ -135,7 +183,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         self._keep(descent, descent.choice(alphas)[0], design, moments, mean)
         self._covariance_: np.ndarray | None = None
         if self.gradient == "debiased":
-            self._check_mcar(table, targets - mean, moments)
+            self._check_mcar(table, targets - mean, moments, counts)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -167,17 +215,16 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         return ["masked", "ratings"] if table.columns.ratings or has_alike_columns(moments) else ["masked"]
 
     def _search(
-        self, design: Design, problem: Problem, moments: ColumnMoments, rivals: bool
+        self, design: Design, problem: Problem, moments: ColumnMoments, validation: _Validation, rivals: bool
     ) -> tuple[float, float, Span, Design, Problem]:
         """Return the held-out loss, the best alpha, a span to continue from, the design and the problem."""
         unit = design.typical_length / moments.n_rows
         if moments.n_rows < FOLDS or (self.alpha is not None and not rivals):
             return 0.0, unit, Span.empty(problem, NO_FOLD), design, problem
         alphas = unit * _NOISE_RATIOS if self.alpha is None else np.array([self.alpha])
-        folds = min(FOLDS, -(-_ENOUGH_HELD_OUT_ROWS * FOLDS // moments.n_rows))
-        settings = replace(problem, shards=replace(problem.shards, items=())), design.form, folds, alphas
+        settings = replace(problem, shards=replace(problem.shards, items=())), design.form, validation, alphas
         arguments = list(problem.shards.items), *settings, self.max_iter
-        if moments.counts.sum() < _SMALL_SEARCH:
+        if moments.entries.sum() < _SMALL_SEARCH:
             loss, alpha, span = tasks.run("choose-alpha", _validate, *arguments)
         else:
             loss, alpha, span = _validate(*arguments)
@@ -215,9 +262,11 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             "alpha": alpha,
         }
 
-    def _check_mcar(self, table: Table, targets: np.ndarray, moments: ColumnMoments) -> None:
+    def _check_mcar(
+        self, table: Table, targets: np.ndarray, moments: ColumnMoments, weights: np.ndarray | None
+    ) -> None:
         columns = feature_columns(self._schema_)
-        self._covariance_, dependence = check_mcar(table, targets, self._design_, moments, columns)
+        self._covariance_, dependence = check_mcar(table, targets, self._design_, moments, columns, weights)
         if dependence:
             warn(
                 f"Entries are not missing independently and at random: {dependence}. The debiased "
@@ -226,16 +275,26 @@ class AveragedSGDRegressor(RegressorMixin, Model):
 
 
 def _validate(
-    items: list[Any], problem: Problem, form: str, folds: int, alphas: np.ndarray, most_rounds: int
+    items: list[Any],
+    problem: Problem,
+    form: str,
+    validation: _Validation,
+    alphas: np.ndarray,
+    most_rounds: int,
 ) -> tuple[float, float, Span]:
     """Choose alpha by cross-validation.
 
     The shards are passed apart from their problem, because Dask resolves handles only in a list.
     """
     problem = replace(problem, shards=replace(problem.shards, items=items))
-    spans = [Span.empty(problem, fold) for fold in range(folds)]
+    spans = [
+        replace(Span.empty(problem, fold), share=share, independence=validation.independence)
+        for fold, share in enumerate(validation.shares)
+    ]
     descent = descend(f"sgd-search-{form}", problem, spans, alphas, _SEARCH_TOLERANCE, most_rounds)
     alpha, loss = descent.choice(alphas)
+    if validation.leaves_rows_out:
+        return loss, alpha, Span.empty(problem, NO_FOLD).with_move(problem, descent.spans[-1].weights(alpha))
     return loss, alpha, descent.spans[0].pooled()
 
 

@@ -1,4 +1,4 @@
-"""Ridge regression by parameter-averaged SGD: minimise mean((⟨x, w⟩ − y)²) + alpha·‖w‖².
+"""Ridge regression by parameter-averaged SGD: minimise the weighted mean((⟨x, w⟩ − y)²) + alpha·‖w‖².
 
 In a round, each shard runs a variance-reduced epoch and the moves are averaged. A second pass measures the
 loss along that move, and the driver takes the best combination of all moves so far. So the loss never rises,
@@ -40,6 +40,10 @@ class Span:
     slopes: np.ndarray  # Σ y·x
     curvatures: np.ndarray  # Σ x·xᵀ times each move
     moves: np.ndarray  # orthonormal
+    # How much this fold counts among the folds.
+    share: float = 1.0
+    # How many independent rows one unit of weight is worth.
+    independence: float = 1.0
 
     @classmethod
     def empty(cls, problem: Problem, fold: int) -> "Span":
@@ -66,7 +70,7 @@ class Span:
 
     def quadratic(self, part: int) -> tuple[np.ndarray, np.ndarray, float]:
         """H, b and c of the mean loss aᵀHa − 2·bᵀa + c, for weights a·moves."""
-        count = max(self.counts[part], 1)
+        count = self.counts[part] or 1
         hessian = self.curvatures[part] @ self.moves.T / count
         return (hessian + hessian.T) / 2, self.moves @ self.slopes[part] / count, self.squares[part] / count
 
@@ -99,7 +103,8 @@ class Span:
         even with the noise that gaps add to the debiased gradient.
         """
         size = float(np.square(self.best(np.array([alpha]))).sum())
-        return alpha * size * self.counts[0] > 2 * self.moves.shape[1] * (self.quadratic(0)[2] + size)
+        n_rows = self.counts[0] * self.independence
+        return alpha * size * n_rows > 2 * self.moves.shape[1] * (self.quadratic(0)[2] + size)
 
     def weakest_alpha(self) -> float:
         """The least safe alpha. The debiased loss of few rows can be concave, which it must outweigh."""
@@ -127,7 +132,8 @@ class Descent:
                 f"minimum. Set alpha above {weakest:.3g} or to None, or use gradient='observed'."
             )
         alphas = alphas[alphas >= weakest]
-        losses = np.mean([span.losses(span.best(alphas), 1) for span in self.spans], axis=0)
+        by_fold = [span.losses(span.best(alphas), 1) for span in self.spans]
+        losses = np.average(by_fold, 0, [span.share for span in self.spans])
         best = int(losses.argmin())
         while best > 0 and self.spans[0].shrinks_too_much(alphas[best]):
             best -= 1
@@ -193,7 +199,8 @@ def _target_sums(shard: Shard, fold: int, n_features: int) -> np.ndarray:
     sums = []
     for rows in _fold_rows(shard, fold):
         gradient = loops.gradient_sum(*shard[:3], shard.targets, rows, np.zeros(n_features), None)
-        sums.append(np.concatenate([[len(rows), np.square(shard.targets[rows]).sum()], -gradient]))
+        count = len(rows) if shard.weights is None else shard.weights[rows].sum()
+        sums.append(np.concatenate([[count, np.square(shard.targets[rows]).sum()], -gradient]))
     return np.stack(sums)
 
 
@@ -202,5 +209,7 @@ def _fold_rows(shard: Shard, fold: int) -> tuple[np.ndarray, np.ndarray]:
     rows = np.arange(len(shard.targets))
     if fold == NO_FOLD:
         return rows, rows[:0]
+    if shard.folds is not None:
+        return rows[shard.folds.train[fold]], rows[shard.folds.held[fold]]
     start, stop = fold * len(rows) // FOLDS, (fold + 1) * len(rows) // FOLDS
     return np.concatenate([rows[:start], rows[stop:]]), rows[start:stop]

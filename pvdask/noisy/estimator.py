@@ -180,7 +180,8 @@ class NoisyKernelRegressor(RegressorMixin, Model):
                 np.arange(n_rows).repeat(n_copies),
             )
             X = (X.data if hasattr(X, "dims") else X).reshape(n_rows * n_copies, n_columns)
-        table, y = self._training_data(X, y)
+        data = self._training_data(X, y, merge=False)
+        table, y = data.table, data.y
         groups = np.arange(len(y)) if groups is None else np.asarray(groups)
         if groups.shape != y.shape or pd.isna(groups).any():
             raise InputError(

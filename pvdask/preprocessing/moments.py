@@ -7,6 +7,9 @@ import numpy as np
 from pvdask._loops.rows import column_moments
 from pvdask.data.block import Block
 from pvdask.data.table import Table
+from pvdask.preprocessing.weights import (
+    weights_by_block,
+)
 
 # The kinds of column: a row's own, and those that karma/feature_maps.py adds.
 VALUES, FACTORS, STEPS, PATTERNS = range(4)
@@ -22,17 +25,27 @@ class ColumnMoments:
     squares: np.ndarray  # about the mean
     low: np.ndarray
     high: np.ndarray
+    # `counts` and `total` are sums of weights, where `entries` and `n_rows` count rows.
+    total: float
+    entries: np.ndarray
 
     @classmethod
-    def of(cls, table: Table, kinds: np.ndarray | None = None) -> "ColumnMoments":
-        (counts, means, squares, *ends), entries = table.reduce("measure-columns", _measure, combine=_merged)
+    def of(
+        cls, table: Table, kinds: np.ndarray | None = None, weights: np.ndarray | None = None
+    ) -> "ColumnMoments":
+        each = weights_by_block(table, weights)
+        sums, block_entries = table.reduce("measure-columns", _measure, each=each, combine=_merged)
+        counts, means, squares, *ends, entries = sums
         low, high = np.where(counts > 0, ends, 0)
         kinds = np.full(table.n_columns, VALUES) if kinds is None else kinds
-        return cls(table.n_rows, entries, kinds, counts, means, squares, low, high)
+        total = table.n_rows if weights is None else float(weights.sum())
+        # Rounding must not give a full column a gap, or any column a rate above 1.
+        counts = np.where(entries == table.n_rows, total, np.minimum(counts, total))
+        return cls(table.n_rows, block_entries, kinds, counts, means, squares, low, high, total, entries)
 
     @property
     def rates(self) -> np.ndarray:
-        return self.counts / self.n_rows
+        return self.counts / self.total
 
     @property
     def varies(self) -> np.ndarray:
@@ -41,20 +54,20 @@ class ColumnMoments:
     @property
     def variances(self) -> np.ndarray:
         """Mere rounding counts as none."""
-        variances = self.squares / np.maximum(self.counts, 1)
+        variances = _over(self.squares, self.counts)
         return np.where(variances > (1e-14 * self.means) ** 2, variances, 0)
 
     @property
     def deviations(self) -> np.ndarray:
-        return np.sqrt(self.squares / np.maximum(self.counts, 1))
+        return np.sqrt(_over(self.squares, self.counts))
 
     @property
     def has_gaps(self) -> bool:
-        return bool(np.any((self.counts > 0) & (self.counts < self.n_rows)))
+        return bool(np.any((self.entries > 0) & (self.entries < self.n_rows)))
 
     @property
     def is_sparse(self) -> bool:
-        return bool(self.counts.sum() < 0.2 * self.n_rows * (self.counts > 0).sum())
+        return bool(self.counts.sum() < 0.2 * self.total * (self.counts > 0).sum())
 
     @property
     def on_one_scale(self) -> bool:
@@ -75,15 +88,28 @@ class ColumnMoments:
         return common + (self.means - common) * counts / np.maximum(counts + prior, 1e-300)
 
 
-def _measure(block: Block) -> tuple[np.ndarray, np.ndarray]:
-    return column_moments(block.indices, block.values, block.n_columns), np.array([len(block.values)])
+def _over(sums: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return sums / np.where(counts > 0, counts, 1)
+
+
+def _measure(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    entries, means, squares, low, high = column_moments(block.indices, block.values, block.n_columns)
+    counts = entries
+    if weights is not None:
+        columns, size, by_entry = block.indices, block.n_columns, np.repeat(weights, block.row_counts)
+        counts = np.bincount(columns, by_entry, size)
+        means = means + _over(np.bincount(columns, by_entry * (block.values - means[columns]), size), counts)
+        squares = np.bincount(columns, by_entry * (block.values - means[columns]) ** 2, size)
+    return np.stack([counts, means, squares, low, high, entries]), np.array([len(block.values)])
 
 
 def _merged(results: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     """Chan's formula for pooled moments, beside each block's number of entries."""
     moments, entries = zip(*results, strict=True)
-    counts, means, squares, low, high = np.stack(moments, axis=1)
+    counts, means, squares, low, high, rows = np.stack(moments, axis=1)
     total = counts.sum(axis=0)
-    overall = (counts * means).sum(axis=0) / np.maximum(total, 1)
+    overall = _over((counts * means).sum(axis=0), total)
     spread = (squares + counts * (means - overall) ** 2).sum(axis=0)
-    return np.stack([total, overall, spread, low.min(axis=0), high.max(axis=0)]), np.concatenate(entries)
+    return np.stack(
+        [total, overall, spread, low.min(axis=0), high.max(axis=0), rows.sum(axis=0)]
+    ), np.concatenate(entries)

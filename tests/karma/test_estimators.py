@@ -20,7 +20,13 @@ from tests.tables import low_rank, rmse
 X, y = low_rank(200)
 
 
-@parametrize_with_checks([KarmaSVR(), KarmaRidge(), KarmaSVC()])
+def expected_failures(estimator):
+    reason = "It shuffles the rows, which changes the folds that choose the loss and calibrate."
+    names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+    return {} if isinstance(estimator, KarmaRidge) else dict.fromkeys(names, reason)
+
+
+@parametrize_with_checks([KarmaSVR(), KarmaRidge(), KarmaSVC()], expected_failed_checks=expected_failures)
 @pytest.mark.filterwarnings("ignore::pvdask.PvdaskWarning")
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

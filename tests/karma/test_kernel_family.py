@@ -13,6 +13,7 @@ from pvdask.karma.loss_search import cross_validate
 from pvdask.karma.params import CHOICES, KernelParams
 from pvdask.karma.problem import Loss
 from pvdask.karma.scaling import Scaling, learn_relevance
+from pvdask.model_selection.folds import Folds
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
 from tests.tables import long_tailed, low_rank
@@ -108,7 +109,9 @@ def test_relevance_finds_the_column_and_leaves_its_fold_out():
     rng = np.random.default_rng(0)
     values, folds = rng.normal(size=(600, 5)), np.arange(600) % 2
     table, y = Table.of_block(Block.from_dense(values)), np.where(folds, values[:, 1], values[:, 4])
-    found = learn_relevance(table, y[None], folds, KernelParams(scaling="standard"), ColumnMoments.of(table))
+    found = learn_relevance(
+        table, y[None], Folds.numbered(folds), KernelParams(scaling="standard"), ColumnMoments.of(table)
+    )
     assert [relevance.argmax() for relevance in found[:2]] == [1, 4]
     assert set(np.argsort(found[2])[-2:]) == {1, 4}
 
@@ -119,7 +122,7 @@ def test_a_folds_targets_reach_none_of_its_scores(loss):
     gram, folds = tasks.broadcast(kernel.matrix(panel, panel)), np.arange(len(X)) % 5
     y = np.sign(np.random.default_rng(0).normal(size=(1, len(X))) - 1)
     before, after = (
-        cross_validate([gram] * 5, own, folds, [[loss]], None)[loss]
+        cross_validate([gram] * 5, own, Folds.numbered(folds), [[loss]], None)[loss]
         for own in (y, np.where(folds == 0, -y, y))
     )
     np.testing.assert_array_equal(before[:, folds == 0], after[:, folds == 0])

@@ -51,7 +51,9 @@ class StopAtThirdRound(progress.Listener):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("gradient", ["observed", "debiased"])
 def test_the_scikit_learn_contract(gradient):
-    check_estimator(AveragedSGDRegressor(gradient))
+    reason = "It shuffles the rows, which changes the folds that choose alpha."
+    names = [f"check_sample_weight_equivalence_on_{kind}_data" for kind in ("dense", "sparse")]
+    check_estimator(AveragedSGDRegressor(gradient), expected_failed_checks=dict.fromkeys(names, reason))
 
 
 def test_it_finds_the_ridge_solution_on_sorted_rows_of_mixed_units():

@@ -1,0 +1,108 @@
+"""Rows that are copies of each other become one weighted row, which no split can part."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
+
+from pvdask._loops.rows import column_counts
+from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
+from pvdask.data.table import Table
+
+# Values are counted by their hashes, in this many buckets.
+_BUCKETS = 2**16
+# Equal rows are natural if a table with independent columns would hold this many of them.
+_NATURAL_COUNT = 0.02
+# Stray copies cannot mislead a search, and merging them would change the folds that a seed gives.
+_LEAST_SURPLUS = 0.03
+# A column with at most this many values is discrete.
+_MOST_LEVELS = 20
+_SAMPLED_ENTRIES = 2**20
+
+
+def merge_copies(data: Dataset) -> Dataset:
+    """The first of each set of copies, with their total weight and earliest time. Their groups are joined."""
+    sets = find_copies(data.table, data.y)
+    if sets is None:
+        return data
+    merged = data.take(~pd.Series(sets).duplicated().to_numpy())
+    groups, time = merged.groups, merged.time
+    if data.groups is not None and groups is not None:
+        size = data.groups.max() + 1
+        links = scipy.sparse.coo_array((np.ones(len(sets)), (data.groups, groups[sets])), (size, size))
+        joined = connected_components(links, directed=False)[1][groups]
+        # The user's groups stand if joining them would leave nothing to hold out.
+        groups = joined if np.ptp(joined) else groups
+    if data.time is not None:
+        time = pd.Series(data.time).groupby(sets).min().to_numpy()
+    return replace(merged, weights=np.bincount(sets, data.weights).astype(float), groups=groups, time=time)
+
+
+def find_copies(table: Table, y: np.ndarray) -> np.ndarray | None:
+    """A number for each row, in order of appearance, that its copies share. None if there are hardly any.
+
+    In a table of few discrete columns, equal rows are separate observations. So rows are copies only if
+    they are too unlikely to be equal by chance, and no row has their features with another target.
+    """
+    patterns = pd.factorize(np.concatenate(table.map("hash-rows", _row_hashes)))[0]
+    most_distinct = (1 - _LEAST_SURPLUS) * len(y)
+    if patterns.max() + 1 > most_distinct:
+        return None
+    targets = pd.factorize(y)[0]
+    equal = pd.factorize(patterns * (targets.max() + 1) + targets)[0]
+    sizes = np.bincount(equal)[equal]
+    copied = (sizes > 1) & (sizes == np.bincount(patterns)[patterns])
+    if copied.any():
+        counts = table.reduce("count-values", _value_counts)
+        chances = np.concatenate(table.map("weigh-rows", _log_chances, *(own / len(y) for own in counts)))
+        copied &= chances + np.log(np.bincount(targets)[targets]) < np.log(_NATURAL_COUNT)
+    sets = pd.factorize(np.where(copied, equal, -1 - np.arange(len(y))))[0]
+    return None if sets.max() + 1 > most_distinct or _is_crowded(table) else sets
+
+
+def _is_crowded(table: Table) -> bool:
+    """Whether rows that differ in one discrete entry are more common than equal ones.
+
+    Correlated columns make equal rows likelier than independent ones would, and near misses with them.
+    Copying makes no near misses.
+    """
+    share = _SAMPLED_ENTRIES / max(table.row_counts().sum(), 1)
+    rows = table.take(np.random.default_rng(0).random(table.n_rows) < share).collect()
+    hashes, firsts, sizes = np.unique(_row_hashes(rows), return_index=True, return_counts=True)
+    rows = rows.take(firsts)
+    entries = _entry_hashes(rows)
+    levels = np.bincount(rows.indices[np.unique(entries, return_index=True)[1]])
+    discrete = levels[rows.indices] <= _MOST_LEVELS
+    owners = np.append(np.arange(rows.n_rows), rows.entry_rows[discrete])
+    # A row's hash is a sum over its entries, so this is the hash of the row without each one.
+    keys = np.append(hashes, (hashes[rows.entry_rows] - entries)[discrete])
+    near = np.unique(owners[pd.Series(keys).duplicated(keep=False).to_numpy()])
+    return bool(len(near) > (sizes > 1).sum())
+
+
+def _entry_hashes(block: Block) -> np.ndarray:
+    # Adding zero turns −0 into 0.
+    hashes = pd.util.hash_array(block.values.astype(np.float64) + 0.0)
+    return pd.util.hash_array(hashes + block.indices.astype(np.uint64) + np.uint64(1))
+
+
+def _row_hashes(block: Block) -> np.ndarray:
+    return np.diff(np.append(np.uint64(0), np.cumsum(_entry_hashes(block)))[block.indptr])
+
+
+def _buckets(block: Block) -> np.ndarray:
+    return (_entry_hashes(block) % _BUCKETS).astype(np.int64)
+
+
+def _value_counts(block: Block) -> tuple[np.ndarray, np.ndarray]:
+    return np.bincount(_buckets(block), minlength=_BUCKETS), column_counts(block.indices, block.n_columns)
+
+
+def _log_chances(block: Block, frequencies: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """Each row's log probability, were the columns independent."""
+    of_gaps = np.log(np.where(rates < 1, 1 - rates, 1))
+    of_entries = np.log(np.minimum(frequencies[_buckets(block)], 1)) - of_gaps[block.indices]
+    return np.bincount(block.entry_rows, of_entries, block.n_rows) + of_gaps.sum()
