@@ -18,12 +18,30 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 import pvdask
 from benchmarks.common import data_folder, print_table
 
-DEVELOPMENT = (
-    "horse_colic arrhythmia soybean heart_4sites life_expectancy ames thyroid_sick polish_bankruptcy hmeq "
-    "nhanes_diabetes melbourne_full diabetes130 weather_aus"
-).split()
+DEVELOPMENT = [
+    "horse_colic",
+    "arrhythmia",
+    "soybean",
+    "heart_4sites",
+    "life_expectancy",
+    "ames",
+    "thyroid_sick",
+    "polish_bankruptcy",
+    "hmeq",
+    "nhanes_diabetes",
+    "melbourne_full",
+    "diabetes130",
+    "weather_aus",
+]
 # No setting was chosen by looking at these.
-KEPT_ASIDE = "cylinder_bands eucalyptus pima2 communities_crime physionet2012 natality_weight".split()
+KEPT_ASIDE = [
+    "cylinder_bands",
+    "eucalyptus",
+    "pima2",
+    "communities_crime",
+    "physionet2012",
+    "natality_weight",
+]
 REGIMES = ("natural", "test", "both")
 
 
@@ -51,6 +69,7 @@ def masked(X: pd.DataFrame, share: float, rng: np.random.Generator) -> pd.DataFr
 def splits(name: str, regime: str) -> Iterator[Split]:
     X = pd.read_parquet(data_folder() / f"tables/{name}.parquet")
     target = X.pop("target")
+    X.columns = [f"x{place}" for place in range(X.shape[1])]  # LightGBM refuses some names.
     X = X.astype({column: float if pd.api.types.is_numeric_dtype(X[column]) else "category" for column in X})
     is_number = pd.api.types.is_numeric_dtype(target)
     y = target.to_numpy(float) if is_number else pd.factorize(target, sort=True)[0]
@@ -91,7 +110,8 @@ def lightgbm(split: Split) -> np.ndarray:
         "verbosity": -1,
     }
     models = (
-        lgb.train(params, lgb.Dataset(X, y), 5000, [lgb.Dataset(*stopping)]) for X, y, *stopping in _bags(split)
+        lgb.train(params, lgb.Dataset(X, y), 5000, [lgb.Dataset(*stopping)])
+        for X, y, *stopping in _bags(split)
     )
     mean = np.mean([model.predict(split.X_test, num_threads=1) for model in models], axis=0)
     return np.column_stack([1 - mean, mean]) if split.n_classes == 2 else mean
@@ -155,7 +175,11 @@ def rows(tables: tuple[str, ...], methods: tuple[str, ...], regime: str) -> Iter
         ratios.append([measure(METHODS[method], name, regime) / peer for method in methods])
         yield [name, f"{loss:.4g} in {seconds:.1f} s", *(f"{a:.3f} ({b:.1f}×)" for a, b in ratios[-1])]
     losses, times = np.moveaxis(ratios, 2, 0)
-    yield ["geometric mean", "", *(f"{a:.3f} ({b:.1f}×)" for a, b in zip(gmean(losses), gmean(times), strict=True))]
+    yield [
+        "geometric mean",
+        "",
+        *(f"{a:.3f} ({b:.1f}×)" for a, b in zip(gmean(losses), gmean(times), strict=True)),
+    ]
     yield ["median", "", *(f"{value:.3f}" for value in np.median(losses, axis=0))]
     yield ["worst", "", *(f"{value:.3f}" for value in losses.max(axis=0))]
     yield ["tables won", "", *map(str, (losses < 1).sum(axis=0))]

@@ -73,17 +73,13 @@ class Model(BaseEstimator):
         """For each block, a task that gives its rows' predictions or decision values."""
         raise NotImplementedError
 
-    def _training_data(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        groups: Any = None,
-        time: Any = None,
-        *,
-        merge: bool = True,
+    def _training_data(self, X: Any, y: Any, *by_row: Any, merge: bool = True) -> Dataset:
+        return self._with_features(self._labelled_rows(X, y, *by_row), merge=merge)
+
+    def _labelled_rows(
+        self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None
     ) -> Dataset:
-        """Features held by the workers, with no rows of weight 0 and, if `merge`, copies as one weighted row.
+        """The rows as they were given, held by the workers, less those of weight 0.
 
         Any argument after X may name a column of it. Rows that lack the column `y` are left out.
         """
@@ -116,8 +112,11 @@ class Model(BaseEstimator):
             classes, codes = encode_classes(data.y)
             data = replace(data, y=codes, classes=classes)
         check_splittable(data.groups, data.time)
-        data = data.persist()
-        self._set_schema(Schema.learn(data.table, data.weights))
+        return data.persist()
+
+    def _with_features(self, data: Dataset, *, merge: bool = True, one_hot: bool = True) -> Dataset:
+        """Learn the schema. With `merge`, copies become one weighted row."""
+        self._set_schema(Schema.learn(data.table, data.weights, one_hot))
         data = merge_copies(data) if merge else data
         return replace(data, table=self._features(data.table))
 

@@ -16,6 +16,8 @@ from pvdask.exceptions import InputError, name_some, warn
 
 # Each category becomes a feature of every row. Those beyond the most frequent count as missing.
 MOST_CATEGORIES = 200
+_MOST_CODES = 20_000
+_FEWEST_IDS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +25,11 @@ class Schema:
     columns: Columns
     # Whether training saw any value in a column. The others keep their place and have no influence.
     seen: np.ndarray
+    # If false, a category stays one column, which holds its code.
+    one_hot: bool = True
 
     @classmethod
-    def learn(cls, table: Table, weights: np.ndarray | None = None) -> "Schema":
+    def learn(cls, table: Table, weights: np.ndarray | None = None, one_hot: bool = True) -> "Schema":
         columns = table.columns
         each = [None] * len(table.parts) if weights is None else table.split(weights)
         counted = table.map(
@@ -39,15 +43,23 @@ class Schema:
         for position, labels in columns.categories.items():
             counts = np.sum([by_category[position] for _, by_category in counted], axis=0)
             ranked = sorted((-count, label) for count, label in zip(counts, labels, strict=True) if count)
-            categories[position] = tuple(sorted(label for _, label in ranked[:MOST_CATEGORIES]))
-        return cls(replace(columns, categories=categories), seen)
+            categories[position] = tuple(
+                sorted(label for _, label in ranked[: MOST_CATEGORIES if one_hot else _MOST_CODES])
+            )
+            if weights is None and len(ranked) > max(0.9 * counts.sum(), _FEWEST_IDS):
+                seen[position], categories[position] = False, ()
+                warn(
+                    f"Column {columns.name(position)!r} has a different text in nearly every row, as ids and "
+                    "free text do, so it is left out."
+                )
+        return cls(replace(columns, categories=categories), seen, one_hot)
 
     @property
     def widths(self) -> np.ndarray:
         """How many features each column becomes: one a category, and one for a number."""
         widths = np.ones(self.columns.count, np.int64)
         for position, labels in self.columns.categories.items():
-            widths[position] = max(len(labels), 1)
+            widths[position] = max(len(labels), 1) if self.one_hot else 1
         return widths
 
     def features(self, table: Table, owner: str) -> Table:
@@ -57,6 +69,9 @@ class Schema:
         codes = self._category_codes(table.columns)
         if not self.seen.all():
             table = table.then(partial(Block.renumber, numbers=numbers, n_columns=self.columns.count))
+        if not self.one_hot:
+            table = table.then(partial(_recode, codes=codes)) if codes else table
+            return Table(table.parts, self.columns)
         if codes:
             table = table.then(partial(_one_hot, codes=codes, widths=self.widths))
         return Table(table.parts, Columns(int(self.widths.sum()), ratings=self.columns.ratings))
@@ -140,6 +155,15 @@ def _count(
         own = None if weights is None else weights[known]
         by_category[position] = np.bincount(codes[known].astype(np.int64), own, size)
     return column_counts(block.indices, block.n_columns), by_category
+
+
+def _recode(block: Block, codes: dict[int, dict[float, int]]) -> Block:
+    """A category that training did not show becomes a gap."""
+    values = block.values.copy()
+    for position, meaning in codes.items():
+        own = np.flatnonzero(block.indices == position)
+        values[own] = pd.Series(values[own], dtype=float).map(meaning)
+    return replace(block, values=values).keep(~np.isnan(values))
 
 
 def _one_hot(block: Block, codes: dict[int, dict[float, int]], widths: np.ndarray) -> Block:

@@ -18,6 +18,11 @@ from pvdask.exceptions import InputError, name_some
 from pvdask.karma import sizing
 from pvdask.karma.fitting import fit_predictor
 from pvdask.karma.kernel import KernelCache
+from pvdask.karma.learned.fitting import STEPS, check_room, default_centres, fit_learned
+from pvdask.karma.learned.pool import Request as LearningRequest
+from pvdask.karma.learned.predictor import LearnedPredictor
+from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED
+from pvdask.karma.learned.suitability import check_learnable, suits_learning
 from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
 from pvdask.karma.predictor import KernelPredictor
 from pvdask.karma.prepared import Prepared, feature_effects
@@ -34,6 +39,7 @@ from pvdask.preprocessing.weights import (
 )
 from pvdask.validation import check_choice, check_number
 
+LEARNED, OWN_LOSSES = "learned", (HUBER, LOGISTIC)
 SOLVERS = ("auto", "exact", "nystrom", "online")
 
 # A warm start keeps the earlier choice until the rows that a search would see differ by this factor.
@@ -94,10 +100,71 @@ class KarmaModel(Model):
 
     @all_or_nothing
     def _fit(self, X: Any, y: Any, cache: KernelCache, *by_row: Any) -> Any:
-        losses, C, epsilon = self._loss_choices()
         self._check_settings()
+        data = self._labelled_rows(X, y, *by_row)
+        if self._learns_kernel(data, cache):
+            self._fit_learned(self._with_features(data, one_hot=False), cache)
+        else:
+            self._fit_searched(self._with_features(data), cache)
+
+    def _learns_kernel(self, data: Dataset, cache: KernelCache) -> bool:
+        """Left to itself, a table gets the learnt kernel, and ratings and pixels get the searched one."""
+        (losses, C, epsilon), loss = self._loss_choices(), getattr(self, "loss", "auto")
+        if (
+            self.kernel == LEARNED
+            or (isinstance(self.kernel, dict) and self.kernel.get(LEARNED))
+            or loss in OWN_LOSSES
+        ):
+            return True
+        is_free = self.kernel == "auto" and self.degree is None and C is None and not epsilon
+        is_free = is_free and self.solver in ("auto", "nystrom") and (loss == "auto" or losses == (SQUARED,))
+        return is_free and cache.get("kind of kernel", None, partial(suits_learning, data, self._seed()))
+
+    def _fit_learned(self, data: Dataset, cache: KernelCache) -> None:
+        losses, C, epsilon = self._loss_choices()
+        own = LOGISTIC if data.n_classes else HUBER
+        loss = own if getattr(self, "loss", SQUARED) == "auto" else losses[0]
+        if (
+            loss not in (own, SQUARED)
+            or epsilon
+            or self.solver == "online"
+            or self.kernel == "paper"
+            or (self.degree or 1) > 1
+        ):
+            raise InputError(
+                f"The learnt kernel and the loss {own!r} go together, and with no other kernel, hinge, epsilon, "
+                "degree or online solver. Leave out one or the other."
+            )
+        check_learnable(data)
+        targets = self._encode(data).T
+        centres = self.centres or (
+            len(data) if self.solver == "exact" else default_centres(len(data), self.effort)
+        )
+        check_room(len(data), centres := min(centres, len(data)), self.effort)
+        # The losses are halved, so that the ridge is alpha, or 1/(2C).
+        ridges = {} if C is None else {loss: 0.5 / C}
+        steps = max(round(STEPS * self.effort**0.5), 8)
+        request = LearningRequest(bool(data.n_classes), ridges, centres, steps, self.tol, self._seed())
+        learn = partial(
+            checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request, self.effort)
+        )
+        fit = cache.get("learnt kernel", request, learn)
+        limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets, data.weights)
+        self._function_: KernelPredictor | LearnedPredictor = fit.predictor(loss, limits)
+        self._choice_ = Choice(
+            KernelParams(scaling="standard", steps=1, base="laplace"), Loss(loss, C or 0.5 / fit.ridges[loss])
+        )
+        self._searched_: tuple[Any, ...] = (LEARNED, *targets.T.shape)
+        self.column_importances_ = fit.importances(self.n_features_in_)
+        self.kernel_ = asdict(self._choice_.recipe) | {LEARNED: True}
+        self.solver_ = "exact" if len(fit.centres.rows) == len(data) else "nystrom"
+        self.n_iter_, self.duality_gap_ = fit.steps, fit.gain
+        settings = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": centres}
+        self.chosen_params_ = self._loss_params(self._choice_.loss) | settings
+
+    def _fit_searched(self, data: Dataset, cache: KernelCache) -> None:
+        losses, C, epsilon = self._loss_choices()
         parts, literal = self._pinned_parts(), self.kernel == "paper"
-        data = self._training_data(X, y, *by_row)
         table, targets = data.table, self._encode(data)
         # Searches and solvers see weights with a mean of 1, and a C that makes up for it.
         weights, scale = relative_weights(data.weights)
@@ -119,10 +186,10 @@ class KarmaModel(Model):
         # Only the choices are carried over: starting from the earlier function costs more than it saves.
         if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
             scaled = replace(request, C=C and C * scale)
-            self._choice_: Choice = checkpoint.step(
+            self._choice_ = checkpoint.step(
                 "kernel search", lambda: choose(data, targets, moments, scaled, cache)
             )
-            self._searched_: tuple[Any, ...] = (request.key, *targets.shape)
+            self._searched_ = (request.key, *targets.shape)
         choice = self._choice_
         if C is not None:  # A warm start may bring weights of another scale.
             choice = replace(choice, loss=replace(choice.loss, C=C * scale))
@@ -140,13 +207,13 @@ class KarmaModel(Model):
                 f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
                 f"{solution.gap:.2g}. Raise max_iter or tol, or regularise more (a lower C, a higher alpha)."
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            warnings.warn(message, ConvergenceWarning, stacklevel=5)
 
         intercepts = function.intercepts + offset
         baseline = None if literal else self._baseline(targets, weights)
         limits = None if literal or is_classifier(self) else limits_of(targets, data.weights)
         ends = {"intercepts": intercepts, "baseline": baseline, "link": choice.link, "limits": limits}
-        self._function_: KernelPredictor = replace(function, views=prepared.views, **ends)
+        self._function_ = replace(function, views=prepared.views, **ends)
         effects = feature_effects(prepared, function.kernel, solution.coefficients)
         self.column_importances_ = column_shares(self._schema_, effects)
         self.kernel_ = asdict(choice.recipe)
@@ -189,9 +256,9 @@ class KarmaModel(Model):
 
     def _pinned_parts(self) -> dict[str, Any]:
         if isinstance(self.kernel, dict):
-            parts = dict(self.kernel)
+            parts = {name: value for name, value in self.kernel.items() if name != LEARNED}
         else:
-            check_choice("kernel", self.kernel, ("auto", "paper"))
+            check_choice("kernel", self.kernel, ("auto", "paper", LEARNED))
             parts = (
                 {}
                 if self.kernel == "auto"
@@ -235,14 +302,23 @@ def fit_with_cache(model: KarmaModel, X: Any, y: Any, cache: KernelCache, *by_ro
     return model._fit(X, y, cache, *by_row)
 
 
-def check_memory(model: KarmaModel, table: Table) -> None:
+def learns_kernel(model: KarmaModel, data: Dataset, cache: KernelCache) -> bool:
+    return model._learns_kernel(data, cache)
+
+
+def check_memory(model: KarmaModel, data: Dataset) -> None:
     model._check_settings()
-    model._plan(ColumnMoments.of(table))
+    if model._learns_kernel(data, KernelCache()):
+        check_room(
+            len(data), min(model.centres or default_centres(len(data), model.effort), len(data)), model.effort
+        )
+    else:
+        model._plan(ColumnMoments.of(data.table))
 
 
 def predict_together(models: Sequence[KarmaModel], X: Any) -> list[np.ndarray]:
     """Of models with the same training rows and seed. A kernel that they share is computed once."""
-    functions = [model._function_ for model in models]
+    functions: list[Any] = [model._function_ for model in models]
     if not all(map(functions[0].covers, functions[1:])):
         return [model._from_scores(model._scores(X)) for model in models]
     handles = functions[0].submit(models[0]._features(X), functions[1:])

@@ -70,7 +70,7 @@ class KarmaSVR(RegressorMixin, KarmaModel):
 
     def _loss_choices(self) -> LossChoices:
         check_number("epsilon", self.epsilon, 0)
-        losses = _losses(self.loss, self.C, ("epsilon_insensitive", "squared_epsilon_insensitive"))
+        losses = _losses(self.loss, self.C, ("epsilon_insensitive", "squared_epsilon_insensitive"), "huber")
         return losses, self.C, self.epsilon
 
     def _loss_params(self, loss: Loss) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         return class_weighted(self.class_weight, y, weights)
 
     def _loss_choices(self) -> LossChoices:
-        return _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared")), self.C, 0.0
+        return _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared"), "logistic"), self.C, 0.0
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Scores of shape (n_rows, n_classes) or, with two classes, (n_rows,) in favour of the second."""
@@ -167,9 +167,9 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         return {"loss": loss.name, "C": float(loss.C)}
 
 
-def _losses(loss: str, C: float | None, known: tuple[str, ...]) -> tuple[str, ...]:
+def _losses(loss: str, C: float | None, known: tuple[str, ...], learned: str) -> tuple[str, ...]:
     check_number("C", C, 0, strict=True)
-    check_choice("loss", loss, ("auto", *known))
+    check_choice("loss", loss, ("auto", *known, learned))
     if loss != "auto":
         return (loss,)
     return known if C is None else known[:1]

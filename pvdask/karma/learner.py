@@ -9,7 +9,14 @@ import numpy as np
 
 from pvdask.data.dataset import Dataset
 from pvdask.data.table import Table
-from pvdask.karma.base import KarmaModel, check_memory, fit_with_cache, predict_together
+from pvdask.karma.base import (
+    LEARNED,
+    KarmaModel,
+    check_memory,
+    fit_with_cache,
+    learns_kernel,
+    predict_together,
+)
 from pvdask.karma.estimators import KarmaRidge, KarmaSVC, KarmaSVR
 from pvdask.karma.kernel import KernelCache
 from pvdask.karma.selection import POOL_ROWS
@@ -29,16 +36,24 @@ class _KarmaLearner(Learner):
             )
         else:
             estimator = self._unfitted(data)
+            is_learnt = self._set_learnt_loss(estimator, data, context.cache)
             # One search serves the family: the others take the kernel that ridge has chosen.
             for peer in context.peers:
-                if peer.name == KarmaRidgeLearner.name and peer.estimator is not None:
+                if (
+                    peer.name == KarmaRidgeLearner.name
+                    and peer.estimator is not None
+                    and not is_learnt
+                    and not peer.estimator.kernel_.get(LEARNED)
+                ):
                     taken = "degree" if estimator.kernel == "paper" else "kernel"
                     estimator.set_params(**{taken: peer.parameters[taken]})
         y = data.y.astype(int) if data.n_classes else data.y
         return fit_with_cache(estimator, data.table, y, context.cache, data.weights, data.groups, data.time)
 
     def check_memory(self, data: Dataset) -> None:
-        check_memory(self._unfitted(data), data.table)
+        estimator = self._unfitted(data)
+        self._set_learnt_loss(estimator, data, KernelCache())
+        check_memory(estimator, data)
 
     @property
     def comparison_rows(self) -> float:
@@ -55,6 +70,16 @@ class _KarmaLearner(Learner):
     @classmethod
     def predict_together(cls, estimators: Sequence[Any], table: Table) -> list[np.ndarray]:
         return predict_together(estimators, table)
+
+    def _set_learnt_loss(self, estimator: KarmaModel, data: Dataset, cache: KernelCache) -> bool:
+        """The learnt kernel has smooth losses of its own in place of the hinges."""
+        has_hinge = getattr(estimator, "loss", "squared") != "squared"
+        is_learnt = learns_kernel(
+            copy(estimator).set_params(loss="auto") if has_hinge else estimator, data, cache
+        )
+        if is_learnt and has_hinge:
+            estimator.set_params(loss="auto")
+        return is_learnt
 
     def _unfitted(self, data: Dataset) -> KarmaModel:
         return self._estimator(data, **self.params, effort=self.effort, random_state=self.seed)

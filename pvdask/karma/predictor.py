@@ -43,7 +43,8 @@ class KernelPredictor:
     def covers(self, other: "KernelPredictor") -> bool:
         """Whether its kernel entries serve another function, which has the same training rows and seed."""
         return bool(
-            (self.kernel.recipe, self.kernel.dtype) == (other.kernel.recipe, other.kernel.dtype)
+            isinstance(other, KernelPredictor)
+            and (self.kernel.recipe, self.kernel.dtype) == (other.kernel.recipe, other.kernel.dtype)
             and (self.linear is None) == (other.linear is None)
             and np.array_equal(self.kernel.scaling.columns, other.kernel.scaling.columns)
             and np.isin(other.support, self.support).all()
