@@ -26,7 +26,7 @@ from dask.utils import parse_timedelta
 from threadpoolctl import ThreadpoolController
 
 from pvdask.exceptions import RunError
-from pvdask.parallel import progress
+from pvdask.parallel import deadline, progress
 
 Handle = Any
 
@@ -56,6 +56,7 @@ def active_client() -> Any:
 
 def submit(name: str, function: Callable[..., Any], *arguments: Any, near: str | None = None) -> Handle:
     """Start a task. `name` is words-with-hyphens for the dashboard; `near` prefers a worker's address."""
+    deadline.check()
     client = active_client()
     if client is None:
         if not _in_task():
@@ -80,6 +81,11 @@ def gather(handles: Sequence[Handle], label: str | None = None) -> list[Any]:
     client = active_client()
     try:
         results = _gather_dask(client, handles, label) if client else _gather_threads(handles, label)
+    except deadline.OutOfTimeError:
+        # The run goes on, and Dask would also cancel blocks that it holds. It drops what no one refers to.
+        if client is None:
+            _cancel(client, handles)
+        raise
     except BaseException:
         _cancel(client, handles)
         raise
@@ -126,7 +132,7 @@ def workers() -> list[Worker]:
         return [Worker("", 1 if _in_task() else CPU_COUNT, machine // 2)]
     started = time.monotonic()
     while not (found := client.scheduler_info(n_workers=-1)["workers"]):
-        _check_deadline(time.monotonic() - started)
+        _check_workers(time.monotonic() - started)
         time.sleep(_POLL_SECONDS)
     return [
         Worker(address, info["nthreads"], info["memory_limit"] or machine // len(found))
@@ -187,6 +193,7 @@ def _gather_threads(handles: Sequence[Handle], label: str | None) -> list[Any]:
     for handle in handles:
         while concurrent.futures.wait([handle], _POLL_SECONDS).not_done:
             _report(handles, label)
+            deadline.check()
         results.append(handle.result())
     return results
 
@@ -202,9 +209,10 @@ def _gather_dask(client: Any, handles: Sequence[Handle], label: str | None) -> l
     try:
         while concurrent.futures.wait([pending], _POLL_SECONDS).not_done:
             _report(handles, label)
+            deadline.check()
             if time.monotonic() - workers_seen > _ROLL_CALL_SECONDS and client.nthreads():
                 workers_seen = time.monotonic()
-            _check_deadline(time.monotonic() - workers_seen - _ROLL_CALL_SECONDS)
+            _check_workers(time.monotonic() - workers_seen - _ROLL_CALL_SECONDS)
         return pending.result()
     except KilledWorker as error:
         raise RunError(
@@ -217,11 +225,11 @@ def _gather_dask(client: Any, handles: Sequence[Handle], label: str | None) -> l
         pending.cancel()
 
 
-def _check_deadline(seconds_without_workers: float) -> None:
-    deadline = parse_timedelta(dask.config.get("pvdask.worker-deadline", "300s"))
-    if seconds_without_workers > deadline:
+def _check_workers(seconds_without_workers: float) -> None:
+    patience = parse_timedelta(dask.config.get("pvdask.worker-deadline", "300s"))
+    if seconds_without_workers > patience:
         raise RunError(
-            f"The cluster has had no workers for {deadline:g} seconds. Start workers and repeat the "
+            f"The cluster has had no workers for {patience:g} seconds. Start workers and repeat the "
             "command, or wait longer by setting DASK_PVDASK__WORKER_DEADLINE (for example to 30m)."
         )
 
