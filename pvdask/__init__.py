@@ -22,6 +22,7 @@ _HOMES = {
     "PvdaskWarning": "exceptions",
     "RunError": "exceptions",
     "estimate_function_of_mean": "noisy.estimator",
+    "evaluate": "workflow.evaluation",
     "karma_kernel": "karma.gram",
     "load_model": "workflow.models",
     "open_store": "io.store.view",

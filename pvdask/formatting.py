@@ -1,9 +1,27 @@
 """How times and scores are written for people, alike in the terminal, the dashboard and the report."""
 
 import math
+import re
+from datetime import timedelta
+from numbers import Real
 from typing import Any
 
-MEASURES = {"rmse": "RMSE", "error": "error"}
+from pvdask.exceptions import InputError
+
+MEASURES = {
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "log_loss": "log loss",
+    "brier": "Brier score",
+    "auc": "AUC",
+    "average_precision": "average precision",
+    "error": "error",
+    "balanced_error": "balanced error",
+}
+GREATER_IS_BETTER = ("r2", "auc", "average_precision")
+_IN_TARGET_UNITS = ("rmse", "mae")
+_UNIT_SECONDS = {"d": 86_400, "h": 3600, "min": 60, "m": 60, "s": 1}
 UNMEASURED = "n/a"
 
 
@@ -16,22 +34,46 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
 
 
+def as_seconds(limit: Any, name: str) -> float:
+    """From seconds, a timedelta, or text such as "90", "10m" or "1h30m"."""
+    seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
+    if isinstance(limit, str):
+        part = rf"(\d+(?:\.\d+)?) *({'|'.join(_UNIT_SECONDS)}|$) *"
+        if re.fullmatch(f"(?:{part})+", limit):
+            seconds = sum(float(n) * _UNIT_SECONDS.get(unit, 1) for n, unit in re.findall(part, limit))
+    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < float(seconds) < math.inf:
+        raise InputError(
+            f"{name} is {limit!r}. Give seconds above zero, or a time such as 90s, 10m or 1h30m."
+        )
+    return float(seconds)
+
+
 def is_measured(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
+def chosen_by(target: dict[str, Any]) -> str:
+    """Older runs chose by their `measure`."""
+    return target.get("chosen_by", target["measure"])
+
+
 def ranked_models(target: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """A target's models from metrics.json, best first."""
-    models = target["models"].items()
-    return sorted(models, key=lambda item: item[1]["score"] if is_measured(item[1]["score"]) else math.inf)
+    """A target's models from metrics.json, best first, each with its score by the metric that chose."""
+    metric = chosen_by(target)
+    sign = -1 if metric in GREATER_IS_BETTER else 1
+    models = [(name, own | own.get("scores", {}).get(metric, {})) for name, own in target["models"].items()]
+    return sorted(
+        models, key=lambda own: sign * own[1]["score"] if is_measured(own[1]["score"]) else math.inf
+    )
 
 
-def score_text(value: float | None, target: dict[str, Any]) -> str:
-    """All of a target's scores get the same places: three figures of the best, or four from 1 up."""
+def score_text(value: float | None, target: dict[str, Any], metric: str | None = None) -> str:
+    """Scores in a target's units get the same places: three figures of the best, or four from 1 up."""
     if value is None or not is_measured(value):
         return UNMEASURED
-    best = ranked_models(target)[0][1]["score"]
-    if target["measure"] == "error" or not is_measured(best) or best <= 0:
+    metric, model = metric or chosen_by(target), ranked_models(target)[0][1]
+    best = model.get("scores", {}).get(metric, model)["score"]
+    if metric not in _IN_TARGET_UNITS or not is_measured(best) or best <= 0:
         return f"{value:,.3f}"
     magnitude = math.floor(math.log10(best))
     if not -6 <= magnitude < 12:
@@ -39,7 +81,19 @@ def score_text(value: float | None, target: dict[str, Any]) -> str:
     return f"{value:,.{max(3 - magnitude, 0) if magnitude >= 0 else 2 - magnitude}f}"
 
 
-def interval_text(model: dict[str, Any], target: dict[str, Any]) -> str:
+def interval_text(model: dict[str, Any], target: dict[str, Any], metric: str | None = None) -> str:
     if not (is_measured(model["low"]) and is_measured(model["high"])):
         return UNMEASURED
-    return f"{score_text(model['low'], target)} to {score_text(model['high'], target)}"
+    return f"{score_text(model['low'], target, metric)} to {score_text(model['high'], target, metric)}"
+
+
+def validation_text(target: dict[str, Any]) -> str:
+    """What the held-out rows were, unless they were plain rows drawn at random."""
+    how = target.get("validation") or {}
+    sentences = {
+        "Models were judged on later rows than they were fitted on.": how.get("time"),
+        f"No split parted any of the {how.get('groups') or 0:,} groups.": how.get("groups"),
+        "Scores are weighted.": how.get("weighted"),
+        "Errors are in days.": target.get("dates"),
+    }
+    return " ".join(sentence for sentence, holds in sentences.items() if holds)

@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 
 from pvdask.auto.learners import outputs_of
+from pvdask.auto.transform import Transform
 from pvdask.data.table import Table
+from pvdask.io.dates import as_dates
+from pvdask.io.predictions import probability_names
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.learner import FittedLearner
+from pvdask.model_selection.metrics import decisions
 
 
 @saved_as("run-target")
@@ -27,6 +31,13 @@ class Ensemble:
     withheld: tuple[str, ...] = ()
     # The target's part of metrics.json.
     metrics: dict[str, Any] = field(default_factory=dict)
+    # The scale of the members' outputs, and each member's correction on the way back.
+    transform: Transform = field(default_factory=Transform)
+    corrections: tuple[float, ...] = ()
+    # See `metrics.decisions`.
+    cutoffs: np.ndarray | None = None
+    # See `Dataset.date_unit`.
+    date_unit: str | None = None
 
     def features(self, table: Table) -> Table:
         if not self.withheld:
@@ -36,12 +47,17 @@ class Ensemble:
         )
 
     def outputs(self, features: Table) -> np.ndarray:
-        blended = np.tensordot(self.weights, outputs_of(self.members, features), 1)
+        outputs = outputs_of(self.members, features)
+        if self.corrections:
+            outputs = list(map(self.transform.restore, outputs, self.corrections))
+        blended = np.tensordot(self.weights, outputs, 1)
         return blended if self.classes is not None else np.clip(blended, *self.limits)
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
-        """A number or a class for each row."""
-        return outputs[:, 0] if self.classes is None else self.classes[outputs.argmax(axis=1)]
+        """A number, a date or a class for each row."""
+        if self.classes is not None:
+            return self.classes[decisions(outputs, self.cutoffs)]
+        return as_dates(outputs[:, 0], self.date_unit) if self.date_unit else outputs[:, 0]
 
     def prediction_columns(self, table: Table) -> dict[str, np.ndarray]:
         """The columns of a predictions file."""
@@ -49,9 +65,11 @@ class Ensemble:
         outputs = self.outputs(features)
         columns = {"prediction": self.decide(outputs), "fallback": features.row_counts() == 0}
         if self.classes is not None:
-            columns["probability"] = outputs.max(axis=1)
+            columns["probability"] = outputs[np.arange(len(outputs)), decisions(outputs, self.cutoffs)]
+            columns |= dict(zip(probability_names(self.classes), outputs.T, strict=True))
         elif self.interval:
-            columns["lower"], columns["upper"] = np.clip(outputs + np.array(self.interval), *self.limits).T
+            for name, end in zip(("lower", "upper"), self.interval, strict=True):
+                columns[name] = self.decide(np.clip(outputs + end, *self.limits))
         return columns
 
     def importances(self, n_columns: int) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import html
 import os
-from dataclasses import KW_ONLY
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -10,44 +10,54 @@ import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.learners import make_learners
+from pvdask.auto.objective import pose
+from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.training import train
 from pvdask.base import Model, all_or_nothing, encode_classes, parameters, split_off
 from pvdask.data.dataset import Dataset
 from pvdask.data.schema import Schema, align
 from pvdask.data.table import Columns, Table
-from pvdask.exceptions import InputError
-from pvdask.formatting import MEASURES, ranked_models
+from pvdask.exceptions import InputError, name_some
+from pvdask.formatting import MEASURES, as_seconds, chosen_by, ranked_models
+from pvdask.io.dates import as_days, holds_dates, unit_of
 from pvdask.io.inputs import as_table, row_ids
 from pvdask.io.location import Location
 from pvdask.io.serialization import saved_as
-from pvdask.model_selection.metrics import default_metric
+from pvdask.model_selection.metrics import METRICS
 from pvdask.model_selection.splitters import RowSplitter
-from pvdask.parallel import progress
+from pvdask.parallel import deadline, progress
 from pvdask.parallel.progress_display import show_progress
 from pvdask.report.page import render_report
 from pvdask.report.run_summary import Recorder, describe_run
-from pvdask.validation import check_number
+from pvdask.validation import check_choice
 
 _SHARED_DOCS = """
     Parameters
     ----------
+    metric : str, default="auto"
+        What chooses and blends the models. For numbers: "rmse", "mae" or "r2". For classes: "log_loss",
+        "brier", "auc", "average_precision", "error" or "balanced_error". "auto" is the first of each.
     models : "auto", list of str or dict, default="auto"
         What to compare: "karma-ridge", "karma-svr", "karma-svc", "sgd", "budgeted", "noisy-kernel" and
         "constant". "auto" is every general-purpose one that suits the target. A dict fixes hyperparameters,
         as in ``{"auto": {}, "karma-svr": {"C": 1.0}}``.
     effort : float, default=1.0
         How much time the searches and solvers may take, relative to the default.
+    time_limit : float, str, timedelta or None, default=None
+        Seconds that `fit` may take, or text such as "10m". A warning says what was cut to keep to it.
     random_state : int, RandomState or None, default=None
         Seeds the folds and the samples. None is seed 0.
     verbose : bool, default=False
-        Print progress.
+        Print progress.{more}
 
     Attributes
     ----------
     leaderboard_ : DataFrame of shape (n_models, n_facts)
-        Each model's held-out score with its 95% interval, its weight in what was kept, and its seconds.
+        Best first: each model's held-out `score` by the `metric` that chose, with its 95% interval, its
+        weight in what was kept, its seconds, and a column for every metric that applies.
     column_importances_ : ndarray of shape (n_features_in_,)
         Each column's share of the importance.
     n_features_in_ : int
@@ -59,17 +69,22 @@ _SHARED_DOCS = """
     .. [1] L. Breiman, "Stacked Regressions", Machine Learning 24, 1996.
     """
 
+_CLASS_WEIGHT_DOCS = """
+    class_weight : "balanced", dict or None, default=None
+        Multiplies the weights of each class's rows. Probabilities and scores follow those weights."""
+
 
 @parameters()
 class _Auto(Model):
-    _: KW_ONLY
+    metric: str = "auto"
     models: Any = "auto"
     effort: float = 1.0
+    time_limit: Any = None
     random_state: Any = None
     verbose: bool = False
 
     @all_or_nothing
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None) -> Self:
         """Compare the models by cross-validation, then refit the best one, or their stack, on all rows.
 
         Parameters
@@ -78,23 +93,31 @@ class _Auto(Model):
             A data frame's index gives the rows' ids if it has a name, as ``--id`` does.
         y : array-like of shape (n_rows,), or str
             The targets, or the name of a column of X. Rows that lack that column are left out.
+        sample_weight : array-like of shape (n_rows,), or str, default=None
+            A weight of 2 counts as a repeated row, and 0 as an absent one.
+        groups : array-like of shape (n_rows,), or str, default=None
+            No split parts the rows of a group. Repeated ids and copies of a row are groups too.
+        time : array-like of shape (n_rows,), or str, default=None
+            Dates or numbers. Models are judged on rows later than those that they were fitted on.
+            Like the last two, it may name a column of X, which is then not a feature.
 
         Returns
         -------
         self
         """
-        check_number("effort", self.effort or 0, 1e-3)
+        limit = None
+        if self.time_limit is not None:
+            seconds = as_seconds(self.time_limit, "time_limit")
+            limit = TimeLimit(seconds, deadline.now() + seconds)
+        check_choice("metric", self.metric, ("auto", *METRICS))
         recorder, seed = Recorder(), self._seed()
         with show_progress(quiet=not self.verbose), progress.listening(recorder):
-            data = (X if isinstance(X, Dataset) else self._dataset(X, y)).persist()
+            data = self._dataset(X, y, {"sample_weight": sample_weight, "groups": groups, "time": time})
             learners = make_learners(self.models, data, self.effort, seed)
-            ensemble = train(data, learners, default_metric(data.n_classes), RowSplitter(seed))
-            # A run describes its own store.
-            run = (
-                {}
-                if isinstance(X, Dataset)
-                else describe_run(data.name, seed, data.table) | recorder.summary()
-            )
+            data, objective = pose(data, learners, self.metric, getattr(self, "class_weight", None))
+            run = describe_run(data.name, seed, data.table)
+            ensemble = train(data, learners, objective, RowSplitter(seed), limit)
+            run |= recorder.summary()
         return self._adopt(ensemble, data.table.columns, run)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -121,12 +144,12 @@ class _Auto(Model):
         metrics = self._metrics()
         rows = {
             name: {
-                "score": model["score"],
-                "low": model["low"],
-                "high": model["high"],
+                "metric": chosen_by(metrics),
+                **{key: model[key] for key in ("score", "low", "high")},
                 "kept": name == metrics["chosen"],
                 "weight": weights.get(name, 0.0),
                 "seconds": model.get("seconds", np.nan),
+                **{metric: own["score"] for metric, own in model.get("scores", {}).items()},
             }
             for name, model in ranked_models(metrics)
         }
@@ -150,7 +173,7 @@ class _Auto(Model):
             return super()._repr_html_inner()
         heading = (
             f"{self!r} predicts {self._ensemble_.name!r} with {metrics['chosen']}. "
-            f"{MEASURES[metrics['measure']]} on {metrics['held_out']:,} held-out rows:"
+            f"{MEASURES[chosen_by(metrics)]} on {metrics['held_out']:,} held-out rows:"
         )
         table = self.leaderboard_.to_html(float_format="{:.4g}".format, na_rep="")
         return f"<p>{html.escape(heading)}</p>{table}"
@@ -158,16 +181,23 @@ class _Auto(Model):
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_inner()}
 
-    def _dataset(self, X: Any, y: Any) -> Dataset:
+    def _dataset(self, X: Any, y: Any, given: dict[str, Any]) -> Dataset:
         table, name = as_table(X), y if isinstance(y, str) else getattr(y, "name", None)
-        ids = row_ids(X, table.n_rows)
+        ids, labelled = row_ids(X, table.n_rows), np.ones(table.n_rows, bool)
+        annotations = [_annotation(table, *own) for own in given.items()]
+        if named := {own for own in given.values() if isinstance(own, str)} - {name}:
+            table = table.select([j for j, own in enumerate(table.columns.names or ()) if own not in named])
+        is_dates = False
         if isinstance(y, str):
+            is_dates = holds_dates(X, y) and not is_classifier(self)
             table, y, labelled = split_off(table, y)
-            ids = ids[labelled]
+        elif not is_classifier(self) and (days := as_days(y)) is not None:
+            is_dates, y = True, days
         y, classes = self._checked_targets(y, table.n_rows), None
         if is_classifier(self):
             classes, y = encode_classes(y)
-        return Dataset(table, y.astype(float), classes, ids, name if isinstance(name, str) else "y")
+        data = Dataset(table, y.astype(float), classes, ids[labelled], name if isinstance(name, str) else "y")
+        return annotated(replace(data, date_unit=unit_of(y) if is_dates else None), labelled, *annotations)
 
     def _adopt(self, ensemble: Ensemble, columns: Columns, run: dict[str, Any]) -> Self:
         self._set_schema(Schema(columns, np.ones(columns.count, bool)))
@@ -193,12 +223,21 @@ class _Auto(Model):
 
 @saved_as("auto-regressor")
 class AutoRegressor(RegressorMixin, _Auto):
-    __doc__ = "Predict a number with the best of several models, or with their stack.\n" + _SHARED_DOCS
+    __doc__ = (
+        "Predict a number with the best of several models, or with their stack.\n"
+        + _SHARED_DOCS.replace("{more}", "")
+    )
 
 
 @saved_as("auto-classifier")
+@parameters()
 class AutoClassifier(ClassifierMixin, _Auto):
-    __doc__ = "Predict a class with the best of several models, or with their stack.\n" + _SHARED_DOCS
+    __doc__ = (
+        "Predict a class with the best of several models, or with their stack.\n"
+        + _SHARED_DOCS.replace("{more}", _CLASS_WEIGHT_DOCS)
+    )
+
+    class_weight: Any = None
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Estimate each class's probability.
@@ -213,6 +252,17 @@ class AutoClassifier(ClassifierMixin, _Auto):
             In the order of `classes_`.
         """
         return self._outputs(X)
+
+
+def _annotation(table: Table, parameter: str, given: Any) -> Annotation | None:
+    if not isinstance(given, str):
+        return None if given is None else Annotation(parameter, given)
+    if given not in (names := table.columns.names or ()):
+        raise InputError(
+            f"{parameter} names the column {given!r}, which X lacks. "
+            f"Its columns: {name_some(names) or 'unnamed'}."
+        )
+    return Annotation(f"The column {given!r} ({parameter})", column_values(table, names.index(given)))
 
 
 def ensemble_of(estimator: _Auto) -> Ensemble:

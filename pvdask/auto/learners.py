@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -16,9 +17,10 @@ from pvdask.exceptions import InputError, name_some
 from pvdask.karma.learner import KarmaRidgeLearner, KarmaSVCLearner, KarmaSVRLearner
 from pvdask.linear.estimator import AveragedSGDRegressor
 from pvdask.model_selection.learner import FitContext, FittedLearner, Learner, signed_targets
+from pvdask.model_selection.metrics import MAE, Metric, weighted_quantile
 from pvdask.noisy.estimator import NoisyKernelRegressor
 from pvdask.parallel import checkpoint, progress
-from pvdask.validation import check_choice
+from pvdask.validation import check_choice, check_number
 
 AUTO, CONSTANT = "auto", "constant"
 
@@ -31,13 +33,17 @@ class SGDLearner(Learner):
         estimator = AveragedSGDRegressor(**self.params, random_state=self.seed)
         if context.earlier is not None:
             estimator = copy(context.earlier).set_params(warm_start=True)
-        return estimator.fit(data.table, signed_targets(data))
+        return estimator.fit(data.table, signed_targets(data), data.weights, data.groups, data.time)
+
+    def cost(self, n_rows: int) -> float:
+        # Its search has a floor, and effort changes nothing.
+        return (n_rows + 5000) / 1000
 
 
 class BudgetedLearner(Learner):
     name = "budgeted"
     hyperparameters = ("budget", "method", "two_phase")
-    is_default = can_refit = False
+    is_default = can_refit = sees_rows = False
 
     def fit(self, data: Dataset, context: FitContext) -> BudgetedRegressor:
         return BudgetedRegressor(**self.params, random_state=self.seed).fit(data.table, signed_targets(data))
@@ -46,7 +52,7 @@ class BudgetedLearner(Learner):
 class NoisyKernelLearner(Learner):
     name = "noisy-kernel"
     hyperparameters = ("kernel", "gamma", "degree", "alpha")
-    is_default = False
+    is_default = sees_rows = False
 
     def fit(self, data: Dataset, context: FitContext) -> NoisyKernelRegressor:
         examples = np.unique(data.ids, return_inverse=True)[1]
@@ -85,6 +91,7 @@ def make_learners(models: Any, data: Dataset, effort: float, seed: int) -> list[
         raise InputError(
             f"models is {models!r}. Give 'auto', names, or a dict from names to hyperparameters."
         )
+    check_number("effort", effort or 0, 1e-3)
     names = [models] if isinstance(models, str) else models
     for name in names:
         check_choice("A name in models", name, (AUTO, *LEARNERS))
@@ -116,15 +123,21 @@ def fit_learners(
 ) -> dict[FittedLearner, float]:
     """Each fitted learner, with its seconds. `earlier` holds them on other rows, for a warm start."""
     fitted: dict[FittedLearner, float] = {}
+    # The first fold in time may have rows of one time or one group alone, which no inner fold can split.
+    for name in ("groups", "time"):
+        if (values := getattr(data, name)) is not None and not np.ptp(values):
+            data = replace(data, **{name: None})  # type: ignore[arg-type]
     constant = fit_constant(data).constant
-    has_one_class = data.n_classes and constant.max() == 1
+    has_one_class = data.n_classes and np.count_nonzero(constant) == 1
     warm = {name: own.estimator for name, own in (earlier or {}).items()}
 
     def timed_fit(learner: Learner, cache: Any) -> tuple[FittedLearner, float]:
         started = time.perf_counter()
         context = FitContext(list(fitted), cache, warm.get(learner.name))
         estimator = None if has_one_class else learner.fit(data, context)
-        return FittedLearner(learner.name, estimator, constant), time.perf_counter() - started
+        needs_link = data.n_classes and learner.sees_rows and not hasattr(estimator, "predict_proba")
+        link = (1.0, 0.0) if needs_link and estimator is not None else None
+        return FittedLearner(learner.name, estimator, constant, link), time.perf_counter() - started
 
     for _, family in groupby(learners, family_of):
         first, *others = family
@@ -136,8 +149,10 @@ def fit_learners(
     return fitted
 
 
-def fit_constant(data: Dataset) -> FittedLearner:
-    return FittedLearner(CONSTANT, None, data.truth.mean(axis=0))
+def fit_constant(data: Dataset, metric: Metric | None = None) -> FittedLearner:
+    if metric is MAE:
+        return FittedLearner(CONSTANT, None, np.array([weighted_quantile(data.y, 0.5, data.row_weights)]))
+    return FittedLearner(CONSTANT, None, np.average(data.truth, 0, data.weights))
 
 
 def outputs_of(members: Sequence[FittedLearner], table: Table) -> list[np.ndarray]:

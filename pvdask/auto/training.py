@@ -1,20 +1,27 @@
 """From labelled rows to an ensemble, with the record of how it was chosen."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pvdask.auto.comparison import BLEND, compare
+from pvdask.auto.comparison import BLEND, choose_transform, compare
+from pvdask.auto.cross_validation import CrossValidation
 from pvdask.auto.ensemble import Ensemble
-from pvdask.auto.learners import CONSTANT, fit_constant, fit_learners, outputs_of
+from pvdask.auto.learners import CONSTANT, family_of, fit_constant, fit_learners, outputs_of
+from pvdask.auto.objective import Objective
+from pvdask.auto.time_limit import TimeLimit
+from pvdask.auto.transform import Transform
 from pvdask.data.dataset import Dataset
+from pvdask.exceptions import warn
 from pvdask.karma.base import STALE_FACTOR
 from pvdask.karma.selection import limits_of
 from pvdask.karma.sizing import sample_rows
 from pvdask.model_selection.held_out import HeldOut
-from pvdask.model_selection.learner import Learner
-from pvdask.model_selection.metrics import Metric
+from pvdask.model_selection.leakage import find_leaks
+from pvdask.model_selection.learner import FittedLearner, Learner
+from pvdask.model_selection.metrics import Scorer
 from pvdask.model_selection.splitters import RowSplitter
 from pvdask.parallel import progress
 
@@ -22,36 +29,121 @@ _ALL_ROWS = "all rows"
 _COLUMNS_NAMED = 20
 # With fewer rows in the gate, the earlier model's interval is the better estimate.
 _LEAST_INTERVAL_ROWS = 200
+# Of a time limit.
+_TRANSFORM_SHARE = 0.2
 
 
-def train(data: Dataset, learners: list[Learner], metric: Metric, splitter: RowSplitter) -> Ensemble:
+def train(
+    data: Dataset,
+    learners: list[Learner],
+    objective: Objective,
+    splitter: RowSplitter,
+    limit: TimeLimit | None = None,
+) -> Ensemble:
     """Compare the learners on held-out rows, then refit the best on all."""
+    for learner in {family_of(own): own for own in reversed(learners)}.values():
+        learner.check_memory(data)
+    leaks = _warn_of_leaks(data, learners)
     with progress.stage(f"compare models for {data.name}"):
-        comparison = compare(data, learners, metric, splitter)
-    kept = [learner for learner in learners if learner.name in comparison.weights]
-    # A search that saw a full sample would only repeat itself. On fewer rows, the held-out ones add much.
-    warm = len(data) * 0.8 >= sample_rows(learners[0].effort)
-    with progress.stage(f"refit {data.name}"):
-        if kept[0].can_refit:
-            members = tuple(fit_learners(kept, data, _ALL_ROWS, comparison.members if warm else None))
+        transform, trial = _transform(data, learners, objective, splitter, limit)
+        if transform.shift is not None:
+            progress.note(f"The target {data.name!r} is skewed, so the models learn its logarithm.")
+        if limit:
+            validation = limit.cross_validate(data, learners, transform, splitter)
         else:
-            members = (comparison.members[comparison.chosen],)
+            validation = CrossValidation.plan(data, learners, transform, splitter)
+            if len(validation.data) < len(data):
+                progress.note(
+                    f"Comparing models on {len(validation.data):,} of the {len(data):,} labelled rows"
+                )
+            validation = validation.run()
+        with_constant = any(learner.name == CONSTANT for learner in learners)
+        comparison = compare(validation, objective, with_constant, frugal=len(validation.data) < len(data))
+    with progress.stage(f"refit {data.name}"):
+        if comparison.chosen == CONSTANT:
+            members, transform = [fit_constant(data, objective.metric)], Transform()
+        else:
+            kept = [learner for learner in learners if learner.name in comparison.weights]
+            members = _refit(kept, transform.apply(data), validation, splitter, limit)
+            members = [replace(own, link=comparison.links.get(own.name, own.link)) for own in members]
 
     rows = comparison.held_out
     held_out = HeldOut(
-        comparison.outputs, comparison.chosen, data.truth[rows], data.table.row_counts()[rows], data.classes
+        comparison.outputs, comparison.chosen, comparison.scorer, data.table.row_counts()[rows], data.classes
     )
-    interval = None if data.n_classes else held_out.residual_interval()
-    weights = tuple(comparison.weights.values())
     ensemble = Ensemble(
-        data.name, data.classes, members, weights, interval, _limits(data, learners), len(data)
+        data.name,
+        data.classes,
+        tuple(members),
+        tuple(comparison.weights.values()),
+        None if data.n_classes else held_out.residual_interval(),
+        _limits(data, learners, transform),
+        len(data),
+        transform=transform,
+        corrections=tuple(comparison.corrections.get(member.name, 0.0) for member in members),
+        cutoffs=objective.cutoffs,
+        date_unit=data.date_unit,
     )
-    metrics: dict[str, Any] = _metrics(ensemble, data, held_out, metric) | {"compared_on": comparison.n_rows}
+    metrics = _metrics(ensemble, data, held_out, objective)
+    metrics |= {"compared_on": len(validation.data), "warnings": leaks, "transform": trial}
     for name, member in (comparison.members | {member.name: member for member in members}).items():
         metrics["models"][name] |= {"parameters": member.parameters, "seconds": comparison.seconds[name]}
     if BLEND in comparison.outputs:
         metrics["models"][BLEND]["parameters"] = comparison.blend
+    if limit:
+        metrics["time_limit"] = {"seconds": limit.seconds, "cuts": limit.cuts}
+        if limit.cuts:
+            warn(f"To keep to the time limit, the fit of {data.name!r} {'; '.join(limit.cuts)}.")
     return replace(ensemble, metrics=metrics)
+
+
+def _warn_of_leaks(data: Dataset, learners: list[Learner]) -> list[str]:
+    leaks = find_leaks(data) if all(learner.sees_rows for learner in learners) else []
+    for leak in leaks:
+        warn(leak)
+    return leaks
+
+
+def _transform(
+    data: Dataset,
+    learners: list[Learner],
+    objective: Objective,
+    splitter: RowSplitter,
+    limit: TimeLimit | None,
+) -> tuple[Transform, dict[str, Any] | None]:
+    choose = partial(choose_transform, data, learners, objective, splitter)
+    if not limit or not Transform.logarithm_for(data):
+        return choose()
+    before = limit.left
+    if (quick := limit.attempt(partial(choose, quick=True), 2 * _TRANSFORM_SHARE)) is None:
+        limit.cuts.append("did not try the target's logarithm")
+        return Transform(), None
+    # The whole trial has about five times the rows, or five folds.
+    is_affordable = 5 * (before - limit.left) < _TRANSFORM_SHARE * limit.left
+    if is_affordable and (whole := limit.attempt(choose, _TRANSFORM_SHARE)):
+        return whole
+    limit.cuts.append("tried the target's logarithm on fewer rows")
+    return quick
+
+
+def _refit(
+    learners: list[Learner],
+    data: Dataset,
+    validation: CrossValidation,
+    splitter: RowSplitter,
+    limit: TimeLimit | None,
+) -> list[FittedLearner]:
+    first = {own.member.name: own.member for own in validation.results[0]}
+    if not learners[0].can_refit:
+        return [first[learners[0].name]]
+    effort = validation.learners[0].effort
+    # A search that saw a full sample would only repeat itself. On fewer rows, the held-out ones add much.
+    warm = len(validation.data) * 0.8 >= sample_rows(effort)
+    if limit:
+        return limit.refit(
+            [replace(own, effort=effort) for own in learners], data, splitter, validation, warm
+        )
+    return list(fit_learners(learners, data, _ALL_ROWS, first if warm else None))
 
 
 def can_warm_start(earlier: Ensemble, data: Dataset, learners: list[Learner]) -> bool:
@@ -59,46 +151,75 @@ def can_warm_start(earlier: Ensemble, data: Dataset, learners: list[Learner]) ->
     same_classes = np.array_equal(earlier.classes, data.classes)  # type: ignore[arg-type]
     names = {learner.name for learner in learners}
     learnt = all(member.estimator is not None and member.name in names for member in earlier.members)
-    return same_classes and learnt and 1 / STALE_FACTOR <= len(data) / earlier.compared_rows <= STALE_FACTOR
+    in_domain = earlier.transform.covers(data.y)
+    return (
+        same_classes
+        and learnt
+        and in_domain
+        and 1 / STALE_FACTOR <= len(data) / earlier.compared_rows <= STALE_FACTOR
+    )
 
 
 def warm_start(
-    earlier: Ensemble, data: Dataset, learners: list[Learner], metric: Metric, gate: Dataset
+    earlier: Ensemble, data: Dataset, learners: list[Learner], objective: Objective, gate: Dataset
 ) -> Ensemble:
     """Refit an earlier ensemble's members from where they stand, and score the result on the gate's rows."""
     by_name = {member.name: member for member in earlier.members}
     with progress.stage(f"refit {data.name}"):
         progress.note(f"Warm start for {data.name!r} from the current model")
-        members = tuple(
-            fit_learners([own for own in learners if own.name in by_name], data, _ALL_ROWS, by_name)
-        )
-    ensemble = replace(earlier, members=members, limits=_limits(data, learners))
+        kept = [own for own in learners if own.name in by_name]
+        refitted = fit_learners(kept, earlier.transform.apply(data), _ALL_ROWS, by_name)
+        members = tuple(replace(own, link=by_name[own.name].link) for own in refitted)
+    ensemble = replace(
+        earlier,
+        members=members,
+        limits=_limits(data, learners, earlier.transform),
+        transform=replace(earlier.transform, largest=float(data.y.max())),
+        cutoffs=objective.cutoffs,
+        date_unit=data.date_unit,
+    )
     chosen = BLEND if len(members) > 1 else members[0].name
     outputs = {
         chosen: ensemble.outputs(gate.table),
-        CONSTANT: outputs_of([fit_constant(data)], gate.table)[0],
+        CONSTANT: outputs_of([fit_constant(data, objective.metric)], gate.table)[0],
     }
-    held_out = HeldOut(outputs, chosen, gate.truth, gate.table.row_counts(), data.classes)
+    scorer = Scorer.of(gate, cutoffs=objective.cutoffs)
+    held_out = HeldOut(outputs, chosen, scorer, gate.table.row_counts(), data.classes)
     if ensemble.interval and len(gate) >= _LEAST_INTERVAL_ROWS:
         ensemble = replace(ensemble, interval=held_out.residual_interval())
-    metrics: dict[str, Any] = _metrics(ensemble, data, held_out, metric) | {"warm_start": True}
+    metrics: dict[str, Any] = _metrics(ensemble, data, held_out, objective) | {"warm_start": True}
+    metrics |= {"warnings": _warn_of_leaks(data, learners), "transform": earlier.metrics.get("transform")}
     blend = dict(zip(by_name, ensemble.weights, strict=True))
     metrics["models"][chosen]["parameters"] = blend if chosen == BLEND else members[0].parameters
     return replace(ensemble, metrics=metrics)
 
 
-def _limits(data: Dataset, learners: list[Learner]) -> tuple[float, float]:
+def _limits(data: Dataset, learners: list[Learner], transform: Transform) -> tuple[float, float]:
     """The paper's method does not clip its predictions."""
     is_literal = any(learner.params.get("kernel") == "paper" for learner in learners)
-    return (-np.inf, np.inf) if is_literal else limits_of(data.y)
+    low, high = (-np.inf, np.inf) if is_literal else limits_of(data.y, data.weights)
+    return low if transform.shift is None else max(low, 0.0), high
 
 
-def _metrics(ensemble: Ensemble, data: Dataset, held_out: HeldOut, metric: Metric) -> dict[str, Any]:
+def _metrics(ensemble: Ensemble, data: Dataset, held_out: HeldOut, objective: Objective) -> dict[str, Any]:
     shares = ensemble.importances(data.table.n_columns)
     columns = [
         {"name": data.table.columns.name(place), "title": None, "importance": float(shares[place])}
         for place in np.argsort(-shares, kind="stable")[:_COLUMNS_NAMED].tolist()
         if shares[place] > 0
     ]
-    counts = {"labelled": len(data), "predicted": 0}
-    return held_out.summary(metric, ensemble.interval) | counts | {"columns": columns}
+    metrics = held_out.summary(objective.measure, objective.metric, ensemble.interval)
+    metrics |= {"labelled": len(data), "predicted": 0, "columns": columns, "dates": bool(data.date_unit)}
+    metrics["validation"] = {
+        "groups": None if data.groups is None else len(np.unique(data.groups)),
+        "time": data.time is not None,
+        "weighted": data.weights is not None,
+        "class_weighted": objective.class_weights is not None,
+    }
+    if data.n_classes:
+        # Whoever decides will meet the classes as often as they really come.
+        weights = held_out.scorer.weights
+        if objective.class_weights is not None:
+            weights = weights / (held_out.scorer.truth @ objective.class_weights)
+        metrics |= {"threshold": objective.threshold, "curves": held_out.curves(weights, objective.threshold)}
+    return metrics

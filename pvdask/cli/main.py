@@ -10,6 +10,7 @@ from pvdask.cli.exits import run_command
 _HOMES = {
     "fit": "fit",
     "predict": "predict",
+    "evaluate": "evaluate",
     "ingest": "stores",
     "inspect": "stores",
     "verify": "stores",

@@ -58,6 +58,7 @@ def _row(version: Any, is_current: bool) -> dict[str, str]:
     scores = [
         f"{target}: {score['measure']} {score['candidate']:.4g}"
         for target, score in record.get("scores", {}).items()
+        if score["candidate"] is not None
     ]
     more = f" and {len(scores) - _TARGETS_SHOWN:,} more" if len(scores) > _TARGETS_SHOWN else ""
     return {

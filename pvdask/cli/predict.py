@@ -4,6 +4,7 @@ import click
 
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.reading import catalog_options, reading_options
+from pvdask.cli.run_options import threshold_option
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
 
@@ -21,6 +22,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
     metavar="N",
     help="With a model of all items, write each user's N best unseen items.",
 )
+@threshold_option
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier output.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
 @reading_options
@@ -32,6 +34,7 @@ def predict(
     out: str,
     probe: str | None,
     top: int | None,
+    threshold: float | None,
     overwrite: bool,
     quiet: bool,
     reading: ReadOptions,
@@ -56,4 +59,4 @@ def predict(
 
     with show_progress(quiet):
         located = locate(source, catalog, data_dir)
-        apply_model(model, located, Location.of(out), reading, cluster, overwrite, probe, top)
+        apply_model(model, located, Location.of(out), reading, cluster, overwrite, probe, top, threshold)

@@ -10,7 +10,9 @@ import click
 
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.reading import catalog_options, reading_options
-from pvdask.workflow.settings import MODELS, ModelSettings, RunSettings
+from pvdask.formatting import MEASURES, as_seconds
+from pvdask.parallel import deadline
+from pvdask.workflow.settings import MODELS, JudgingSettings, ModelSettings, RunSettings
 
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
@@ -29,6 +31,24 @@ def _kernel(context: click.Context, parameter: click.Parameter, text: str) -> st
             parts[name] = value
     return parts
 
+
+def _seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    return None if text is None else as_seconds(text, "--time-limit")
+
+
+def _probability(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1:
+        raise click.BadParameter("give a probability between 0 and 1.")
+    return value
+
+
+threshold_option = click.option(
+    "--threshold",
+    type=float,
+    callback=_probability,
+    metavar="P",
+    help="Of two classes, predict the last in sorted order when its probability is at least P.",
+)
 
 _OPTIONS = [
     click.option(
@@ -62,6 +82,23 @@ _OPTIONS = [
     click.option(
         "--layout", type=click.Choice(["dense", "sparse"]), help="Of the store. Default: by density."
     ),
+    click.option(
+        "--metric",
+        type=click.Choice(["auto", *MEASURES]),
+        default="auto",
+        help="What chooses, blends and gates models. Default: rmse for numbers, log_loss for classes.",
+    ),
+    click.option("--weight", metavar="COLUMN", help="The rows' weights: 2 counts as a repeated row."),
+    click.option("--class-weight", type=click.Choice(["balanced"]), help="Make every class weigh the same."),
+    click.option("--group", metavar="COLUMN", help="Keep rows that agree in it together in every split."),
+    click.option("--time", metavar="COLUMN", help="Dates or numbers. Judge models on later rows only."),
+    click.option(
+        "--time-limit",
+        callback=_seconds,
+        metavar="TIME",
+        help="End within this time, such as 90s or 10m, with the best model so far.",
+    ),
+    threshold_option,
     click.option(
         "--model",
         "models",
@@ -128,18 +165,22 @@ def run_options(command: Callable[..., RunSettings]) -> Callable[..., None]:
 
     @wraps(command)
     def with_settings(quiet: bool, **options: Any) -> None:
+        started = deadline.now()
         from pvdask.cli.terminal import print_scores
         from pvdask.parallel.progress_display import show_progress
 
         model = ModelSettings(
             **{f.name: options.pop(f.name) for f in fields(ModelSettings) if f.name in options}
         )
-        settings = RunSettings("", "", model=model, **{name: options.pop(name) for name in _RUN_FIELDS})
+        judging = JudgingSettings(**{f.name: options.pop(f.name) for f in fields(JudgingSettings)})
+        settings = RunSettings(
+            "", "", model=model, judging=judging, **{name: options.pop(name) for name in _RUN_FIELDS}
+        )
         with show_progress(quiet):
             settings = command(settings=settings, **options)
             from pvdask.workflow.run import run
 
-            metrics = run(settings)
+            metrics = run(settings, started)
         if metrics and not quiet:
             print_scores(metrics)
             click.echo(f"\nResults, with report.html, are in {settings.folder or settings.registry}")

@@ -1,4 +1,4 @@
-"""The table of scores that ends a run."""
+"""The tables of scores that end a command."""
 
 from typing import Any
 
@@ -6,20 +6,64 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from pvdask.formatting import MEASURES, interval_text, ranked_models, score_text
+from pvdask.formatting import (
+    GREATER_IS_BETTER,
+    MEASURES,
+    chosen_by,
+    interval_text,
+    ranked_models,
+    score_text,
+    validation_text,
+)
 from pvdask.parallel.progress_display import make_console, printable
 
 
 def print_scores(metrics: dict[str, Any]) -> None:
     """Every model's held-out score for each target, from the content of metrics.json."""
+    targets = metrics["targets"]
     simulated = " on simulated data" if metrics["data"]["simulated"] else ""
-    table = Table(
+    choosers = " and ".join(dict.fromkeys(_with_direction(chosen_by(own)) for own in targets.values()))
+    models = _table(
+        f"Held-out scores{simulated} (* is the model kept)", "held out", "model", "score", "95% interval"
+    )
+    kept = _table("The kept model by every metric", "metric", "score", "95% interval", "constant")
+    for name, target in targets.items():
+        label = Text(printable(f"{name} {target.get('title') or ''}".strip()))
+        models.add_row(label, f"{target['held_out']:,}", *_score_cells(target), end_section=True)
+        if scores := target["models"][target["chosen"]].get("scores"):
+            constant = target["models"]["constant"]["scores"]
+            lines = [
+                [*_metric_line(metric, own, target), score_text(constant[metric]["score"], target, metric)]
+                for metric, own in scores.items()
+            ]
+            kept.add_row(label, *_cells(lines), end_section=True)
+    console = make_console()
+    console.line()
+    console.print(models)
+    if kept.row_count:
+        notes = dict.fromkeys(filter(None, map(validation_text, targets.values())))
+        console.print(Text(" ".join([f"Chosen by {choosers}.", *notes])))
+        console.line()
+        console.print(kept)
+
+
+def print_evaluation(found: dict[str, tuple[int, dict[str, dict[str, float]]]]) -> None:
+    """From each target's number of rows and its scores."""
+    table = _table("Scores", "rows", "metric", "score", "95% interval")
+    for name, (count, scores) in found.items():
+        first = next(iter(scores))
+        target = {"measure": first, "models": {name: {"scores": scores}}}
+        lines = [_metric_line(metric, own, target) for metric, own in scores.items()]
+        table.add_row(Text(printable(name)), f"{count:,}", *_cells(lines), end_section=True)
+    make_console().print(table)
+
+
+def _table(title: str, *headings: str) -> Table:
+    numeric = ("held out", "rows", "score", "constant")
+    return Table(
         Column("target", overflow="fold"),
-        Column("held out", justify="right", no_wrap=True),
-        Column("model", no_wrap=True),
-        Column("score", justify="right", no_wrap=True),
-        Column("95% interval", no_wrap=True),
-        title=f"Held-out scores{simulated} (lower is better; * is the model kept)",
+        *(Column(own, justify="right" if own in numeric else "left", no_wrap=True) for own in headings),
+        title=title,
         title_justify="left",
         title_style="bold",
         box=box.HORIZONTALS,
@@ -27,14 +71,22 @@ def print_scores(metrics: dict[str, Any]) -> None:
         pad_edge=False,
         min_width=72,
     )
-    for name, target in metrics["targets"].items():
-        label = f"{name} {target.get('title') or ''}".strip()
-        table.add_row(
-            Text(printable(label)), f"{target['held_out']:,}", *_score_cells(target), end_section=True
-        )
-    console = make_console()
-    console.line()
-    console.print(table)
+
+
+def _with_direction(metric: str) -> str:
+    return f"{MEASURES[metric]} ({'higher' if metric in GREATER_IS_BETTER else 'lower'} is better)"
+
+
+def _metric_line(metric: str, scores: dict[str, Any], target: dict[str, Any]) -> list[str]:
+    return [
+        MEASURES[metric],
+        score_text(scores["score"], target, metric),
+        interval_text(scores, target, metric),
+    ]
+
+
+def _cells(lines: list[list[str]]) -> list[str]:
+    return ["\n".join(cells) for cells in zip(*lines, strict=True)]
 
 
 def _score_cells(target: dict[str, Any]) -> list[Text]:
@@ -42,6 +94,6 @@ def _score_cells(target: dict[str, Any]) -> list[Text]:
     lines = []
     for name, model in ranked_models(target):
         mark, style = ("*", "bold green") if name == target["chosen"] else (" ", "")
-        score = f"{MEASURES[target['measure']]} {score_text(model['score'], target)}"
+        score = f"{MEASURES[chosen_by(target)]} {score_text(model['score'], target)}"
         lines.append([Text(cell, style) for cell in (f"{mark} {name}", score, interval_text(model, target))])
     return [Text("\n").join(cells) for cells in zip(*lines, strict=True)]

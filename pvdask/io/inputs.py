@@ -13,6 +13,7 @@ from sklearn.utils import check_array
 from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part, Table, rows_per_block
 from pvdask.exceptions import InputError, name_some
+from pvdask.io.dates import as_days
 from pvdask.io.location import Location
 from pvdask.io.store.store import Store
 from pvdask.parallel import tasks
@@ -161,8 +162,8 @@ def _frame_numbers(frame: pd.DataFrame, columns: Columns) -> np.ndarray:
         if position in columns.categories:
             codes = pd.Index(columns.categories[position]).get_indexer(column.astype(object).map(str))
             numbers[:, position] = np.where(column.isna(), np.nan, codes)
-        elif pd.api.types.is_datetime64_any_dtype(column.dtype):
-            numbers[:, position] = (column - pd.Timestamp(0, tz=column.dt.tz)) / pd.Timedelta(days=1)
+        elif (days := as_days(column)) is not None:
+            numbers[:, position] = days
         else:
             numbers[:, position] = column.to_numpy(np.float64, na_value=np.nan)
     return numbers

@@ -16,18 +16,37 @@ from pvdask.io.location import Location
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)(\s*[=+\-@]|[\t\r])")
 
 
-def prediction_schema(classes: Sequence[np.ndarray | None], intervals: bool) -> pa.Schema:
-    """From each target's classes, or None for numbers. One column holds all targets' predictions."""
+def prediction_schema(
+    classes: Sequence[np.ndarray | None], intervals: bool, date_units: Sequence[str | None] = (None,)
+) -> pa.Schema:
+    """From each target's classes, or None for numbers, and the units of those numbers that are dates.
+
+    One column holds all targets' predictions.
+    """
     kinds = {"f" if own is None else own.dtype.kind for own in classes}
+    units = set(date_units) or {None}
+    number = pa.float64() if units == {None} else pa.string() if None in units else _date_type(units)
     fields = {"row": pa.string(), "target": pa.string()}
-    fields["prediction"] = (
-        pa.int64() if kinds == {"i"} else pa.float64() if kinds <= {"i", "f"} else pa.string()
-    )
+    if kinds == {"i"}:
+        fields["prediction"] = pa.int64()
+    elif all(own is None for own in classes) or (kinds <= {"i", "f"} and units == {None}):
+        fields["prediction"] = number
+    else:
+        fields["prediction"] = pa.string()
     if intervals:
-        fields |= {"lower": pa.float64(), "upper": pa.float64()}
-    if any(own is not None for own in classes):
+        fields |= {"lower": number, "upper": number}
+    names = [name for own in classes if own is not None for name in probability_names(own)]
+    if names:
         fields["probability"] = pa.float64()
-    return pa.schema(fields | {"fallback": pa.bool_()})
+    return pa.schema(fields | {"fallback": pa.bool_()} | dict.fromkeys(names, pa.float64()))
+
+
+def _date_type(units: set[str | None]) -> pa.DataType:
+    return pa.date32() if units == {"D"} else pa.timestamp("s")
+
+
+def probability_names(classes: np.ndarray) -> list[str]:
+    return [f"probability_{label}" for label in classes.tolist()]
 
 
 RATING_SCHEMA = prediction_schema([None], intervals=True)
@@ -49,7 +68,8 @@ def write_slices(slices: Iterable[pa.Table], schema: pa.Schema, path: Path) -> i
     written = 0
     if path.suffix.lower() == ".csv":
         with Location.of(path).writing(), path.open("w", encoding="utf-8", newline="") as file:
-            file.write(",".join(schema.names) + "\r\n")
+            # Some names hold a class, and a spreadsheet may also split a line at a semicolon or a tab.
+            file.write(",".join(map(_quoted, schema.names)) + "\r\n")
             for piece in slices:
                 frame = piece.to_pandas()
                 for name in (field.name for field in schema if field.type == pa.string()):
@@ -72,6 +92,10 @@ def is_predictions_file(file: Location) -> bool:
             return pyarrow.parquet.read_schema(stream).names[:3] == ["row", "target", "prediction"]
     except pa.ArrowInvalid:
         return False
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"' if re.search(r'[,;"\t\r\n]', name) else name
 
 
 def _as_text(text: str) -> str:

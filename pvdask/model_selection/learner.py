@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from scipy.special import expit
 
 from pvdask.data.dataset import Dataset
 from pvdask.data.table import Table
@@ -22,6 +23,8 @@ class FittedLearner:
     estimator: Any
     # The training rows' mean output. With no estimator, every row gets it.
     constant: np.ndarray
+    # For a regressor of two classes: Platt's slope and intercept. Without them, its predictions are clipped.
+    link: tuple[float, float] | None = None
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -39,6 +42,11 @@ class FittedLearner:
             return outputs
         if n_outputs == 1:
             return predicted[:, None]
+        if self.link:
+            # At slope 1 and intercept 0, the curve is tangent to the regressor's line at the classes' shares.
+            first, last = self.constant
+            logits = np.log(last / first) + ((predicted + 1) / 2 - last) / (first * last)
+            return from_logits(self.link[0] * logits + self.link[1])
         second = np.clip((predicted + 1) / 2, 0.001, 0.999)
         return np.column_stack([1 - second, second])
 
@@ -68,11 +76,19 @@ class Learner:
     is_default: ClassVar[bool] = True
     # False if each training row may be read only once, which rules out more folds and a refit.
     can_refit: ClassVar[bool] = True
+    # False if it sees rows only in part or through noise. It then takes no weights and no transformed target,
+    # and nothing else looks into the rows for it.
+    sees_rows: ClassVar[bool] = True
 
     # The hyperparameters that the user has fixed.
     params: dict[str, Any] = field(default_factory=dict)
     effort: float = 1.0
     seed: int = 0
+
+    @property
+    def fixed(self) -> set[str]:
+        """The names in `params` that have a value."""
+        return {name for name, value in self.params.items() if value is not None}
 
     def fit(self, data: Dataset, context: FitContext) -> Any:
         """A fitted estimator with `chosen_params_`. A regressor learns two classes as `signed_targets`."""
@@ -88,6 +104,10 @@ class Learner:
 
     def check_memory(self, data: Dataset) -> None:
         """Refuse now, if a fit on all these rows would be refused after the comparison."""
+
+    def cost(self, n_rows: int) -> float:
+        """Rough work of a fit. Under a time limit, it orders learners and scales their measured times."""
+        return n_rows * math.sqrt(self.effort)
 
     @property
     def comparison_rows(self) -> float:
@@ -106,6 +126,11 @@ class Learner:
     def predict_together(cls, estimators: Sequence[Any], table: Table) -> list[np.ndarray]:
         """Probabilities or predictions of a family's estimators, which were fitted on the same rows."""
         return [getattr(own, "predict_proba", own.predict)(table) for own in estimators]
+
+
+def from_logits(logits: np.ndarray) -> np.ndarray:
+    """Two classes' probabilities. Neither is rounded to zero, so the logits can be had back."""
+    return expit(np.clip(logits, -700, 700)[:, None] * [-1, 1])
 
 
 def signed_targets(data: Dataset) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Which rows, or which entries, are held out. A hash of their ids decides, so they stay put as data grows."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,11 +11,18 @@ import pandas as pd
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
 from pvdask.data.table import Table
+from pvdask.model_selection.metrics import stretches
 
 N_FOLDS = 5
 _GATE_ONE_IN = 10
 # Folds are added until this many rows have been held out.
 _ENOUGH_HELD_OUT = 900
+# And until this many groups have.
+_ENOUGH_GROUPS = 10
+# A hash would spread fewer groups than this unevenly, so they are dealt out in turn.
+_MANY_GROUPS = 50
+# Earlier folds in time would have too little before them to say much about the final model.
+_MOST_PERIODS = 3
 
 
 def hash_ids(ids: np.ndarray, salt: str) -> np.ndarray:
@@ -25,28 +32,106 @@ def hash_ids(ids: np.ndarray, salt: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RowSplitter:
-    """Its methods give boolean arrays over the rows."""
+    """Its methods give boolean arrays over the rows. A group's rows have one id, and so stay together."""
 
     seed: int
 
     def gate(self, data: Dataset) -> np.ndarray:
         """The rows on which a registry's versions are compared. No seed moves them."""
-        return hash_ids(data.ids, "gate") % _GATE_ONE_IN == 0
+        hashes = hash_ids(data.ids, "gate")
+        gated = hashes % _GATE_ONE_IN == 0
+        if data.groups is not None and not 0 < gated.mean() < 0.5:
+            gated = hashes == hashes.min()
+        if data.time is not None:
+            latest = _periods(data.time, _GATE_ONE_IN)[0]
+            return latest if self._spares_enough(data, latest) else latest & gated
+        for members in _classes(data):
+            if gated[members].all():
+                gated &= ~np.isin(hashes, hashes[members])
+        return gated
 
     def sample(self, data: Dataset, count: int) -> np.ndarray:
-        sampled = np.zeros(len(data), bool)
-        sampled[np.argsort(hash_ids(data.ids, f"sample {self.seed}"), kind="stable")[:count]] = True
+        """About `count` rows, with some of every class."""
+        keys = hash_ids(data.ids, f"sample {self.seed}")
+        if data.groups is not None and np.bincount(data.groups).max() * _MANY_GROUPS > count:
+            # Whole groups this large would leave the sample with too few of them.
+            keys = np.random.default_rng(self.seed).permutation(len(data))
+        order, sampled = np.argsort(keys, kind="stable"), np.zeros(len(data), bool)
+        sampled[order[:count]] = True
+        for members in _classes(data):
+            sampled[order[members[order]][:N_FOLDS]] = True
         return sampled
 
     def folds(self, data: Dataset) -> list[np.ndarray]:
         """For each fold, which rows it holds out. Every fold leaves some to train on."""
-        numbers = hash_ids(data.ids, f"folds {self.seed}") % N_FOLDS
         folds: list[np.ndarray] = []
-        for number in range(N_FOLDS):
-            held = numbers == number
-            if 0 < held.sum() < len(data) and sum(fold.sum() for fold in folds) < _ENOUGH_HELD_OUT:
+        so_far = np.zeros(len(data), bool)
+        for held in self._candidates(data):
+            if held.any() and self.training(data, held).any() and not _is_enough(data, so_far):
                 folds.append(held)
+                so_far = so_far | held
         return folds
+
+    def training(self, data: Dataset, held: np.ndarray) -> np.ndarray:
+        """The rows on which a model may be fitted, if it is to be judged on those `held` out."""
+        allowed = ~held
+        if data.time is not None and held.any():
+            allowed &= data.time < data.time[held].min()
+        if data.groups is not None:
+            allowed &= ~np.isin(data.groups, data.groups[held])
+        return allowed
+
+    def _candidates(self, data: Dataset) -> list[np.ndarray]:
+        numbers = self._fold_numbers(data)
+        by_id = [numbers == number for number in range(N_FOLDS)]
+        if data.time is None:
+            return by_id
+        periods = _periods(data.time, N_FOLDS)[:_MOST_PERIODS]
+        if self._spares_enough(data, periods[0]):
+            return periods
+        # In a panel the same groups run through all of time, so only some can be held out at once.
+        return [periods[0] & held for held in by_id]
+
+    def _spares_enough(self, data: Dataset, held: np.ndarray) -> bool:
+        """Whether most earlier rows are of other groups than those held out."""
+        return 2 * self.training(data, held).sum() >= self.training(replace(data, groups=None), held).sum()
+
+    def _fold_numbers(self, data: Dataset) -> np.ndarray:
+        hashes = hash_ids(data.ids, f"folds {self.seed}")
+        numbers = (hashes % N_FOLDS).astype(int)
+        distinct, units = np.unique(hashes, return_inverse=True)
+        if data.groups is not None and len(distinct) < _MANY_GROUPS:
+            numbers = units % N_FOLDS
+        for members in _classes(data) if data.time is None else ():
+            if np.ptp(numbers[members]) == 0:  # One fold would be trained without this class.
+                own = np.unique(units[members])
+                rows = np.isin(units, own)
+                if len(own) > 1:
+                    numbers[rows] = (numbers[rows] + np.searchsorted(own, units[rows])) % N_FOLDS
+                elif rows.sum() * 2 * N_FOLDS <= (numbers >= 0).sum():
+                    numbers[rows] = -1  # It cannot be both learnt and tested, so it is learnt.
+        return numbers
+
+
+def _classes(data: Dataset) -> Iterator[np.ndarray]:
+    """The rows of each class that occurs."""
+    return (data.y == code for code in (np.unique(data.y) if data.n_classes else ()))
+
+
+def _periods(time: np.ndarray, count: int) -> list[np.ndarray]:
+    """Up to `count` stretches of time, the latest first. The earliest is left to train on."""
+    numbers = stretches(time, count)
+    if not numbers.any():  # Nearly all rows have one time.
+        return [time == time.max()]
+    return [numbers == number for number in np.unique(numbers)[:0:-1]]
+
+
+def _is_enough(data: Dataset, held: np.ndarray) -> bool:
+    if held.sum() < _ENOUGH_HELD_OUT:
+        return False
+    if data.groups is not None and len(np.unique(data.groups[held])) < _ENOUGH_GROUPS:
+        return False
+    return all(held[members].any() or members.sum() < N_FOLDS for members in _classes(data))
 
 
 def draw_rows(n_rows: int, count: int, seed: int) -> np.ndarray:

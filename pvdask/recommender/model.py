@@ -142,3 +142,8 @@ class ItemsModel:
                 "Give a column for each item: pivot lines of user, item and rating first."
             )
         return self._fitted.aligned(table)
+
+
+def unwrapped(model: Any) -> Any:
+    """The `FittedItems` behind an `ItemsModel`. Any other model is returned as it is."""
+    return model._fitted if isinstance(model, ItemsModel) else model  # noqa: SLF001

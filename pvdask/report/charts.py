@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, PowerNorm
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from pvdask.formatting import MEASURES
+from pvdask.formatting import MEASURES, chosen_by
 from pvdask.report.plot import ACCENT, BASELINE, FAINT, MODEL, chart
-from pvdask.report.wording import percent
+from pvdask.report.wording import number, percent
 
 _MOST_DOTS, _MOST_LEVELS, _MOST_SOLVES, _MOST_ROUNDS, _MOST_TICKS = 600, 12, 30, 150, 7
 _LONGEST_NAME = 24
@@ -25,7 +26,9 @@ _SHADES = LinearSegmentedColormap.from_list("observed", ["#3b86d400", "#3b86d4ff
 
 @chart
 def error_by_observed(axes: Axes, target: dict[str, Any]) -> None:
-    groups = [g for g in target.get("by_observed") or [] if None not in (g["score"], g["constant"])]
+    metric = chosen_by(target)
+    groups = [group | group.get("scores", {}).get(metric, {}) for group in target.get("by_observed") or []]
+    groups = [group for group in groups if None not in (group["score"], group["constant"])]
     if not groups:
         return
     names = [f"{g['from']:,.0f}" + (f"–{g['to']:,.0f}" if g["to"] != g["from"] else "") for g in groups]
@@ -34,7 +37,7 @@ def error_by_observed(axes: Axes, target: dict[str, Any]) -> None:
     axes.plot([group["constant"] for group in groups], "o--", color=BASELINE, label="constant")
     axes.plot([group["score"] for group in groups], "o-", color=MODEL, label=target["chosen"])
     _name_ticks(axes, [f"{name}\n({group['rows']:,})" for name, group in zip(names, groups, strict=True)])
-    axes.set(xlabel="entries observed in the row (number held out)", ylabel=MEASURES[target["measure"]])
+    axes.set(xlabel="entries observed in the row (number held out)", ylabel=MEASURES[metric])
 
 
 @chart
@@ -54,6 +57,45 @@ def predicted_against_actual(axes: Axes, target: dict[str, Any]) -> None:
     axes.plot(ends, ends, "--", color=BASELINE, label="perfect")
     axes.plot(x, y, "o", color=MODEL, alpha=0.35, markersize=5, label=label)
     axes.set(xlabel="actual", ylabel="predicted")
+    if target.get("dates"):
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(locator := AutoDateLocator(maxticks=_MOST_TICKS))
+            axis.set_major_formatter(ConciseDateFormatter(locator))
+    elif (target.get("transform") or {}).get("name") == "log" and ends[0] > 0:
+        axes.set(xscale="log", yscale="log")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 3) if ends[1] < 300 * ends[0] else (1,)))
+            axis.set(major_formatter=lambda value, _: number(value), minor_locator=NullLocator())
+
+
+@chart
+def roc(axes: Axes, curve: dict[str, Any]) -> None:
+    axes.plot([0, 1], [0, 1], "--", color=BASELINE, label="chance")
+    axes.plot([0, *curve["false_positive_rate"]], [0, *curve["recall"]], color=MODEL, label="model")
+    _in_percent(axes, "other rows flagged (false positive rate)", "caught (recall)")
+
+
+@chart
+def precision_recall(axes: Axes, curve: dict[str, Any]) -> None:
+    axes.plot([0, 1], [curve["share"]] * 2, "--", color=BASELINE, label="chance")
+    axes.plot(curve["recall"], curve["precision"], drawstyle="steps-pre", color=MODEL, label="model")
+    axes.set_ylim(0, 1.04)
+    _in_percent(axes, "caught (recall)", "flags that are right (precision)")
+
+
+@chart
+def calibration(axes: Axes, curve: dict[str, Any]) -> None:
+    predicted, observed = (np.array(curve["calibration"][key], float) for key in ("predicted", "observed"))
+    most = np.nanmax([0.01, *predicted, *observed])
+    axes.plot([0, most], [0, most], "--", color=BASELINE, label="perfect")
+    axes.plot(predicted, observed, "o-", color=MODEL, label="model")
+    _in_percent(axes, "predicted probability", "observed frequency")
+
+
+def _in_percent(axes: Axes, across: str, up: str) -> None:
+    axes.set(xlabel=across, ylabel=up)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda share, _: f"{100 * share:.3g}%")
 
 
 @chart
@@ -75,6 +117,10 @@ def convergence(axes: Axes, solves: Sequence[dict[str, Any]]) -> None:
 @chart
 def history(axes: Axes, versions: Sequence[dict[str, Any]], target: str) -> None:
     scored = [version for version in versions if target in version["scores"]]
+    # Scores by another metric do not belong on the same axis.
+    scored = [
+        own for own in scored if own["scores"][target]["measure"] == scored[-1]["scores"][target]["measure"]
+    ]
     scores = [version["scores"][target] for version in scored]
     candidate, current = (np.array([own[key] for own in scores], float) for key in ("candidate", "current"))
     if np.isfinite(candidate).sum() < 2:
@@ -125,7 +171,9 @@ def goals_met(solves: Sequence[dict[str, Any]]) -> list[bool]:
 
 def whisker_position(score: float, target: dict[str, Any]) -> float:
     """Where a score lies within the range of all the target's intervals, in per cent."""
-    models = target["models"].values()
+    models = [
+        own | own.get("scores", {}).get(target.get("chosen_by"), {}) for own in target["models"].values()
+    ]
     ends = [model[key] for model in models for key in ("low", "score", "high") if model[key] is not None]
     return round(float(np.interp(score, [min(ends), max(ends)], [4, 96])), 1)
 

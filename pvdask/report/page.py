@@ -26,7 +26,10 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     templates.globals.update(
-        charts=charts, measures=formatting.MEASURES, ranked_models=formatting.ranked_models
+        charts=charts,
+        measures=formatting.MEASURES,
+        ranked_models=formatting.ranked_models,
+        greater_is_better=formatting.GREATER_IS_BETTER,
     )
     templates.filters.update(wording.FILTERS, score=formatting.score_text, interval=formatting.interval_text)
     return templates

@@ -7,7 +7,15 @@ from typing import Any
 
 from dask.utils import format_bytes
 
-from pvdask.formatting import UNMEASURED, duration
+from pvdask.formatting import (
+    GREATER_IS_BETTER,
+    MEASURES,
+    UNMEASURED,
+    chosen_by,
+    duration,
+    ranked_models,
+    validation_text,
+)
 
 
 def number(value: float) -> str:
@@ -45,9 +53,18 @@ def settings(value: Any) -> str:
 
 
 def gain(target: dict[str, Any]) -> float | None:
-    """The share of the constant's error that the chosen model removes."""
-    score, constant = (target["models"][name]["score"] for name in (target["chosen"], "constant"))
-    return None if score is None or not constant else 1 - score / constant
+    """The share of the constant's distance from a perfect score that the chosen model removes."""
+    models = dict(ranked_models(target))
+    score, constant = (models[name]["score"] for name in (target["chosen"], "constant"))
+    perfect = chosen_by(target) in GREATER_IS_BETTER
+    if score is None or constant is None or constant == perfect:
+        return None
+    return 1 - (score - perfect) / (constant - perfect)
+
+
+def with_article(metric: str) -> str:
+    name = MEASURES[metric] + " rate" * metric.endswith("error")
+    return f"{'an' if name[0] in 'aeAMR' else 'a'} {name}"
 
 
 def _or_unmeasured(write: Callable[[Any], str]) -> Callable[[Any], str]:
@@ -58,12 +75,16 @@ _WRITERS: dict[str, Callable[[Any], str]] = {
     "whole": "{:,.0f}".format,
     "number": number,
     "percent": percent,
+    "per_thousand": lambda share: f"{1000 * share:,.{int(0 < share < 0.01)}f}",
     "moment": moment,
     "duration": duration,
     "bytes": format_bytes,
 }
 FILTERS: dict[str, Callable[..., Any]] = {
     "gain": gain,
+    "chosen_by": chosen_by,
+    "validation": validation_text,
+    "with_article": with_article,
     "settings": settings,
     **{name: _or_unmeasured(write) for name, write in _WRITERS.items()},
 }

@@ -2,8 +2,8 @@
 
 import tempfile
 import uuid
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -14,6 +14,7 @@ from sklearn.base import is_classifier
 
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.estimators import AutoClassifier, AutoRegressor, ensemble_of
+from pvdask.auto.objective import cutoffs_at
 from pvdask.base import columns_of
 from pvdask.data.names import positions
 from pvdask.datasets.catalog import Located
@@ -49,31 +50,46 @@ def apply_model(
     overwrite: bool,
     probe: str | None = None,
     top: int | None = None,
+    threshold: float | None = None,
 ) -> None:
     _check_destination(out, source, overwrite)
-    model = load_saved(model_path)
-    model = model if isinstance(model, FittedRun | FittedItems) else _as_run_model(model)
+    model = as_run_model(load_saved(model_path))
     _check_request(model, probe, top)
+    model = model if threshold is None else _with_threshold(model, threshold)
     pairs = read_probe(probe, reading)[0] if probe else None
+    reading = reading_for(model, with_defaults(reading, source.reading))
+    with ingested(source, reading, cluster, out.parent) as (store, scratch), progress.stage("predict"):
+        file = scratch / f"predictions{Path(out.name).suffix}"
+        if isinstance(model, FittedItems):
+            count = _predict_items(model, store, pairs, top, file)
+        else:
+            count = _predict(model, store, file)
+        Location.of(file).copy_to(out)
+    progress.note(f"Wrote {count:,} {'recommendations' if top else 'predictions'} to {out}")
+
+
+@contextmanager
+def ingested(
+    source: Located, reading: ReadOptions, cluster: ClusterSettings, shared: Location
+) -> Iterator[tuple[Store, Path]]:
+    """A passing store of the source, and a local folder. Remote workers need the store to be in `shared`."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
         place = Location.of(scratch / "store")
         if cluster.where != LOCAL:
-            place = out.parent / f".store-{uuid.uuid4().hex}"
+            place = shared / f".store-{uuid.uuid4().hex}"
             stack.callback(place.remove)
         client = stack.enter_context(connect(cluster))
         with progress.stage("ingest"):
-            store = store_of(
-                client, source.location, place, _reading_for(model, with_defaults(reading, source.reading))
-            )
-        with progress.stage("predict"):
-            file = scratch / f"predictions{Path(out.name).suffix}"
-            if isinstance(model, FittedItems):
-                count = _predict_items(model, store, pairs, top, file)
-            else:
-                count = _predict(model, store, file)
-            Location.of(file).copy_to(out)
-    progress.note(f"Wrote {count:,} {'recommendations' if top else 'predictions'} to {out}")
+            store = store_of(client, source.location, place, reading)
+        yield store, scratch
+
+
+def _with_threshold(model: FittedRun | FittedItems, threshold: float) -> FittedRun:
+    if isinstance(model, FittedItems):
+        raise InputError("--threshold decides between two classes, and this model predicts ratings. Drop it.")
+    models = (replace(own, cutoffs=cutoffs_at(threshold, own.classes, own.name)) for own in model.models)
+    return replace(model, models=tuple(models))
 
 
 def _check_destination(out: Location, source: Located, overwrite: bool) -> None:
@@ -97,7 +113,7 @@ def _check_request(model: FittedRun | FittedItems, probe: str | None, top: int |
         )
 
 
-def _reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOptions:
+def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOptions:
     defaults = {name: model.reading[name] for name in _INHERITED if name in model.reading}
     if isinstance(model, FittedItems):
         # The hint keeps a new user's few lines from passing for a table.
@@ -127,8 +143,10 @@ def _predict(model: FittedRun, store: Store, file: Path) -> int:
     )
 
 
-def _as_run_model(estimator: Any) -> FittedRun:
-    """What `estimator.save` wrote. Its columns, if unnamed, are those of a file with no header."""
+def as_run_model(estimator: Any) -> FittedRun | FittedItems:
+    """Of anything that was saved. An estimator's columns, if unnamed, are those of a file with no header."""
+    if isinstance(estimator, FittedRun | FittedItems):
+        return estimator
     columns = columns_of(estimator)
     names = columns.names or tuple(str(position + 1) for position in range(columns.count))
     classes = estimator.classes_ if is_classifier(estimator) else None

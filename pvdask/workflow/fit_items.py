@@ -15,7 +15,7 @@ from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
 from pvdask.karma.params import MOST_DEGREE
 from pvdask.model_selection.held_out import HeldOut
-from pvdask.model_selection.metrics import RMSE
+from pvdask.model_selection.metrics import RMSE, Scorer
 from pvdask.model_selection.splitters import EntrySplitter
 from pvdask.parallel import checkpoint, progress
 from pvdask.recommender.fitting import Fitted, Options, RatedPairs, refit, tune
@@ -103,12 +103,13 @@ def _options(settings: ModelSettings) -> Options:
 
 
 def _judge(candidate: FittedItems, current: object, table: Table, gate: RatedPairs) -> Verdict:
-    def losses(model: FittedItems) -> np.ndarray:
+    def outputs(model: FittedItems) -> np.ndarray:
         items = positions(candidate.items, model.items)[gate.items]
         predictions, _ = model.predict_pairs(model.aligned(table), gate.rows, items)
-        return RMSE.losses(predictions[:, None], gate.ratings[:, None])
+        return predictions[:, None]
 
-    return Verdict.of(RMSE, losses(candidate), losses(current) if isinstance(current, FittedItems) else None)
+    rival = outputs(current) if isinstance(current, FittedItems) else None
+    return Verdict.of(RMSE, Scorer.unweighted(gate.ratings[:, None]), outputs(candidate), rival)
 
 
 def check_flags(settings: RunSettings) -> None:
@@ -157,6 +158,11 @@ def _unused_flags(settings: RunSettings) -> list[str]:
     return [
         *(f"--model {name}" for name in model.models if name not in _MODELS),
         *(f"--{name}" for name in changed if name not in _USED_SETTINGS),
+        *(
+            f"--{name.replace('_', '-')}"
+            for name, own in settings.judging.given.items()
+            if (name, own) != ("metric", RMSE.name)
+        ),
         *(["--feature"] if settings.attributes else []),
         *([f"--task {CLASSIFICATION}"] if settings.task == CLASSIFICATION else []),
     ]
@@ -189,11 +195,12 @@ class Predicted:
 
     def held_out(self) -> HeldOut:
         outputs = {name: own[self.rated, None] for name, own in self.by_model.items()}
-        return HeldOut(outputs, self.chosen, self.pairs.ratings[self.rated, None], self.observed[self.rated])
+        scorer = Scorer.unweighted(self.pairs.ratings[self.rated, None])
+        return HeldOut(outputs, self.chosen, scorer, self.observed[self.rated])
 
 
 def _summary(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -> dict[str, Any]:
-    summary = scored.held_out().summary(RMSE, interval)
+    summary = scored.held_out().summary(RMSE, RMSE, interval)
     for name, parameters in _parameters(fitted.predictor).items():
         summary["models"][name]["parameters"] = parameters
     for name, seconds in fitted.seconds.items():

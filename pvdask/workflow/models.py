@@ -19,7 +19,7 @@ from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.io.predictions import as_lines, prediction_schema
 from pvdask.io.serialization import migration, saved_as
-from pvdask.recommender.model import FittedItems, ItemsModel
+from pvdask.recommender.model import FittedItems, ItemsModel, unwrapped
 from pvdask.workflow.output import MODEL
 from pvdask.workflow.registry import Registry, is_registry
 
@@ -52,7 +52,9 @@ class FittedRun:
     def schema(self) -> pa.Schema:
         """Of its predictions file."""
         return prediction_schema(
-            [own.classes for own in self.models], any(own.interval for own in self.models)
+            [own.classes for own in self.models],
+            any(own.interval for own in self.models),
+            [own.date_unit for own in self.models if own.classes is None],
         )
 
     def aligned(self, table: Table) -> Table:
@@ -130,6 +132,11 @@ class RunModel:
             as_estimator(replace(self._run.models[0], withheld=()), self._run.features, self._run.summary),
             name,
         )
+
+
+def fitted_part(model: Any) -> Any:
+    """Of what `load_model` returns, what `load_saved` would have."""
+    return model._run if isinstance(model, RunModel) else unwrapped(model)  # noqa: SLF001
 
 
 def load_model(path: str | os.PathLike[str]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from pvdask.auto.ensemble import Ensemble
 from pvdask.data.dataset import Dataset
 from pvdask.exceptions import InputError
-from pvdask.model_selection.metrics import Metric
+from pvdask.model_selection.metrics import LOG_LOSS, RMSE, Metric, Scorer
 
 # A candidate fails if it is worse by more than this many standard errors of the paired difference.
 _STANDARD_ERRORS = 2
@@ -22,21 +22,17 @@ class Verdict:
     passed: bool
 
     @classmethod
-    def of(cls, metric: Metric, candidate: np.ndarray, current: np.ndarray | None) -> "Verdict":
-        """From each gate row's loss. With no current model that can predict them, the candidate passes."""
-        measure, power = metric.name, metric.power
+    def of(cls, metric: Metric, gate: Scorer, candidate: np.ndarray, current: np.ndarray | None) -> "Verdict":
+        """From outputs on the gate's rows. If no current model can predict them, the candidate passes."""
         if not len(candidate):
-            return cls(measure, None, None, True)
+            return cls(metric.name, None, None, True)
+        if np.isnan(gate.score(metric, gate.truth)):  # The gate's rows all have one target.
+            metric = LOG_LOSS if metric.for_classes else RMSE
+        score = gate.score(metric, candidate)
         if current is None:
-            return cls(measure, float(candidate.mean() ** power), None, True)
-        excess = candidate - current
-        noise = _STANDARD_ERRORS * excess.std() / np.sqrt(max(len(excess) - 1, 1)) + 1e-3 * current.mean()
-        return cls(
-            measure,
-            float(candidate.mean() ** power),
-            float(current.mean() ** power),
-            bool(excess.mean() <= noise),
-        )
+            return cls(metric.name, score, None, True)
+        is_worse = gate.clearly_worse(metric, candidate, current, _STANDARD_ERRORS, 1e-3)
+        return cls(metric.name, score, gate.score(metric, current), not is_worse)
 
     @property
     def scores(self) -> dict[str, Any]:
@@ -44,19 +40,15 @@ class Verdict:
 
 
 def judge(candidate: Ensemble, current: Ensemble | None, gate: Dataset, metric: Metric) -> Verdict:
-    def losses(model: Ensemble) -> np.ndarray:
-        outputs = model.outputs(model.features(gate.table))
+    def outputs(model: Ensemble) -> np.ndarray:
+        own = model.outputs(model.features(gate.table))
         if model.classes is None or gate.classes is None:
-            return metric.losses(outputs, gate.truth)
-        # The last column stands for the classes that only this model knows.
-        same = model.classes.astype(str)[:, None] == gate.classes.astype(str)
-        outputs = outputs @ np.column_stack([same, ~same.any(axis=1)])
-        return metric.losses(outputs, np.pad(gate.truth, ((0, 0), (0, 1))))
+            return own
+        return own @ (model.classes.astype(str)[:, None] == gate.classes.astype(str))
 
     try:
-        rival = (
-            losses(current) if current and (current.classes is None) == (candidate.classes is None) else None
-        )
+        is_alike = current and (current.classes is None) == (candidate.classes is None)
+        rival = outputs(current) if current and is_alike else None
     except InputError:  # The data has lost a column that the current model needs.
         rival = None
-    return Verdict.of(metric, losses(candidate), rival)
+    return Verdict.of(metric, Scorer.of(gate, cutoffs=candidate.cutoffs), outputs(candidate), rival)

@@ -14,7 +14,7 @@ from pvdask.io import serialization
 from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
-from pvdask.parallel import checkpoint, progress
+from pvdask.parallel import checkpoint, deadline, progress
 from pvdask.parallel.cluster.connect import connect
 from pvdask.parallel.cluster.dashboard import dashboard
 from pvdask.parallel.cluster.reach import check_reach
@@ -30,11 +30,15 @@ from pvdask.workflow.registry import Registry
 from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import RunSettings
 from pvdask.workflow.sources import store_of, with_defaults
-from pvdask.workflow.targets import StoredTable
+from pvdask.workflow.targets import StoredTable, annotation_positions
 
 
-def run(settings: RunSettings) -> dict[str, Any] | None:
-    """Returns the content of metrics.json, or None if a registry already has this run's result."""
+def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] | None:
+    """Returns the content of metrics.json, or None if a registry already has this run's result.
+
+    A time limit counts from `started`, by `deadline.now`, or else from this call.
+    """
+    started = deadline.now() if started is None else started
     check_flags(settings)
     source = locate(settings.source, settings.catalog, settings.data_dir)
     pairs, probe_digest = read_probe(settings.probe, settings.reading) if settings.probe else (None, "")
@@ -68,7 +72,7 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
         ).hexdigest()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
         with checkpoint.keeping(homes[-1] / ".checkpoints", key):
-            outcome = _learn(store, settings, pairs, retraining, scratch)
+            outcome = _learn(store, settings, pairs, retraining, scratch, started)
             if isinstance(outcome.model, FittedRun):
                 outcome = replace(outcome, model=replace(outcome.model, summary=metrics | recorder.summary()))
             metrics |= {"targets": outcome.targets} | recorder.summary()
@@ -77,7 +81,11 @@ def run(settings: RunSettings) -> dict[str, Any] | None:
 
 
 def _ingest(client: Any, settings: RunSettings, source: Located, default: Location) -> Store:
-    named = [name for name in (*settings.targets, settings.model.copies) if name]
+    named = [
+        name
+        for name in (*settings.targets, settings.model.copies, *settings.judging.columns.values())
+        if name
+    ]
     reading = with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
     location = Location.of(settings.store) if settings.store else default
     is_new = not location.exists()
@@ -88,6 +96,7 @@ def _ingest(client: Any, settings: RunSettings, source: Located, default: Locati
         if not is_for_every_item(settings, store):
             for name in settings.targets:
                 stored.position(name, "--target")
+            annotation_positions(stored, settings)
     except InputError:  # A run that is refused leaves nothing behind.
         if is_new and not settings.registry:
             location.remove()
@@ -102,13 +111,18 @@ def _describe(settings: RunSettings, source: Located, store: Store) -> dict[str,
 
 
 def _learn(
-    store: Store, settings: RunSettings, pairs: Pairs | None, retraining: Retraining | None, scratch: Path
+    store: Store,
+    settings: RunSettings,
+    pairs: Pairs | None,
+    retraining: Retraining | None,
+    scratch: Path,
+    started: float,
 ) -> Outcome:
     current = retraining.current_model() if retraining else None
     if is_for_every_item(settings, store):
         return learn_items(store, settings, pairs, current, scratch)
     warm = bool(retraining and retraining.has_same_settings)
-    return learn_columns(store, settings, pairs, current, warm, scratch)
+    return learn_columns(store, settings, pairs, current, warm, scratch, started)
 
 
 def publish(

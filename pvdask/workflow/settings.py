@@ -1,7 +1,7 @@
 """All that tells one run from another. A pipeline, `pvdask fit` and a scheduled job differ only in these."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from pvdask import __version__
@@ -33,6 +33,30 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class JudgingSettings:
+    """How models are judged and used. Each is named after its flag."""
+
+    metric: str = "auto"
+    class_weight: str | None = None
+    threshold: float | None = None
+    # In seconds.
+    time_limit: float | None = None
+    # Names of columns.
+    weight: str | None = None
+    group: str | None = None
+    time: str | None = None
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {own.name: value for own in fields(self) if (value := getattr(self, own.name)) != own.default}
+
+    @property
+    def columns(self) -> dict[str, str | None]:
+        return {"--weight": self.weight, "--group": self.group, "--time": self.time}
+
+
+@dataclass(frozen=True)
 class RunSettings:
     title: str
     source: str
@@ -48,6 +72,7 @@ class RunSettings:
     probe: str | None = None
     top: int | None = None
     model: ModelSettings = field(default_factory=ModelSettings)
+    judging: JudgingSettings = field(default_factory=JudgingSettings)
 
     reading: ReadOptions = field(default_factory=ReadOptions)
     catalog: str | None = None
@@ -76,6 +101,8 @@ class RunSettings:
             self.columns_are_items,
             self.top,
         )
+        # Registries hold keys, so a setting that is left at its default must not show in one.
+        judging = sorted(self.judging.given.items())
         return hashlib.sha256(
-            repr((__version__, asked, self.model, bool(self.registry))).encode()
+            repr((__version__, asked, self.model, bool(self.registry), *judging)).encode()
         ).hexdigest()[:16]

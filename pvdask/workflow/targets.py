@@ -8,12 +8,14 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from pvdask.auto.annotations import Annotation, column_values
 from pvdask.base import check_classes
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
-from pvdask.data.names import match_names
+from pvdask.data.names import loosely, match_names
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
+from pvdask.io.dates import unit_of
 from pvdask.io.store.store import Store
 from pvdask.parallel import progress
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, RunSettings
@@ -103,12 +105,44 @@ def find_targets(stored: StoredTable, settings: RunSettings) -> list[Dataset]:
         for p in positions
         if not stored.table.columns.ratings or (stored.names[p] in stored.attributes and p not in wanted)
     }
+    withheld |= set(annotation_positions(stored, settings).values())
     split_ids = stored.ids
     if settings.model.copies:
         grouping = stored.position(settings.model.copies, "--copies")
         withheld.add(grouping)
         split_ids = _example_ids(stored, grouping)
     return [_target(stored, position, withheld, split_ids, settings) for position in positions]
+
+
+def annotation_positions(stored: StoredTable, settings: RunSettings) -> dict[str, int]:
+    """By flag, the columns of weights, groups and times, except one that is the id."""
+    identifier = stored.store.options.id_column or ""
+    found = {
+        flag: stored.position(name, flag)
+        for flag, name in settings.judging.columns.items()
+        if name and loosely(name) != loosely(identifier)
+    }
+    targets = {stored.position(name, "--target") for name in settings.targets}
+    for flag, position in found.items():
+        if position in targets:
+            raise InputError(f"{flag} names the target {stored.names[position]!r}. Give it another column.")
+    return found
+
+
+def find_annotations(stored: StoredTable, settings: RunSettings) -> list[Annotation | None]:
+    """The weights, the groups and the times."""
+    positions = annotation_positions(stored, settings)
+
+    def values(flag: str) -> np.ndarray:
+        if flag in positions:
+            return column_values(stored.table, positions[flag])
+        numbers = pd.to_numeric(stored.ids, errors="coerce")
+        return stored.ids if flag == "--group" or np.isnan(numbers).any() else numbers
+
+    return [
+        Annotation(f"The column {name!r} ({flag})", values(flag)) if name else None
+        for flag, name in settings.judging.columns.items()
+    ]
 
 
 def _target(
@@ -126,7 +160,10 @@ def _target(
         )
     values, codes = np.unique(y[labelled], return_inverse=True)
     task = settings.declared_tasks.get(name, settings.task)
-    if task == "auto":
+    is_dates = name in stored.store.date_columns
+    if task == "auto" and is_dates:
+        task = REGRESSION
+    elif task == "auto":
         task = CLASSIFICATION if labels is not None or len(values) == 2 else REGRESSION
         reason = "text" if labels is not None else "two values" if len(values) == 2 else "numbers"
         progress.note(f"The target {name!r} holds {reason}, so the task is {task}. --task changes that.")
@@ -135,7 +172,9 @@ def _target(
             raise InputError(
                 f"The target {name!r} holds categories, such as {labels[0]!r}. Use --task classification."
             )
-        return Dataset(table.select(kept), y, None, split_ids, name)
+        return Dataset(
+            table.select(kept), y, None, split_ids, name, date_unit=unit_of(y) if is_dates else None
+        )
     classes = np.array(labels)[values.astype(int)] if labels is not None else _plain_numbers(values)
     check_classes(classes, f"The target {name!r}")
     y[labelled] = codes

@@ -20,9 +20,16 @@ from tests.tables import low_rank
 
 X, y = low_rank(200)
 QUICK = {"karma-ridge": {"kernel": "paper", "degree": 1}}
+# With settings pinned, test_judging.py checks that a weight is a repeated row.
+SEARCHED = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "The check shuffles the rows, which moves their folds."
+    for kind in ("dense", "sparse")
+}
 
 
-@parametrize_with_checks([AutoRegressor(models=["sgd"]), AutoClassifier(models=QUICK)])
+@parametrize_with_checks(
+    [AutoRegressor(models=["sgd"]), AutoClassifier(models=QUICK)], expected_failed_checks=lambda _: SEARCHED
+)
 @pytest.mark.filterwarnings("ignore::pvdask.PvdaskWarning")
 def test_scikit_learn_checks(estimator, check):
     check(estimator)

@@ -5,7 +5,7 @@ from sklearn.linear_model import RidgeClassifier
 
 import pvdask
 from pvdask import InputError
-from pvdask.auto import comparison
+from pvdask.auto import cross_validation
 from pvdask.karma import learner
 from pvdask.model_selection.splitters import RowSplitter
 from tests.rigs.commands import QUICK_KERNEL, by_id, hidden, invoke, patients, results
@@ -156,7 +156,7 @@ def test_many_rows_are_compared_on_a_sample_and_refitted_on_all(fit, monkeypatch
 
 
 def test_a_refit_that_cannot_fit_is_refused_before_any_comparing(fit, monkeypatch):
-    monkeypatch.setattr(comparison, "_compare", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(cross_validation, "_fold", lambda *_, **__: 1 / 0)
     with pytest.raises(InputError, match=r"needs about .* Use --memory-limit \d"):
         fit(patients(9000), "--target=level", "--id=id", "--solver=nystrom", "--centres=16000")
 

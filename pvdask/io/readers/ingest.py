@@ -206,7 +206,8 @@ def _table_contents(parsed: ParsedTable, earlier: Store | None, draft: Draft) ->
         partitions = _shuffle_table(earlier, draft.scratch / "earlier", kept, parsed.columns) + partitions
         n_rows += int(kept.sum())
     labels = ids.as_text(np.arange(n_rows)) if row_ids is None else row_ids
-    return Contents(partitions, merge_ids(partitions), labels, parsed.columns)
+    dates = (*parsed.date_columns, *(earlier.date_columns if earlier else ()))
+    return Contents(partitions, merge_ids(partitions), labels, parsed.columns, date_columns=dates)
 
 
 def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | ParsedTable:
@@ -220,7 +221,7 @@ def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRat
             f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."
         )
     partitions = _shuffle_table(store, scratch, np.ones(store.n_rows, bool), store.columns)
-    return ParsedTable(partitions, store.columns, store.n_rows, store.files.texts("row"))
+    return ParsedTable(partitions, store.columns, store.n_rows, store.files.texts("row"), store.date_columns)
 
 
 def _users_of(store: Store | None) -> pa.Table | None:

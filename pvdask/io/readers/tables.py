@@ -15,7 +15,7 @@ from pvdask.data.names import match_names
 from pvdask.data.table import Columns
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import N_SPELLINGS, Convention, read_cells
+from pvdask.io.readers.cells import DATES, N_SPELLINGS, Convention, read_cells
 from pvdask.io.readers.dates import TIME
 from pvdask.io.readers.parquet import as_text
 from pvdask.io.readers.pieces import read_pieces
@@ -40,6 +40,7 @@ class ParsedTable:
     columns: Columns
     n_rows: int
     row_ids: pa.Array | None
+    date_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,13 @@ def read_table(
     partitions = read_pieces("read-rows", _shuffle_piece, table.pieces, readings, options.missing, each=each)
     categories = {place: kind for place, kind in enumerate(readings.values()) if isinstance(kind, tuple)}
     kept = earlier.names if earlier else tuple(names[j] for j in selection.read)
-    return ParsedTable(partitions, Columns(len(selection.read), kept, categories), sum(sizes), row_ids)
+    columns = Columns(len(selection.read), kept, categories)
+    dates = tuple(
+        columns.name(place)
+        for place, (j, reading) in enumerate(readings.items())
+        if isinstance(reading, Convention) and not reading.times and stats[j].counts[DATES].any()
+    )
+    return ParsedTable(partitions, columns, sum(sizes), row_ids, dates)
 
 
 def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
@@ -181,7 +188,7 @@ def _collect_stats(
     if row_ids is not None and (repeated := ids.repeated(row_ids)):
         warn(
             f"Several rows of {table.name} have the id {name_some(repeated, 3)}. Each is "
-            "kept as a row of its own."
+            "kept as a row of its own, and they stay together in every split."
         )
     return stats, [size for _, size, _ in results], row_ids
 

@@ -35,6 +35,7 @@ class Contents:
     titles: dict[str, str] = field(default_factory=dict)
     attributes: dict[str, pa.Array] = field(default_factory=dict)
     fields: tuple[str, ...] = ()
+    date_columns: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,9 @@ def build(
         checksums |= block.checksums
     counts = sum((block.column_counts for block in blocks), np.zeros(n_columns, np.int64))
     checksums |= save_array(folder, "column_count", counts, "column")
+    if contents.date_columns:
+        is_date = np.isin(contents.columns.names or (), contents.date_columns)
+        checksums |= save_array(folder, "column_is_date", is_date, "column")
     members = [name for name in checksums if name.endswith(METADATA)]
     checksums |= save_root(folder, members if layout == "dense" else None)
 

@@ -72,6 +72,13 @@ class Store:
         titles = self.files.texts("title").to_pylist()
         return {self.columns.name(place): title for place, title in enumerate(titles) if title}
 
+    @cached_property
+    def date_columns(self) -> tuple[str, ...]:
+        """The names of a table's columns whose values are days since 1970."""
+        if "column_is_date/zarr.json" not in self.manifest.files:
+            return ()
+        return tuple(map(self.columns.name, np.flatnonzero(self.files.array("column_is_date")).tolist()))
+
     def row_ids(self) -> np.ndarray:
         return self.files.texts("row").to_numpy(zero_copy_only=False)
 

@@ -23,6 +23,7 @@ _MEMBERS = (
     "blocks",
     "column",
     "column_count",
+    "column_is_date",
     "date",
     "layers",
     "observed",

@@ -1,0 +1,103 @@
+"""Learners' outputs on rows that they were not fitted on, fold by fold."""
+
+import warnings
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from pvdask.auto.learners import CONSTANT, fit_learners, outputs_of
+from pvdask.auto.transform import Transform
+from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
+from pvdask.data.table import Table
+from pvdask.exceptions import InputError, PvdaskWarning
+from pvdask.io.serialization import saved_as
+from pvdask.model_selection.learner import FittedLearner, Learner
+from pvdask.model_selection.splitters import RowSplitter
+from pvdask.parallel import checkpoint, tasks
+
+# Up to here a fold is one task, since folds in parallel beat the small steps of one fold in parallel.
+_ONE_TASK_ROWS = 2000
+
+
+@saved_as("run-attempt")
+@dataclass(frozen=True, eq=False)
+class FoldResult:
+    member: FittedLearner
+    # On the learners' scale.
+    outputs: np.ndarray
+    seconds: float
+
+
+@dataclass(frozen=True, eq=False)
+class CrossValidation:
+    # The rows that take part, and their positions among all.
+    data: Dataset
+    positions: np.ndarray
+    # The constant is not among them, since it needs no fit.
+    learners: list[Learner]
+    transform: Transform
+    # The training rows and the held-out rows of each.
+    folds: list[tuple[np.ndarray, np.ndarray]]
+    # Of the folds that are done.
+    results: list[list[FoldResult]] = field(default_factory=list)
+
+    @classmethod
+    def plan(
+        cls,
+        data: Dataset,
+        learners: list[Learner],
+        transform: Transform,
+        splitter: RowSplitter,
+        most_rows: float = np.inf,
+    ) -> "CrossValidation":
+        positions, n_rows = np.arange(len(data)), len(data)
+        if n_rows > (dear_rows := min(learner.comparison_rows for learner in learners)):
+            learners = [learner.on_sample() for learner in learners]
+        if n_rows > (most_rows := min(most_rows, dear_rows)):
+            sampled = splitter.sample(data, int(most_rows))
+            data, positions = data.take(sampled), positions[sampled]
+        folds = splitter.folds(data)[: None if all(learner.can_refit for learner in learners) else 1]
+        if not folds:
+            raise InputError(
+                f"The target {data.name!r} has too few labelled rows (n_samples={len(data)}) "
+                "to fit and to test a model.",
+                "Label more rows.",
+                "Label more rows, or give another --target.",
+            )
+        rivals = [learner for learner in learners if learner.name != CONSTANT]
+        return cls(data, positions, rivals, transform, [(splitter.training(data, own), own) for own in folds])
+
+    def run(self) -> "CrossValidation":
+        """All the folds."""
+        data = self.transform.apply(self.data)
+        if len(self.folds) > 1 and len(data) <= _ONE_TASK_ROWS:
+            shared = data.table.handles(), replace(data, table=Table((), data.table.columns))
+            calls = [(*shared, *fold, self.learners) for fold in self.folds]
+            results = checkpoint.step(
+                "all folds", partial(tasks.run_each, "validate-fold", _fold_in_task, calls)
+            )
+        else:
+            results = [self.fold(number, self.learners) for number in range(len(self.folds))]
+        return replace(self, results=results)
+
+    def fold(self, number: int, learners: list[Learner]) -> list[FoldResult]:
+        return _fold(self.transform.apply(self.data), *self.folds[number], learners, f"fold {number + 1}")
+
+
+def _fold(
+    data: Dataset, training: np.ndarray, held: np.ndarray, learners: list[Learner], label: str
+) -> list[FoldResult]:
+    fitted = fit_learners(learners, data.take(training).persist(), label)
+    return list(map(FoldResult, fitted, outputs_of(list(fitted), data.table.take(held)), fitted.values()))
+
+
+def _fold_in_task(
+    blocks: list[Block], data: Dataset, training: np.ndarray, held: np.ndarray, learners: list[Learner]
+) -> list[FoldResult]:
+    table = Table.of_block(Block.stack(blocks), data.table.columns)
+    with warnings.catch_warnings():
+        # The refit repeats these warnings once, and in the user's own process.
+        warnings.simplefilter("ignore", PvdaskWarning)
+        return _fold(replace(data, table=table), training, held, learners, "")

@@ -1,0 +1,114 @@
+"""What a fit aims at, and the rows as it will weigh and split them. What cannot be done is refused here."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pvdask.data.dataset import Dataset
+from pvdask.exceptions import InputError
+from pvdask.model_selection.grouping import with_groups
+from pvdask.model_selection.learner import Learner
+from pvdask.model_selection.metrics import BALANCED_ERROR, ERROR, Metric, find_metric
+from pvdask.preprocessing.repeats import find_copies
+from pvdask.validation import class_weighted
+
+# One to test on, and two to choose hyperparameters between.
+_LEAST_GROUPS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    # It chooses, blends and gates.
+    metric: Metric
+    # It gives `score` in metrics.json.
+    measure: Metric
+    # See `metrics.decisions`.
+    cutoffs: np.ndarray | None = None
+    # By class. The rows' weights include them.
+    class_weights: np.ndarray | None = None
+
+    @property
+    def threshold(self) -> float | None:
+        return float(self.cutoffs[1]) if self.cutoffs is not None and len(self.cutoffs) == 2 else None
+
+
+def pose(
+    data: Dataset,
+    learners: list[Learner],
+    metric_name: str = "auto",
+    class_weight: Any = None,
+    threshold: float | None = None,
+) -> tuple[Dataset, Objective]:
+    """The rows that count, held by the workers, with their final weights and groups; and the objective."""
+    metric = find_metric(metric_name, data)
+    cutoffs = None if threshold is None else cutoffs_at(threshold, data.classes, data.name)
+    class_weights = None if class_weight is None else _class_weights(class_weight, data)
+    if class_weights is not None:
+        data = replace(data, weights=data.row_weights * class_weights[data.y.astype(int)])
+    if data.weights is not None:
+        data = _without_weightless(data, learners)
+    was_grouped = data.groups is not None
+    data = data.persist()
+    copies = find_copies(data.table, data.y) if all(learner.sees_rows for learner in learners) else None
+    data = with_groups(data, copies)
+    _check_splits(data, was_grouped)
+    if cutoffs is None and metric is BALANCED_ERROR:
+        # This is the Bayes decision when every class counts the same.
+        shares = np.average(data.truth, 0, data.weights)
+        cutoffs = np.where(shares > 0, shares, 1)
+    measure = ERROR if data.n_classes and metric_name == "auto" else metric
+    return data, Objective(metric, measure, cutoffs, class_weights)
+
+
+def cutoffs_at(threshold: float, classes: np.ndarray | None, name: str) -> np.ndarray:
+    if classes is None or len(classes) != 2:
+        has = "numbers" if classes is None else f"{len(classes)} classes"
+        raise InputError(
+            f"--threshold decides between two classes, and the target {name!r} has {has}. Leave it out"
+            + ("." if classes is None else ", and use the columns probability_CLASS.")
+        )
+    return np.array([1 - threshold, threshold])
+
+
+def _class_weights(class_weight: Any, data: Dataset) -> np.ndarray:
+    if data.classes is None:
+        raise InputError(
+            f"--class-weight needs classes, and the target {data.name!r} holds numbers. "
+            "Leave it out, or give --task classification."
+        )
+    weighted = class_weighted(class_weight, data.classes[data.y.astype(int)], data.weights)
+    before, after = (np.bincount(data.y.astype(int), own, data.n_classes) for own in (data.weights, weighted))
+    return after / np.where(before > 0, before, 1)
+
+
+def _without_weightless(data: Dataset, learners: list[Learner]) -> Dataset:
+    if unable := [learner.name for learner in learners if not learner.sees_rows]:
+        raise InputError(
+            f"The model {unable[0]!r} takes no weights.",
+            "Leave out sample_weight and class_weight, or choose other models.",
+            "Leave out --weight and --class-weight, or choose another model.",
+        )
+    data = data.take(data.row_weights > 0)
+    if data.n_classes and len(np.unique(data.y)) < 2:
+        raise InputError(
+            f"At most one class of {data.name!r} has any weight. Give weight to rows of at least two classes."
+        )
+    return data
+
+
+def _check_splits(data: Dataset, was_grouped: bool) -> None:
+    if data.groups is not None and (count := data.groups.max() + 1) < _LEAST_GROUPS:
+        raise InputError(
+            f"The labelled rows fall into too few groups, {count}, to judge a model on groups that it has "
+            f"not seen. That takes at least {_LEAST_GROUPS}.",
+            "Give finer groups, or none." if was_grouped else "Give X an index that tells its rows apart.",
+            f"Give {'--group' if was_grouped else '--id'} a column with more values, or leave it out.",
+        )
+    if data.time is not None and not (np.isfinite(data.time).all() and np.ptp(data.time) > 0):
+        raise InputError(
+            "The labelled rows' times are all the same, or some are infinite, so there are no later rows to "
+            "judge a model on.",
+            "Correct time, or leave it out.",
+            "Give --time another column, or leave it out.",
+        )

@@ -1,0 +1,227 @@
+"""A saved model scored on labelled data: `pvdask.evaluate`, and the work of `pvdask evaluate`."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
+
+from pvdask.auto.annotations import column_values, label_text
+from pvdask.auto.ensemble import Ensemble
+from pvdask.base import Model, columns_of
+from pvdask.data.block import Block
+from pvdask.data.names import match_names, positions
+from pvdask.data.schema import align, name_columns
+from pvdask.data.table import Table
+from pvdask.datasets.catalog import Located
+from pvdask.exceptions import InputError, name_some, warn
+from pvdask.io.dates import as_days
+from pvdask.io.inputs import as_table
+from pvdask.io.location import Location
+from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.store import Store
+from pvdask.model_selection.metrics import Scorer
+from pvdask.model_selection.splitters import EntrySplitter
+from pvdask.parallel import progress
+from pvdask.parallel.cluster.settings import ClusterSettings
+from pvdask.recommender.model import FittedItems
+from pvdask.validation import checked_weights
+from pvdask.workflow.applying import as_run_model, ingested, reading_for
+from pvdask.workflow.models import FittedRun, fitted_part, load_saved
+from pvdask.workflow.settings import EVERY_ITEM
+from pvdask.workflow.sources import with_defaults
+from pvdask.workflow.targets import StoredTable
+
+# By metric: "score", and its interval's "low" and "high".
+Scores = dict[str, dict[str, float]]
+
+
+def evaluate(model: Any, X: Any, y: Any, *, sample_weight: Any = None) -> dict[str, float]:
+    """Score a model on labelled rows, by every metric that applies.
+
+    Parameters
+    ----------
+    model : estimator, model or path
+        A fitted estimator of pvdask, what `load_model` returns, or what it takes.
+    X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+    y : array-like of shape (n_rows,), or str
+        The targets, or the name of a column of X. Rows that lack one are left out. For a run with several
+        targets, the name says which. For a model of every item, y is ratings like X, with the same users,
+        that X does not hold.
+    sample_weight : array-like of shape (n_rows,), or str, default=None
+
+    Returns
+    -------
+    dict
+        From each metric's name to its value, which is NaN where these rows do not define it.
+    """
+    saved = load_saved(model) if isinstance(model, str | os.PathLike) else fitted_part(model)
+    if not isinstance(saved, Model | FittedRun | FittedItems):
+        raise InputError(f"model is a {type(saved).__name__}. Give a model of pvdask, or the path of one.")
+    if isinstance(saved, Model):
+        check_is_fitted(saved)
+    run, table = as_run_model(saved), as_table(X)
+    if isinstance(run, FittedItems):
+        if sample_weight is not None:
+            raise InputError("A model of every item is scored without weights. Leave out sample_weight.")
+        known, asked = (name_columns(own, run.targets, run.items) for own in (table, as_table(y)))
+        if asked.n_rows != known.n_rows:
+            raise InputError(f"X has {known.n_rows:,} users but y has {asked.n_rows:,}. Give the same ones.")
+        scores = _score_ratings(run, known, asked.collect(), asked.columns.names or ())
+    else:
+        target = _named_target(run, y if isinstance(y, str) else getattr(y, "name", None))
+        named = [own for own in (y, sample_weight) if isinstance(own, str)]
+        y, weights = (_column(table, own) if isinstance(own, str) else own for own in (y, sample_weight))
+        if not isinstance(saved, Model):
+            features = target.features(run.aligned(table))
+        else:
+            if named and columns_of(saved).names is None:
+                table = table.select(
+                    [j for j, own in enumerate(table.columns.names or ()) if own not in named]
+                )
+            features = align(table, columns_of(saved), type(saved).__name__)
+        scores = _score(target, features, y, weights, "sample_weight")[1]
+    return {name: own["score"] for name, own in scores.items()}
+
+
+def evaluate_source(
+    model_path: str,
+    source: Located,
+    reading: ReadOptions,
+    cluster: ClusterSettings,
+    target: str | None,
+    weight: str | None,
+) -> dict[str, tuple[int, Scores]]:
+    """By target, the number of rows scored and their scores. `target` is the source's name for it."""
+    model = as_run_model(load_saved(model_path))
+    if isinstance(model, FittedItems) and (target or weight):
+        raise InputError("A model of every item is scored on all items alike. Drop --target and --weight.")
+    reading, targets = reading_for(model, with_defaults(reading, source.reading)), {}
+    if isinstance(model, FittedRun):
+        targets = (
+            {target: _named_target(model, target)} if target else {own.name: own for own in model.models}
+        )
+        if reading.only is not None:
+            texts = [name for name, own in targets.items() if own.classes is not None]
+            reading = replace(
+                reading,
+                only=tuple(dict.fromkeys([*reading.only, *targets, *filter(None, [weight])])),
+                categorical=(*reading.categorical, *texts),
+            )
+    beside = Location.of(model_path).parent
+    with ingested(source, reading, cluster, beside) as (store, _), progress.stage("evaluate"):
+        if isinstance(model, FittedItems):
+            return {EVERY_ITEM: _score_holdout(model, store)}
+        return _score_store(model, store, targets, weight)
+
+
+def _score_store(
+    run: FittedRun, store: Store, targets: dict[str, Ensemble], weight: str | None
+) -> dict[str, tuple[int, Scores]]:
+    stored = StoredTable.of(store, [*(run.features.names or ()), *targets])
+    found = match_names(targets, stored.names)
+    if not found:
+        raise InputError(
+            f"The source has no column {name_some(targets)} to score against. "
+            "Give labelled data, or name the column with --target."
+        )
+    if absent := [name for name in targets if name not in found]:
+        warn(f"The source has no column {name_some(absent)}, so that target is not scored.")
+    weights = column_values(stored.table, stored.position(weight, "--weight")) if weight else None
+    table, called = run.aligned(stored.table), f"The column {weight!r} (--weight)"
+    return {
+        name: _score(own, own.features(table), column_values(stored.table, found[name]), weights, called)
+        for name, own in targets.items()
+        if name in found
+    }
+
+
+def _named_target(run: FittedRun, name: Any) -> Ensemble:
+    if len(run.models) == 1:
+        return run.models[0]
+    if not (found := match_names([str(name)], run.targets)):
+        raise InputError(
+            f"The model predicts {name_some(run.targets)}.",
+            "Give y as the name of one, or as a series of that name.",
+            "Give --target one of them, or leave it out.",
+        )
+    return run.models[found[str(name)]]
+
+
+def _column(table: Table, name: str) -> np.ndarray:
+    if not (found := match_names([name], names := table.columns.names or ())):
+        raise InputError(f"X has no column {name!r}. Its columns: {name_some(names) or 'unnamed'}.")
+    return column_values(table, found[name])
+
+
+def _score(model: Ensemble, features: Table, y: Any, weights: Any, weights_name: str) -> tuple[int, Scores]:
+    days = as_days(y)
+    y = np.asarray(y) if days is None else days
+    y = y[:, 0] if y.shape[1:] == (1,) else y
+    if y.shape != (features.n_rows,):
+        raise InputError(f"y has the shape {y.shape}. Give one target for each of {features.n_rows:,} rows.")
+    rows = ~pd.isna(y)
+    if not rows.any():
+        raise InputError(f"The target {model.name!r} is missing in every row. Give labelled rows.")
+    if np.shape(weights) == rows.shape:
+        weights = np.where(rows, weights, 0)
+    weights = np.ones(len(y)) if weights is None else checked_weights(weights, len(y), weights_name)
+    rows &= weights > 0
+    scorer = Scorer(_truth(model, y[rows]), weights[rows], cutoffs=model.cutoffs)
+    return int(rows.sum()), _every_metric(scorer, model.outputs(features.take(rows).persist()))
+
+
+def _truth(model: Ensemble, y: np.ndarray) -> np.ndarray:
+    if model.classes is None:
+        numbers = pd.to_numeric(y, errors="coerce").astype(float)
+        if len(others := pd.unique(y[~np.isfinite(numbers)])):
+            raise InputError(
+                f"The model predicts numbers, but the target holds {name_some(others)}. Correct those rows."
+            )
+        return numbers[:, None]
+    codes, labels = pd.factorize(y)
+    texts, known = [label_text(own) for own in labels], [label_text(own) for own in model.classes]
+    found = match_names(texts, known)
+    # A file may spell the class 1 as 1.0.
+    by_number = {_as_number(text): place for place, text in enumerate(known)}
+    places = np.array([found.get(text, by_number.get(_as_number(text), -1)) for text in texts])
+    if unknown := [text for text, place in zip(texts, places, strict=True) if place < 0]:
+        cause = f"The target holds {name_some(unknown)}, and the model's classes are {name_some(known)}."
+        if len(unknown) == len(texts):
+            raise InputError(f"{cause} Spell the classes as they were in training.")
+        warn(f"{cause} Those {(places[codes] < 0).sum():,} rows count as mistakes.")
+    return (places[codes, None] == np.arange(len(known))).astype(float)
+
+
+def _as_number(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _score_holdout(model: FittedItems, store: Store) -> tuple[int, Scores]:
+    """A rating cannot be its own evidence, so some of each user's are hidden and predicted from the rest."""
+    names = store.columns.names or ()
+    hidden, rest = EntrySplitter(store.row_ids(), np.array(names, object), store.n_entries).holdout(
+        store.table(), 0
+    )
+    progress.note("A tenth of each user's ratings are hidden, and predicted from the others.")
+    return len(hidden.values), _score_ratings(model, rest, hidden, names)
+
+
+def _score_ratings(model: FittedItems, known: Table, asked: Block, names: tuple[str, ...]) -> Scores:
+    items = positions(names, model.items)[asked.indices]
+    if not (items >= 0).any():
+        raise InputError(
+            "There is no rating of the model's items to score. "
+            f"Give users with several ratings, of items such as {model.items[0]!r}."
+        )
+    predictions, _ = model.predict_pairs(model.aligned(known), asked.entry_rows, items)
+    return _every_metric(Scorer.unweighted(asked.values[:, None].astype(float)), predictions[:, None])
+
+
+def _every_metric(scorer: Scorer, outputs: np.ndarray) -> Scores:
+    return {metric.name: scorer.with_interval(metric, outputs) for metric in scorer.metrics}
