@@ -19,28 +19,12 @@ import pvdask
 from benchmarks.common import data_folder, print_table
 
 DEVELOPMENT = [
-    "horse_colic",
-    "arrhythmia",
-    "soybean",
-    "heart_4sites",
-    "life_expectancy",
-    "ames",
-    "thyroid_sick",
-    "polish_bankruptcy",
-    "hmeq",
-    "nhanes_diabetes",
-    "melbourne_full",
-    "diabetes130",
-    "weather_aus",
+    *("horse_colic", "arrhythmia", "soybean", "heart_4sites", "life_expectancy", "ames", "thyroid_sick"),
+    *("polish_bankruptcy", "hmeq", "nhanes_diabetes", "melbourne_full", "diabetes130", "weather_aus"),
 ]
 # No setting was chosen by looking at these.
 KEPT_ASIDE = [
-    "cylinder_bands",
-    "eucalyptus",
-    "pima2",
-    "communities_crime",
-    "physionet2012",
-    "natality_weight",
+    *("cylinder_bands", "eucalyptus", "pima2", "communities_crime", "physionet2012", "natality_weight"),
 ]
 REGIMES = ("natural", "test", "both")
 

@@ -159,10 +159,15 @@ def _count(
 
 def _recode(block: Block, codes: dict[int, dict[float, int]]) -> Block:
     """A category that training did not show becomes a gap."""
-    values = block.values.copy()
+    starts, known = np.zeros(block.n_columns, np.int64), np.zeros(block.n_columns, bool)
+    given = np.unique([value for meaning in codes.values() for value in meaning] + [np.inf])
+    known[list(codes)], starts[list(codes)] = True, np.arange(len(codes)) * len(given)
+    lookup = np.full(len(codes) * len(given), np.nan)
     for position, meaning in codes.items():
-        own = np.flatnonzero(block.indices == position)
-        values[own] = pd.Series(values[own], dtype=float).map(meaning)
+        lookup[starts[position] + np.searchsorted(given, list(meaning))] = list(meaning.values())
+    values, own = block.values.copy(), known[block.indices]
+    places = np.searchsorted(given, values[own])
+    values[own] = np.where(given[places] == values[own], lookup[starts[block.indices[own]] + places], np.nan)
     return replace(block, values=values).keep(~np.isnan(values))
 
 

@@ -18,7 +18,7 @@ from pvdask.exceptions import InputError, name_some
 from pvdask.karma import sizing
 from pvdask.karma.fitting import fit_predictor
 from pvdask.karma.kernel import KernelCache
-from pvdask.karma.learned.fitting import STEPS, check_room, default_centres, fit_learned
+from pvdask.karma.learned.fitting import check_room, fit_learned
 from pvdask.karma.learned.pool import Request as LearningRequest
 from pvdask.karma.learned.predictor import LearnedPredictor
 from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED
@@ -132,22 +132,17 @@ class KarmaModel(Model):
             or (self.degree or 1) > 1
         ):
             raise InputError(
-                f"The learnt kernel and the loss {own!r} go together, and with no other kernel, hinge, epsilon, "
-                "degree or online solver. Leave out one or the other."
+                f"The learnt kernel and the loss {own!r} go together, and with no other kernel, hinge, "
+                "epsilon, degree or online solver. Leave out one or the other."
             )
         check_learnable(data)
         targets = self._encode(data).T
-        centres = self.centres or (
-            len(data) if self.solver == "exact" else default_centres(len(data), self.effort)
-        )
-        check_room(len(data), centres := min(centres, len(data)), self.effort)
+        centres = self.centres or (len(data) if self.solver == "exact" else None)
+        check_room(len(data), centres, self.effort)
         # The losses are halved, so that the ridge is alpha, or 1/(2C).
         ridges = {} if C is None else {loss: 0.5 / C}
-        steps = max(round(STEPS * self.effort**0.5), 8)
-        request = LearningRequest(bool(data.n_classes), ridges, centres, steps, self.tol, self._seed())
-        learn = partial(
-            checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request, self.effort)
-        )
+        request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
+        learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
         fit = cache.get("learnt kernel", request, learn)
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets, data.weights)
         self._function_: KernelPredictor | LearnedPredictor = fit.predictor(loss, limits)
@@ -159,7 +154,12 @@ class KarmaModel(Model):
         self.kernel_ = asdict(self._choice_.recipe) | {LEARNED: True}
         self.solver_ = "exact" if len(fit.centres.rows) == len(data) else "nystrom"
         self.n_iter_, self.duality_gap_ = fit.steps, fit.gain
-        settings = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": centres}
+        settings = {
+            "kernel": self.kernel_,
+            "degree": 1,
+            "solver": self.solver_,
+            "centres": len(fit.centres.rows),
+        }
         self.chosen_params_ = self._loss_params(self._choice_.loss) | settings
 
     def _fit_searched(self, data: Dataset, cache: KernelCache) -> None:
@@ -309,9 +309,7 @@ def learns_kernel(model: KarmaModel, data: Dataset, cache: KernelCache) -> bool:
 def check_memory(model: KarmaModel, data: Dataset) -> None:
     model._check_settings()
     if model._learns_kernel(data, KernelCache()):
-        check_room(
-            len(data), min(model.centres or default_centres(len(data), model.effort), len(data)), model.effort
-        )
+        check_room(len(data), model.centres, model.effort)
     else:
         model._plan(ColumnMoments.of(data.table))
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -81,7 +82,7 @@ class TableEncoder:
         owners, kinds, lows, highs = np.array(features, float).reshape(-1, 4).T
         encoder = cls(owners.astype(int), kinds.astype(int), lows, highs, lows, knots, statistics)
         encoder = replace(encoder, means=np.nanmean(encoder._observed(X), axis=0, dtype=float))
-        imputer = GaussianImputer.fit(encoder._scores(X))
+        imputer = GaussianImputer.fit(encoder._scores(X))  # noqa: SLF001
         return replace(encoder, imputer=imputer, gaps=GapMixture.fit(np.isnan(X[:4096, :n_given])))
 
     def transform(self, X: np.ndarray, folds: np.ndarray | None = None) -> Encoded:
@@ -100,7 +101,15 @@ class TableEncoder:
         assert self.gaps is not None
         X = np.asfortranarray(X)
         features, missing = self._observed(X), np.isnan(X)
-        filled, variances = self.imputer.fill(self._scores(X))
+        is_level = self.kinds == LEVEL
+        n_levels = int(is_level.sum())
+        filled, variances = self.imputer.fill(self._scores(X), skipped=n_levels)
+        # An indicator's variance follows from its mean, which saves most of the work on many categories.
+        shares = self.means[is_level].astype(np.float32)
+        chances = np.clip(shares + filled[:, :n_levels] * np.sqrt(shares * (1 - shares)), 0, 1)
+        variances[:, :n_levels] = (
+            missing[:, self.owners[is_level]] * chances * (1 - chances) / (shares * (1 - shares))
+        )
         variances = np.minimum(variances, 1)
         for column in np.flatnonzero(missing.any(axis=0)).tolist():
             gaps, own = (
@@ -112,9 +121,7 @@ class TableEncoder:
                 features[np.ix_(gaps, own)] = self._expected(column, own, filled[cells], variances[cells])
         own_gaps, lost = self.gaps.explain(missing[:, : self.gaps.rates.shape[1]])
         features[:, self.kinds == GAP] = own_gaps[:, self.owners[self.kinds == GAP]]
-        members = np.append(list(self.knots), self.owners[self.kinds == LEVEL])[:, None] == np.arange(
-            X.shape[1]
-        )
+        members = np.append(self.owners[is_level], list(self.knots))[:, None] == np.arange(X.shape[1])
         doubts = variances @ (members / np.maximum(members.sum(axis=0), 1)).astype(np.float32)
         return Encoded(np.subtract(features, self.means.astype(np.float32), order="C"), doubts, lost)
 
@@ -142,8 +149,8 @@ class TableEncoder:
         is_level = self.kinds == LEVEL
         return np.where(
             is_level,
-            len(self.knots) + np.cumsum(is_level) - 1,
-            np.searchsorted(list(self.knots), self.owners),
+            np.cumsum(is_level) - 1,
+            is_level.sum() + np.searchsorted(list(self.knots), self.owners),
         )
 
     def _observed(self, X: np.ndarray) -> np.ndarray:
@@ -162,12 +169,12 @@ class TableEncoder:
         return features
 
     def _scores(self, X: np.ndarray) -> np.ndarray:
-        """The numbers' normal scores, then the categories' standardised indicators."""
+        """The categories' standardised indicators, then the numbers' normal scores."""
         numbers = [np.interp(X[:, column], *knots) for column, knots in self.knots.items()]
         is_level = self.kinds == LEVEL
         codes, shares = X[:, self.owners[is_level]], self.means[is_level]
         levels = ((codes == self.lows[is_level]) + 0 * codes - shares) / np.sqrt(shares * (1 - shares))
-        return np.column_stack([*numbers, levels]).astype(np.float32)
+        return np.column_stack([levels, *numbers]).astype(np.float32)
 
 
 def fences(values: np.ndarray) -> tuple[float, float]:
@@ -179,7 +186,7 @@ def fences(values: np.ndarray) -> tuple[float, float]:
     return float(inside[0]), float(inside[-1])
 
 
-def _ramps(values: np.ndarray, count: int) -> list[tuple[int, float, float]]:
+def _ramps(values: np.ndarray, count: int) -> list[tuple[float, ...]]:
     (low, high), distinct = fences(values), np.unique(values)
     if len(distinct) == 2:
         return [(RAMP, *distinct)]
@@ -194,7 +201,7 @@ def _ramps(values: np.ndarray, count: int) -> list[tuple[int, float, float]]:
     # The value itself goes on a little past the training range.
     margin = (high - low) / 4
     return [
-        *((RAMP, *ends) for ends in zip(cuts[:-1], cuts[1:], strict=True)),
+        *((RAMP, *ends) for ends in pairwise(cuts)),
         (VALUE, low - margin, high + margin),
     ]
 

@@ -55,12 +55,16 @@ class GaussianImputer:
             )
         return model
 
-    def fill(self, scores: np.ndarray, total: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The rows with conditional means in their gaps, and the conditional variances."""
+    def fill(
+        self, scores: np.ndarray, total: np.ndarray | None = None, skipped: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows with conditional means in their gaps, and the variances past `skipped` columns."""
         missing = np.ascontiguousarray(np.isnan(scores))
         pulls = np.ascontiguousarray(np.where(missing, 0, scores - self.mean) @ self.precision)
         precision = np.ascontiguousarray(self.precision)
-        means, variances = condition(missing, pulls, precision, np.empty((0, 0)) if total is None else total)
+        means, variances = condition(
+            missing, pulls, precision, skipped, np.empty((0, 0)) if total is None else total
+        )
         return np.where(missing, means + self.mean.astype(np.float32), scores), variances
 
 

@@ -10,7 +10,7 @@ from pvdask.io.serialization import saved_as
 
 _FOLDS = 5
 # With no more categories than this, their indicators serve alone.
-_FEW_CATEGORIES = 12
+_FEW_CATEGORIES = 32
 _MOST_OUTPUTS = 3
 _PRIOR_ROWS = 10
 

@@ -15,20 +15,18 @@ from pvdask.io.serialization import saved_as
 from pvdask.karma import sizing
 from pvdask.karma.learned.pool import THIN, Design, Pool, Request, Validation, stack_levels
 from pvdask.karma.learned.predictor import Centres, LearnedPredictor, slabs
-from pvdask.karma.learned.primal import SQUARED, PrimalLoss
+from pvdask.karma.learned.primal import SQUARED, PrimalLoss, Solution
 from pvdask.model_selection.folds import Folds, draw_sample, inner_folds
 from pvdask.parallel import progress, tasks
 from pvdask.preprocessing.encoding import TableEncoder, fences
 from pvdask.preprocessing.target_statistics import TargetStatistics, statistic_folds
 from pvdask.preprocessing.weights import relative_weights, take_rows
 
-STEPS = 40
 _CHAINS = 3
 # Below this many rows the kernel's own weights overfit, so each chain is judged with its own kernel.
 _FEW_ROWS = 1500
 _POOL_ROWS = 65_536
-# Up to here every row is a centre.
-_ALL_CENTRES = 4608
+_ALL_CENTRES, _MOST_CENTRES, _CHAIN_CENTRES = 4608, 2560, 640
 _MOST_PASSES = 8
 
 
@@ -53,8 +51,8 @@ class LearnedFit:
     def predictor(self, loss: str, limits: tuple[float, float]) -> LearnedPredictor:
         weights, intercepts = self.stacks[loss]
         coefficients = np.einsum("lf,fco->clo", weights, np.stack(list(self.functions.values())))
-        ends = (self.shift + self.scale * own for own in (intercepts, self.baseline))
-        return LearnedPredictor(self.centres, self.scale * coefficients, *ends, limits)
+        intercepts, baseline = (self.shift + self.scale * own for own in (intercepts, self.baseline))
+        return LearnedPredictor(self.centres, self.scale * coefficients, intercepts, baseline, limits)
 
     def importances(self, n_columns: int) -> np.ndarray:
         sources = self.centres.encoder.statistics.sources
@@ -63,27 +61,28 @@ class LearnedFit:
         return shares / (shares.sum() or 1)
 
 
-def default_centres(n_rows: int, effort: float) -> int:
-    return (
-        n_rows if n_rows <= _ALL_CENTRES * min(effort, 2) ** 0.5 else min(n_rows, round(1536 * effort**0.5))
-    )
+def most_centres(n_rows: int, effort: float) -> int:
+    """Few rows can all be centres."""
+    scale = min(effort, 4) ** 0.5
+    return n_rows if n_rows <= _ALL_CENTRES * scale else max(round(_MOST_CENTRES * scale), 64)
 
 
-def check_room(n_rows: int, centres: int, effort: float) -> None:
+def check_room(n_rows: int, centres: int | None, effort: float) -> None:
     pool = min(n_rows, pool_rows(effort))
-    sizing.require_room("nystrom", 4 * (pool * (centres + 1500) + min(pool, centres) * 5 * centres))
+    centres = min(centres or most_centres(pool, effort), pool)
+    sizing.require_room("nystrom", 4 * (pool * (centres + 1500) + 5 * centres**2))
 
 
 def pool_rows(effort: float) -> int:
     return round(_POOL_ROWS * min(effort, 1) ** 0.5)
 
 
-def fit_learned(data: Dataset, targets: np.ndarray, request: Request, effort: float) -> LearnedFit:
-    """`data.table` holds categories' codes. `targets` have the shape (rows, outputs), and are ±1 for classes."""
+def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> LearnedFit:
+    """`data.table` holds categories' codes. `targets` are rows × outputs, and ±1 for classes."""
     weights = relative_weights(data.weights)[0]
     weights, shift, scale = np.ones(len(data)) if weights is None else weights, 0.0, 1.0
     labels = data.y if data.n_classes else None
-    drawn = draw_sample(len(data), pool_rows(effort), request.seed, data.groups, labels)
+    drawn = draw_sample(len(data), pool_rows(request.effort), request.seed, data.groups, labels)
     if not data.n_classes:
         targets = np.clip(targets, *fences(np.sort(targets[drawn, 0])))
         shift = float(np.average(targets[:, 0], weights=weights))
@@ -133,7 +132,7 @@ def _chain(
     pool: Pool, train: np.ndarray, held: np.ndarray | None, number: int
 ) -> tuple[dict[str, np.ndarray], Validation | None]:
     logs = pool.learn(train, number)
-    return logs, None if held is None else Design(pool, logs).validate(train, held)
+    return logs, None if held is None else Design(pool, logs, _CHAIN_CENTRES).validate(train, held)
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +149,14 @@ class _Start:
 def _solve(
     pool: Pool, logs: dict[str, np.ndarray], folds: Folds, validations: list[Validation], growth: float | None
 ) -> tuple[LearnedFit, dict[str, _Start]]:
-    design = Design(pool, logs)
+    # The less noise there is, and the more rows, the finer the function that can be learnt.
+    n_rows, effort = len(pool.rows) * (growth or 1), pool.request.effort
+    wanted = round(
+        450 * effort**0.5 * (n_rows / 2000) ** 0.25 / replace(pool.kernel, logs=logs).noise ** 0.75
+    )
+    design = Design(
+        pool, logs, pool.request.centres or min(max(wanted, 64), most_centres(len(pool.rows), effort))
+    )
     validations = validations or [design.validate(folds.train[0], folds.held[0])]
     ridges = {
         name: float(np.exp(np.mean([np.log(v.ridges[name]) for v in validations]))) for name in pool.names
@@ -160,7 +166,12 @@ def _solve(
     for loss, names in {SQUARED: (SQUARED, THIN), pool.names[1]: pool.names}.items():
         weights, shifts = stack_levels(pool, found, names)
         stacks[loss] = weights, shifts + pool.judge.offset
-    solutions = {name: design.fit(name, ridge) for name, ridge in ridges.items()}
+    used = np.vstack([weights for weights, _ in stacks.values()]).any(axis=0)
+    unused = Solution(np.zeros((len(design.centres.rows), pool.targets.shape[1])))
+    solutions = {
+        name: design.fit(name, ridges[name]) if own else unused
+        for name, own in zip(pool.names, used, strict=True)
+    }
     functions = {name: design.centres.unwhiten(own.coefficients) for name, own in solutions.items()}
     steps, gain = max(own.steps for own in solutions.values()), max(own.gain for own in solutions.values())
     starts = {}

@@ -70,7 +70,7 @@ class LearnedKernel:
         groups = _numbered(2 * owners + (kinds == GAP))
         shapes = [5, (3, 1), (3, 4), groups.max(initial=-1) + 1, (3, groups.max(initial=-1) + 1), (3, count)]
         logs = dict(zip(PRIORS, map(np.zeros, shapes), strict=True))  # type: ignore[arg-type]
-        logs["amplitudes"][:] = -1, -1, 0, 0, -1
+        logs["amplitudes"][:] = -2, -0.3, -1, 0, -1.5
         kernel = cls(owners, kinds, coordinates, np.ones((3, count)), bands, logs)
 
         deviations = np.sqrt(bands[:, 0] + 1e-6)

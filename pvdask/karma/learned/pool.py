@@ -20,10 +20,14 @@ from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.imputation import LEVELS, level_weights
 
 THIN = "thin"
-_THIN_CENTRES, _THIN_ROWS, _MOST_COPIES = 768, 8192, 6
-_PROBED_ROWS, _JUDGED_ROWS = 2048, 8192
+# Few rows have little to teach, so the steps grow with the rows between these.
+_FEWEST_STEPS, _MOST_STEPS = 28, 64
+_THIN_CENTRES, _THIN_ROWS, _MOST_COPIES = 512, 3072, 5
+# The precision of the prior on stacking weights.
+_PRIOR_STRENGTH = 1.5
+_PROBED_ROWS, _JUDGED_ROWS = 768, 8192
 # Ridges are tried in steps of this factor, at most so many from the one that the evidence suggests.
-_RIDGE_STEP, _MOST_RIDGE_STEPS = 3.0, 5
+_RIDGE_STEP, _MOST_RIDGE_STEPS = 4.0, 3
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,9 @@ class Request:
     is_classes: bool
     # Of each loss, if the user has fixed it.
     ridges: dict[str, float]
-    centres: int
-    steps: int
+    # None follows the noise and the effort.
+    centres: int | None
+    effort: float
     tolerance: float
     seed: int
 
@@ -63,7 +68,7 @@ class Pool:
         weights: np.ndarray,
     ) -> "Pool":
         encoded, generator = encoder.encode(rows), np.random.default_rng((request.seed, 1))
-        originals = np.arange(min(_MOST_COPIES * len(rows), max(_THIN_ROWS, len(rows) // 2))) % len(rows)
+        originals = np.arange(min(_MOST_COPIES * len(rows), max(_THIN_ROWS, len(rows) // 4))) % len(rows)
         rates = generator.uniform(0.1, 0.9, (len(originals), 1))
         thin = encoder.encode(encoder.hide(rows[originals], rates, generator))
         kernel = LearnedKernel.start(encoder, encoded.features[:4096])
@@ -91,11 +96,12 @@ class Pool:
             # Rare classes are drawn more often, since their rows say the most.
             labels = targets.argmax(axis=1) if targets.shape[1] > 1 else (targets[:, 0] > 0).astype(int)
             chances = chances / np.sqrt(np.bincount(labels, chances)[labels] + 1e-300)
-        if targets.shape[1] > 1:
-            targets = (targets - targets.mean(axis=0)) / np.sqrt(targets.var(axis=0).mean())
-        return learn_weights(
-            self.kernel, self.encoded, targets, chances, self.request.steps, (self.request.seed, chain)
+            targets = targets - np.average(targets, 0, chances)
+            targets = targets / (np.sqrt(np.average(targets**2, 0, chances).mean()) or 1)
+        steps = max(
+            round(np.clip(len(targets) / 60, _FEWEST_STEPS, _MOST_STEPS) * self.request.effort**0.5), 8
         )
+        return learn_weights(self.kernel, self.encoded, targets, chances, steps, (self.request.seed, chain))
 
 
 sizeof.register(
@@ -116,8 +122,8 @@ class Validation(NamedTuple):
 class Design:
     """The pool's Nyström features under one kernel, and the functions fitted on them."""
 
-    def __init__(self, pool: Pool, logs: dict[str, np.ndarray]) -> None:
-        self._pool, count = pool, min(pool.request.centres, len(pool.rows))
+    def __init__(self, pool: Pool, logs: dict[str, np.ndarray], count: int) -> None:
+        self._pool, count = pool, min(count, len(pool.rows))
         self.centres = Centres(replace(pool.kernel, logs=logs), pool.rows[:count], pool.encoder)
         features = np.empty((len(pool.rows), count), np.float32)
         features[:count] = self.centres.factor
@@ -138,7 +144,7 @@ class Design:
         pool, held = self._pool, np.flatnonzero(held)[:_JUDGED_ROWS]
         generator = np.random.default_rng((pool.request.seed, 2))
         # Masking is cheap, so a few held-out rows are each masked several times.
-        probed = np.resize(held, (len(LEVELS) - 1, min(3 * len(held), _PROBED_ROWS)))
+        probed = np.resize(held, (len(LEVELS) - 1, min(2 * len(held), _PROBED_ROWS)))
         rates = np.repeat(LEVELS[1:], probed.shape[1])[:, None]
         masked = pool.encoder.encode(pool.encoder.hide(pool.rows[probed.ravel()], rates, generator))
         rows, encoded = np.append(held, probed), pool.encoded.take(held).then(masked)
@@ -173,10 +179,7 @@ class Design:
         return cholesky(gram * np.float32(growth), ridge)
 
     def _likely_ridge(self, name: str) -> float:
-        noise, n_outputs = self.centres.kernel.noise, self._pool.targets.shape[1]
-        if self._pool.request.is_classes and n_outputs == 1:
-            # The evidence was a probit's, whose scores are 1.7 times smaller than a logistic's.
-            return 0.3 * float(self.centres.kernel.amplitudes[:3].sum()) if name == SQUARED else 1 / 1.7**2
+        noise = self.centres.kernel.noise
         return noise if self._pool.loss(name).name == SQUARED else noise / 3
 
     def _walk(
@@ -215,11 +218,8 @@ def stack_levels(pool: Pool, found: Validation, names: tuple[str, ...]) -> tuple
         rows, expected = nearness > 0.01, np.array([0, 0, 1]) if level else 0.8 * whole + [0, 0, 0.2]
         evidence = (pool.weights[found.rows] * nearness)[rows] / (3 if level else 1)
         data = found.scores[rows][..., used], pool.targets[found.rows[rows]], evidence
-        weights[level, used], shifts[level] = stack(pool.judge, *data, expected[used], STRENGTH)
+        weights[level, used], shifts[level] = stack(pool.judge, *data, expected[used], _PRIOR_STRENGTH)
     return weights, shifts
-
-
-STRENGTH = 4.0
 
 
 def stack(
@@ -230,7 +230,7 @@ def stack(
     expected: np.ndarray,
     strength: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Non-negative weights on the last axis of `scores`, under a Gaussian prior about `expected`, and a shift."""
+    """Non-negative weights on the last axis of `scores`, with a prior about `expected`, and a shift."""
     scores, count = scores.astype(float), len(expected)
     if loss.name == SQUARED and len(weights):
         weights = weights / (2 * np.average(loss.values(scores @ expected, targets), weights=weights) + 1e-12)

@@ -1,5 +1,6 @@
 """Penalised losses on Nyström features, minimised in the primal: the unknowns are as many as the centres."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -90,9 +91,10 @@ class Primal:
             return Solution(_divide(cholesky(self.gram, ridge), self._total(self.targets - loss.offset)))
         point = np.zeros((self.features.shape[1], self.targets.shape[1])) if start is None else start
         scores = self.scores(point)
-        objective = self._objective(loss, ridge, point, scores)
+        objective, divide = self._objective(loss, ridge, point, scores), None
         for step in range(1, _MOST_STEPS + 1):  # noqa: B007
-            move = self._newton_move(loss, ridge, point, scores)
+            divide = divide or self._preconditioner(loss.curvatures(scores, self.targets), ridge)
+            move = self._newton_move(loss, ridge, point, scores, divide)
             change, before = self.scores(move), objective
             for length in 0.5 ** np.arange(10):
                 if (
@@ -105,18 +107,22 @@ class Primal:
         return Solution(point, step, max(before - objective, 0) / max(objective, 1e-300))
 
     def _newton_move(
-        self, loss: PrimalLoss, ridge: float, point: np.ndarray, scores: np.ndarray
+        self,
+        loss: PrimalLoss,
+        ridge: float,
+        point: np.ndarray,
+        scores: np.ndarray,
+        divide: Callable[[np.ndarray], np.ndarray],
     ) -> np.ndarray:
-        """Conjugate gradients with a diagonal preconditioner, which suits the features of a Cholesky factor."""
+        """By a few steps of preconditioned conjugate gradients."""
         curvatures = loss.curvatures(scores, self.targets)
         chances = loss.slopes(scores, self.targets) + (self.targets > 0)
         is_softmax = self.targets.shape[1] > 1
-        diagonal = self._squares[:, None] * np.average(curvatures, 0, self.weights) + ridge
         move, residual = np.zeros_like(point), -self._total(loss.slopes(scores, self.targets)) - ridge * point
-        direction = residual / diagonal
+        direction = divide(residual)
         size = first = np.vdot(residual, direction)
         for _ in range(_MOST_DIRECTIONS):
-            if size <= 0.02 * first:
+            if size <= 0.05 * first:
                 break
             change = self.scores(direction)
             bent = (
@@ -127,13 +133,17 @@ class Primal:
             image = self._total(bent) + ridge * direction
             length = size / np.vdot(direction, image)
             move, residual = move + length * direction, residual - length * image
-            size, before = np.vdot(residual, residual / diagonal), size
-            direction = residual / diagonal + size / before * direction
+            size, before = np.vdot(residual, divided := divide(residual)), size
+            direction = divided + size / before * direction
         return move
 
-    @cached_property
-    def _squares(self) -> np.ndarray:
-        return np.einsum("i,ij,ij->j", self.weights.astype(np.float32), self.features, self.features)
+    def _preconditioner(self, curvatures: np.ndarray, ridge: float) -> Callable[[np.ndarray], np.ndarray]:
+        """The inverse Hessian, were all rows of the mean curvature. With few rows, its diagonal must do."""
+        typical = np.average(curvatures, 0, self.weights)
+        if len(self.features) > 2 * self.features.shape[1]:
+            factor = cholesky(self.gram, ridge / typical.mean())
+            return lambda residual: _divide(factor, residual) / np.sqrt(typical * typical.mean())
+        return lambda residual: residual / (self.gram.diagonal()[:, None] * typical + ridge)
 
     def _total(self, by_row: np.ndarray) -> np.ndarray:
         return ((by_row * self.weights[:, None]).astype(np.float32).T @ self.features).T

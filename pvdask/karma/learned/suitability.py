@@ -38,8 +38,8 @@ def suits_learning(data: Dataset, seed: int) -> bool:
 def check_learnable(data: Dataset) -> None:
     if len(data) < 10 or data.table.n_columns > 5 * _MOST_COLUMNS:
         raise InputError(
-            f"The learnt kernel needs at least 10 rows and at most {5 * _MOST_COLUMNS:,} columns, and the data has "
-            f"{len(data):,} and {data.table.n_columns:,}.",
+            f"The learnt kernel needs at least 10 rows and at most {5 * _MOST_COLUMNS:,} columns, "
+            f"and the data has {len(data):,} and {data.table.n_columns:,}.",
             "Use kernel='auto'.",
             "Leave out --kernel.",
         )
