@@ -110,15 +110,14 @@ class KarmaModel(Model):
     def _learns_kernel(self, data: Dataset, cache: KernelCache) -> bool:
         """Left to itself, a table gets the learnt kernel, and ratings and pixels get the searched one."""
         (losses, C, epsilon), loss = self._loss_choices(), getattr(self, "loss", "auto")
-        if (
-            self.kernel == LEARNED
-            or (isinstance(self.kernel, dict) and self.kernel.get(LEARNED))
-            or loss in OWN_LOSSES
-        ):
+        if self._asks_for_learnt_kernel() or loss in OWN_LOSSES:
             return True
         is_free = self.kernel == "auto" and self.degree is None and C is None and not epsilon
         is_free = is_free and self.solver in ("auto", "nystrom") and (loss == "auto" or losses == (SQUARED,))
         return is_free and cache.get("kind of kernel", None, partial(suits_learning, data, self._seed()))
+
+    def _asks_for_learnt_kernel(self) -> bool:
+        return bool(self.kernel.get(LEARNED)) if isinstance(self.kernel, dict) else self.kernel == LEARNED
 
     def _fit_learned(self, data: Dataset, cache: KernelCache) -> None:
         losses, C, epsilon = self._loss_choices()
@@ -128,7 +127,7 @@ class KarmaModel(Model):
             loss not in (own, SQUARED)
             or epsilon
             or self.solver == "online"
-            or self.kernel == "paper"
+            or not (self.kernel == "auto" or self._asks_for_learnt_kernel())
             or (self.degree or 1) > 1
         ):
             raise InputError(
@@ -139,21 +138,24 @@ class KarmaModel(Model):
         targets = self._encode(data).T
         centres = self.centres or (len(data) if self.solver == "exact" else None)
         check_room(len(data), centres, self.effort)
-        # The losses are halved, so that the ridge is alpha, or 1/(2C).
-        ridges = {} if C is None else {loss: 0.5 / C}
+        # The losses are halved, so that the ridge is alpha, or 1/(2C), over the mean weight.
+        scale = relative_weights(data.weights)[1]
+        ridges = {} if C is None else {loss: 0.5 / (C * scale)}
         request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
         learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
         fit = cache.get("learnt kernel", request, learn)
-        limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets, data.weights)
+        limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
         self._function_: KernelPredictor | LearnedPredictor = fit.predictor(loss, limits)
         self._choice_ = Choice(
-            KernelParams(scaling="standard", steps=1, base="laplace"), Loss(loss, C or 0.5 / fit.ridges[loss])
+            KernelParams(scaling="standard", steps=1, base="laplace"),
+            Loss(loss, C or 0.5 / (fit.ridges[loss] * scale)),
         )
         self._searched_: tuple[Any, ...] = (LEARNED, *targets.T.shape)
         self.column_importances_ = fit.importances(self.n_features_in_)
         self.kernel_ = asdict(self._choice_.recipe) | {LEARNED: True}
         self.solver_ = "exact" if len(fit.centres.rows) == len(data) else "nystrom"
-        self.n_iter_, self.duality_gap_ = fit.steps, fit.gain
+        self.n_iter_ = fit.steps
+        self.duality_gap_: float | None = fit.gain
         settings = {
             "kernel": self.kernel_,
             "degree": 1,
@@ -212,7 +214,12 @@ class KarmaModel(Model):
         intercepts = function.intercepts + offset
         baseline = None if literal else self._baseline(targets, weights)
         limits = None if literal or is_classifier(self) else limits_of(targets, data.weights)
-        ends = {"intercepts": intercepts, "baseline": baseline, "link": choice.link, "limits": limits}
+        ends: dict[str, Any] = {
+            "intercepts": intercepts,
+            "baseline": baseline,
+            "link": choice.link,
+            "limits": limits,
+        }
         self._function_ = replace(function, views=prepared.views, **ends)
         effects = feature_effects(prepared, function.kernel, solution.coefficients)
         self.column_importances_ = column_shares(self._schema_, effects)

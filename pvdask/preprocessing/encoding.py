@@ -122,7 +122,7 @@ class TableEncoder:
         own_gaps, lost = self.gaps.explain(missing[:, : self.gaps.rates.shape[1]])
         features[:, self.kinds == GAP] = own_gaps[:, self.owners[self.kinds == GAP]]
         members = np.append(self.owners[is_level], list(self.knots))[:, None] == np.arange(X.shape[1])
-        doubts = variances @ (members / np.maximum(members.sum(axis=0), 1)).astype(np.float32)
+        doubts = (variances @ (members / np.maximum(members.sum(axis=0), 1))).astype(np.float32)
         return Encoded(np.subtract(features, self.means.astype(np.float32), order="C"), doubts, lost)
 
     def _expected(

@@ -82,7 +82,7 @@ class GapMixture:
 
     @classmethod
     def fit(cls, missing: np.ndarray) -> "GapMixture":
-        gaps = missing.astype(np.float32)
+        gaps = missing.astype(float)
         overall = (gaps.sum(axis=0) + 0.1) / (len(gaps) + 0.2)
         # Each pattern starts from the row that is least like those before it.
         starts, distances = [], np.abs(gaps - overall).sum(axis=1)
@@ -99,9 +99,9 @@ class GapMixture:
     def explain(self, missing: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The chance that each gap is the source's own, and each row's expected rate of further loss."""
         rates = self.rates + (1 - self.rates) * _LOSS_RATES[:, None, None]
-        flat, gaps = rates.reshape(-1, rates.shape[2]), missing.astype(np.float32)
+        flat, gaps = rates.reshape(-1, rates.shape[2]), missing.astype(float)
         belongs = _posterior(gaps, flat, np.outer(_LOSS_ODDS, self.shares).ravel())
-        own = (self.rates / rates).reshape(flat.shape).astype(np.float32)
+        own = (self.rates / rates).reshape(flat.shape)
         return gaps * (belongs @ own), belongs @ np.repeat(_LOSS_RATES, len(self.shares))
 
 
@@ -113,6 +113,5 @@ def level_weights(lost: np.ndarray) -> np.ndarray:
 def _posterior(gaps: np.ndarray, rates: np.ndarray, odds: np.ndarray) -> np.ndarray:
     rates = np.clip(rates, 1e-6, 1 - 1e-6)
     slopes, levels = np.log(rates / (1 - rates)).T, np.log1p(-rates).sum(axis=1) + np.log(odds)
-    logs = gaps @ slopes.astype(np.float32) + levels.astype(np.float32)
-    # The floor keeps out subnormal numbers, on which products crawl.
-    return softmax(np.maximum(logs - logs.max(axis=1, keepdims=True), -40), axis=1)
+    logs = gaps @ slopes + levels
+    return softmax(logs, axis=1)

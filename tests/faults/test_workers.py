@@ -53,7 +53,7 @@ def test_with_no_workers_left_a_run_ends_after_the_deadline(arena, calm, tmp_pat
 
 def test_a_task_that_kills_every_worker_is_named(arena, monkeypatch):
     monkeypatch.setattr(arena.cluster.scheduler, "allowed_failures", 0)
-    with arena.cluster.get_client(), pytest.raises(RunError, match=r"fill-memory lost every.*--memory-limit"):
+    with arena.cluster.get_client(), pytest.raises(RunError, match=r"fill-memory lost every.*memory_limit"):
         tasks.run("fill-memory", os._exit, 1)
 
 

@@ -61,19 +61,21 @@ def test_nystrom_is_exact_for_the_linear_part_or_with_all_centres(settings):
     )
 
 
-@pytest.mark.parametrize("solver", ["nystrom", "online"])
-def test_the_cheaper_solvers_come_close(solver):
+def test_the_cheaper_solvers_come_close():
     rows, values = low_rank(2700, noise=0.3)
     labels = np.digitize(values, np.quantile(values, np.arange(1, 5) / 5))
     for kind, targets in [(KarmaSVR, values), (KarmaRidge, values), (KarmaSVC, labels)]:
         exact_model = kind(solver="exact", effort=0.01).fit(rows[:2400], targets[:2400])
-        model = kind(solver=solver, kernel=exact_model.kernel_, centres=200, effort=0.01)
-        model.fit(rows[:2400], targets[:2400])
-        best, score = (own.score(rows[2400:], targets[2400:]) for own in (exact_model, model))
-        assert score > (0.5 if kind is KarmaSVC else 0.87)
-        assert score > best - (0.1 if kind is KarmaSVC else 0.02)
-        if kind is not KarmaSVC:
-            assert rmse(model.predict(rows[2400:]), exact_model.predict(rows[2400:])) < 0.15 * values.std()
+        for solver in ("nystrom", "online"):
+            model = kind(solver=solver, kernel=exact_model.kernel_, centres=200, effort=0.01)
+            model.fit(rows[:2400], targets[:2400])
+            best, score = (own.score(rows[2400:], targets[2400:]) for own in (exact_model, model))
+            assert score > (0.5 if kind is KarmaSVC else 0.87)
+            assert score > best - (0.1 if kind is KarmaSVC else 0.02)
+            if kind is not KarmaSVC:
+                assert (
+                    rmse(model.predict(rows[2400:]), exact_model.predict(rows[2400:])) < 0.15 * values.std()
+                )
 
 
 @pytest.mark.parametrize(("solver", "module"), [("exact", exact), ("nystrom", nystrom)])

@@ -65,15 +65,16 @@ def test_a_rare_class_reaches_the_sample_and_every_fold(groups):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_four_visits_a_patient_do_as_well_as_one():
+@pytest.mark.parametrize(("settings", "harm"), [({"solver": "exact"}, 1.5), ({"kernel": "learned"}, 1.15)])
+def test_four_visits_a_patient_do_as_well_as_one(settings, harm):
     X, values = low_rank(2200, noise=1)
     y, patients = values > 0, np.arange(200).repeat(4)
     visits = X[patients] + 0.01 * np.random.default_rng(1).normal(size=(800, X.shape[1]))
-    one = KarmaSVC().fit(X[:200], y[:200])
-    grouped, blind = (KarmaSVC().fit(visits, y[patients], groups=own) for own in (patients, None))
+    one = KarmaSVC(**settings).fit(X[:200], y[:200])
+    grouped, blind = (KarmaSVC(**settings).fit(visits, y[patients], groups=own) for own in (patients, None))
     losses = [log_loss(y[200:], model.predict_proba(X[200:])) for model in (one, grouped, blind)]
     assert losses[1] < 1.05 * losses[0]
-    assert losses[2] > 1.5 * losses[0]
+    assert losses[2] > harm * losses[0]
 
 
 def drifting(n_rows):

@@ -1,6 +1,6 @@
 """Learning the kernel's weights by Adam, on a Gaussian process's marginal likelihood of small batches."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import get_lapack_funcs
@@ -14,6 +14,34 @@ _RATE = 0.2
 _NEIGHBOURS, _OFFERED_ROWS = 4, 6144
 # The prior counts as if there were at most this many batches of rows, since few steps cannot learn more.
 _MOST_EVIDENCE = 8
+_MOST_REPEATS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Dependence:
+    """Rows of one group, or close in time, share noise: a random effect, which the kernel must not learn."""
+
+    groups: np.ndarray | None
+    # Each row's place in the order of time.
+    ranks: np.ndarray | None
+
+    def correlations(self, rows: np.ndarray) -> np.ndarray:
+        parts = []
+        if self.groups is not None:
+            parts.append(self.groups[rows, None] == self.groups[rows])
+        if self.ranks is not None:
+            apart = np.abs(self.ranks[rows, None] - self.ranks[rows])
+            parts += [np.exp(-np.minimum(apart / reach, 40)) for reach in (8, len(self.ranks) / 40)]
+        return np.asarray(np.mean(parts or [0], axis=0), np.float32)
+
+    @property
+    def repeats(self) -> float:
+        """About how many rows share a row's random effect."""
+        sizes = [0.0 if self.ranks is None else _MOST_REPEATS / 2]
+        if self.groups is not None:
+            counts = np.unique(self.groups, return_counts=True)[1]
+            sizes.append(float(np.average(counts, weights=counts)))
+        return min(max(sizes), _MOST_REPEATS)
 
 
 def learn_weights(
@@ -21,12 +49,16 @@ def learn_weights(
     rows: Encoded,
     targets: np.ndarray,
     chances: np.ndarray,
+    dependence: "Dependence",
     steps: int,
     seed: tuple[int, int],
 ) -> dict[str, np.ndarray]:
     """The log weights. Batches draw rows by `chances`. `targets` are standardised, rows × outputs."""
-    generator, usable = np.random.default_rng(seed), np.flatnonzero(chances)
-    size, chances = min(len(usable), BATCH_ROWS), chances[usable] / chances.sum()
+    generator, usable = (
+        np.random.default_rng(seed),
+        np.flatnonzero(chances > 0.02 * chances[chances > 0].mean()),
+    )
+    size, chances = min(len(usable), BATCH_ROWS), chances[usable] / chances[usable].sum()
     offered = usable[:_OFFERED_ROWS]
     points = rows.features[offered] * kernel.units[0].astype(np.float32)
     momenta, squares = dict.fromkeys(PRIORS, 0.0), dict.fromkeys(PRIORS, 0.0)
@@ -40,9 +72,10 @@ def learn_weights(
         batch = rows.take(drawn)
         embedded = kernel.embed(batch)
         terms = kernel.terms(embedded, embedded)
-        slopes = likelihood_slopes(terms.total(), targets[drawn], kernel.noise)
+        shared = dependence.correlations(drawn) * kernel.amplitudes[5]
+        slopes = likelihood_slopes(terms.total() + shared, targets[drawn], kernel.noise)
         gradient = kernel.gradient(batch, embedded, terms, slopes)
-        gradient["amplitudes"][4] = np.trace(slopes) * kernel.amplitudes[4]
+        gradient["amplitudes"][4:] = np.trace(slopes) * kernel.amplitudes[4], (slopes * shared).sum()
         rate, logs = _RATE * min(1, 2.05 - 2 * step / steps), {}
         for name, deviation in PRIORS.items():
             own = gradient[name] * min(len(usable) / size, _MOST_EVIDENCE) + kernel.logs[name] / deviation**2
@@ -50,7 +83,7 @@ def learn_weights(
             squares[name] = 0.98 * squares[name] + 0.02 * own**2
             direction = momenta[name] / (1 - 0.8 ** (step + 1))
             spread = np.sqrt(squares[name] / (1 - 0.98 ** (step + 1))) + 1e-6
-            logs[name] = kernel.logs[name] - rate * min(deviation, 2) * direction / spread
+            logs[name] = kernel.logs[name] - rate * min(deviation, 1) * direction / spread
         kernel = replace(kernel, logs=logs)
     return kernel.logs
 

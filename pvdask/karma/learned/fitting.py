@@ -8,11 +8,13 @@ from functools import partial
 import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.optimize import Bounds, minimize
+from scipy.stats import rankdata
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
 from pvdask.io.serialization import saved_as
 from pvdask.karma import sizing
+from pvdask.karma.learned.evidence import Dependence
 from pvdask.karma.learned.pool import THIN, Design, Pool, Request, Validation, stack_levels
 from pvdask.karma.learned.predictor import Centres, LearnedPredictor, slabs
 from pvdask.karma.learned.primal import SQUARED, PrimalLoss, Solution
@@ -95,14 +97,16 @@ def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> Learned
     rows = np.flatnonzero(drawn)[order]
     by_row = [take_rows(own, rows) for own in (data.groups, data.time, labels)]
     folds = inner_folds(np.ones(len(rows), bool), request.seed, *by_row)
+    dependence = Dependence(by_row[0], None if by_row[1] is None else rankdata(by_row[1]))
     categories = list(data.table.columns.categories)
-    own = statistics, categories, order, parts[rows], targets[rows], weights[rows]
+    own = statistics, categories, order, parts[rows], targets[rows], weights[rows], dependence
     pool = tasks.submit("encode-rows", _prepare, data.table.take(drawn).handles(), request, *own)
-    # With time, the last folds are those with the most rows before them.
-    count = min(_CHAINS, len(folds)) if len(rows) < _FEW_ROWS else 1
+    # With time, folds are half as large, and the last has the most rows before it.
+    count = min(_CHAINS if data.time is None else len(folds), len(folds)) if len(rows) < _FEW_ROWS else 1
     folds = Folds(folds.train[-count:], folds.held[-count:])
     calls = [
-        (pool, folds.train[n % count], folds.held[n] if 1 < count > n else None, n) for n in range(_CHAINS)
+        (pool, folds.train[n % count], folds.held[n] if 1 < count > n else None, n)
+        for n in range(max(count, _CHAINS))
     ]
     logs, found = zip(*tasks.run_each("learn-kernel", _chain, calls), strict=True)
     averaged = {name: np.mean([own[name] for own in logs], axis=0) for name in logs[0]}
@@ -123,9 +127,12 @@ def _prepare(
     parts: np.ndarray,
     targets: np.ndarray,
     weights: np.ndarray,
+    dependence: Dependence,
 ) -> Pool:
     rows = statistics.extend(Block.stack(blocks).to_dense().astype(float)[order], parts)
-    return Pool.of(request, TableEncoder.fit(rows, categories, statistics), rows, targets, weights)
+    return Pool.of(
+        request, TableEncoder.fit(rows, categories, statistics), rows, targets, weights, dependence
+    )
 
 
 def _chain(
@@ -161,12 +168,13 @@ def _solve(
     ridges = {
         name: float(np.exp(np.mean([np.log(v.ridges[name]) for v in validations]))) for name in pool.names
     }
+    ridges |= pool.request.ridges
     found = Validation(ridges, *map(np.concatenate, list(zip(*validations, strict=True))[1:]))
     stacks = {}
     for loss, names in {SQUARED: (SQUARED, THIN), pool.names[1]: pool.names}.items():
         weights, shifts = stack_levels(pool, found, names)
         stacks[loss] = weights, shifts + pool.judge.offset
-    used = np.vstack([weights for weights, _ in stacks.values()]).any(axis=0)
+    used = np.vstack([weights for weights, _ in stacks.values()]).max(axis=0) > 0
     unused = Solution(np.zeros((len(design.centres.rows), pool.targets.shape[1])))
     solutions = {
         name: design.fit(name, ridges[name]) if own else unused

@@ -54,7 +54,8 @@ class LearnedKernel:
     units: np.ndarray
     # Shape (features, lags): each feature's covariance with itself and with the next ones of its coordinate.
     bands: np.ndarray
-    # The keys are those of PRIORS. The amplitudes are a, b, c, the factor on v, and the noise.
+    # The keys are those of PRIORS. The amplitudes are a, b, c, the factor on v, the noise, and the
+    # noise that rows share by being of one group or close in time.
     logs: dict[str, np.ndarray]
 
     @classmethod
@@ -68,9 +69,9 @@ class LearnedKernel:
             products = np.einsum("ij,ij->j", features[:, lag:], features[:, : count - lag]) / len(features)
             bands[: count - lag, lag] = products * (coordinates[lag:] == coordinates[: count - lag])
         groups = _numbered(2 * owners + (kinds == GAP))
-        shapes = [5, (3, 1), (3, 4), groups.max(initial=-1) + 1, (3, groups.max(initial=-1) + 1), (3, count)]
+        shapes = [6, (3, 1), (3, 4), groups.max(initial=-1) + 1, (3, groups.max(initial=-1) + 1), (3, count)]
         logs = dict(zip(PRIORS, map(np.zeros, shapes), strict=True))  # type: ignore[arg-type]
-        logs["amplitudes"][:] = -2, -0.3, -1, 0, -1.5
+        logs["amplitudes"][:] = -1, -1, 0, 0, -1, -1
         kernel = cls(owners, kinds, coordinates, np.ones((3, count)), bands, logs)
 
         deviations = np.sqrt(bands[:, 0] + 1e-6)
@@ -145,7 +146,7 @@ class LearnedKernel:
             ]
         )
         by_column = np.stack([np.bincount(self._groups, own) for own in by_feature])
-        amplitudes = [*(np.vdot(slopes, own) for own in terms[:3]), by_variance @ x.variances, 0]
+        amplitudes = [*(np.vdot(slopes, own) for own in terms[:3]), by_variance @ x.variances, 0, 0]
         # The linear term's bandwidth would only repeat its amplitude.
         by_term = by_feature.sum(axis=1, keepdims=True) * [[0], [1], [1]]
         by_kind = np.stack([np.bincount(self.kinds, own, 4) for own in by_feature])

@@ -11,7 +11,7 @@ import numpy as np
 from dask.sizeof import sizeof
 from scipy.optimize import minimize
 
-from pvdask.karma.learned.evidence import cholesky, learn_weights
+from pvdask.karma.learned.evidence import Dependence, cholesky, learn_weights
 from pvdask.karma.learned.kernel import LearnedKernel
 from pvdask.karma.learned.predictor import Centres
 from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED, Primal, PrimalLoss, Solution
@@ -21,10 +21,10 @@ from pvdask.preprocessing.imputation import LEVELS, level_weights
 
 THIN = "thin"
 # Few rows have little to teach, so the steps grow with the rows between these.
-_FEWEST_STEPS, _MOST_STEPS = 28, 64
+_FEWEST_STEPS, _MOST_STEPS = 32, 40
 _THIN_CENTRES, _THIN_ROWS, _MOST_COPIES = 512, 3072, 5
 # The precision of the prior on stacking weights.
-_PRIOR_STRENGTH = 1.5
+_PRIOR_STRENGTH = 3.0
 _PROBED_ROWS, _JUDGED_ROWS = 768, 8192
 # Ridges are tried in steps of this factor, at most so many from the one that the evidence suggests.
 _RIDGE_STEP, _MOST_RIDGE_STEPS = 4.0, 3
@@ -33,7 +33,7 @@ _RIDGE_STEP, _MOST_RIDGE_STEPS = 4.0, 3
 @dataclass(frozen=True)
 class Request:
     is_classes: bool
-    # Of each loss, if the user has fixed it.
+    # By loss, where the user has fixed that of the final solve.
     ridges: dict[str, float]
     # None follows the noise and the effort.
     centres: int | None
@@ -53,6 +53,7 @@ class Pool:
     encoded: Encoded
     targets: np.ndarray
     weights: np.ndarray
+    dependence: Dependence
     kernel: LearnedKernel
     # Masked copies, and the row of each.
     thin: Encoded
@@ -66,13 +67,14 @@ class Pool:
         rows: np.ndarray,
         targets: np.ndarray,
         weights: np.ndarray,
+        dependence: Dependence,
     ) -> "Pool":
         encoded, generator = encoder.encode(rows), np.random.default_rng((request.seed, 1))
         originals = np.arange(min(_MOST_COPIES * len(rows), max(_THIN_ROWS, len(rows) // 4))) % len(rows)
         rates = generator.uniform(0.1, 0.9, (len(originals), 1))
         thin = encoder.encode(encoder.hide(rows[originals], rates, generator))
         kernel = LearnedKernel.start(encoder, encoded.features[:4096])
-        return cls(request, encoder, rows, encoded, targets, weights, kernel, thin, originals)
+        return cls(request, encoder, rows, encoded, targets, weights, dependence, kernel, thin, originals)
 
     def loss(self, name: str, noise: float = 1.0) -> PrimalLoss:
         if name == LOGISTIC or (name == THIN and self.request.is_classes):
@@ -101,7 +103,9 @@ class Pool:
         steps = max(
             round(np.clip(len(targets) / 60, _FEWEST_STEPS, _MOST_STEPS) * self.request.effort**0.5), 8
         )
-        return learn_weights(self.kernel, self.encoded, targets, chances, steps, (self.request.seed, chain))
+        return learn_weights(
+            self.kernel, self.encoded, targets, chances, self.dependence, steps, (self.request.seed, chain)
+        )
 
 
 sizeof.register(
@@ -155,12 +159,12 @@ class Design:
             replace(thin, weights=thin.weights * train[pool.originals]),
         )
         self.problems = replace(whole, part=parts[0]), replace(thin, part=parts[1])
-        ridges, scores = dict(pool.request.ridges), []
+        ridges: dict[str, float] = {}
+        scores = []
         for name in pool.names:
             judged = slice(len(held), None) if name == THIN else slice(len(held))
-            first = ridges.get(name) or (ridges[SQUARED] if name == HUBER else self._likely_ridge(name))
-            fixed = name in ridges or name == HUBER
-            ridges[name] = self._walk(name, parts[name == THIN], first, fixed, entries[judged], rows[judged])
+            first = ridges[SQUARED] if name == HUBER else self._likely_ridge(name)
+            ridges[name] = self._walk(name, parts[name == THIN], first, entries[judged], rows[judged])
             scores.append(entries @ self.centres.unwhiten(self._starts[name]))
         return Validation(ridges, np.stack(scores, axis=-1), rows, encoded.lost)
 
@@ -179,12 +183,11 @@ class Design:
         return cholesky(gram * np.float32(growth), ridge)
 
     def _likely_ridge(self, name: str) -> float:
-        noise = self.centres.kernel.noise
+        kernel = self.centres.kernel
+        noise = kernel.noise + float(kernel.amplitudes[5]) * self._pool.dependence.repeats
         return noise if self._pool.loss(name).name == SQUARED else noise / 3
 
-    def _walk(
-        self, name: str, problem: Primal, ridge: float, fixed: bool, entries: np.ndarray, rows: np.ndarray
-    ) -> float:
+    def _walk(self, name: str, problem: Primal, ridge: float, entries: np.ndarray, rows: np.ndarray) -> float:
         """Move the ridge for as long as the held-out loss clearly falls, and keep the solution there."""
         pool, loss = self._pool, self.loss(name)
 
@@ -196,7 +199,8 @@ class Design:
             return weights, pool.judge.values(scores @ slope + shift, pool.targets[rows]) * pool.weights[rows]
 
         best, losses = attempt(ridge, self._starts.get(SQUARED) if name == HUBER else None)
-        for factor in () if fixed else (1 / _RIDGE_STEP, _RIDGE_STEP):
+        # Huber's loss is nearly the squared one, and keeps its ridge.
+        for factor in () if name == HUBER else (1 / _RIDGE_STEP, _RIDGE_STEP):
             moves = 0
             while moves < _MOST_RIDGE_STEPS and clearly_lower(
                 (found := attempt(ridge * factor, best))[1], losses, 0.7

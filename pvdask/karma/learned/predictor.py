@@ -45,8 +45,8 @@ class Centres:
         return cholesky(gram, 1e-4 * float(gram.diagonal().mean()))
 
     def tiles(self, rows: Encoded, count: int | None = None) -> Iterator[tuple[slice, np.ndarray]]:
-        """K(rows, the first `count` centres), some rows at a time."""
-        centres = Embedded(*(part[:count] for part in self.embedded))
+        """K(rows, the first `count` centres), some rows at a time, in the precision of the rows."""
+        centres = Embedded(*(part[:count].astype(rows.features.dtype, copy=False) for part in self.embedded))
         height = max(_TILE_ENTRIES // len(centres.linear), 256)
         for start in range(0, len(rows.lost), height):
             own = slice(start, start + height)
@@ -67,7 +67,8 @@ class Centres:
 
     def multiply(self, rows: Encoded, coefficients: np.ndarray) -> np.ndarray:
         # In float64, so that a row's prediction does not depend on the rows beside it.
-        return np.vstack([tile @ coefficients.astype(float) for _, tile in self.tiles(rows)])
+        rows = Encoded(*(part.astype(float) for part in rows))
+        return np.vstack([tile @ coefficients for _, tile in self.tiles(rows)])
 
 
 @saved_as("karma-learned-predictor")
