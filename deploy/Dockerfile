@@ -11,6 +11,8 @@ RUN python -m venv /opt/pvdask
 RUN /opt/pvdask/bin/pip install --no-cache-dir -c constraints.txt ".[s3,k8s]"
 
 FROM ${PYTHON_IMAGE}
+# LightGBM needs the OpenMP runtime, which slim images lack.
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/pvdask /opt/pvdask
 # The root may be read-only: whatever is written, numba's compiled code included, goes under /tmp.
 ENV PATH=/opt/pvdask/bin:$PATH \

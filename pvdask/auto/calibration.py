@@ -11,14 +11,21 @@ from pvdask.model_selection.metrics import Scorer
 
 def calibrate(outputs: np.ndarray, scorer: Scorer, parts: CrossFit) -> tuple[tuple[float, float], np.ndarray]:
     """A `FittedLearner.link` from all rows, and each row's outputs under a link from other rows."""
-    # A fold that lacked a class gives it no probability at all.
-    logits = np.diff(np.log(np.maximum(outputs, 1e-300)))[:, 0]
+    logits = _logits(outputs)
 
     def fit_and_apply(seen: np.ndarray, own: np.ndarray) -> np.ndarray:
-        slope, intercept = _platt(logits[seen], scorer.take(seen))
-        return from_logits(slope * logits[own] + intercept)
+        return recalibrated(outputs[own], _platt(logits[seen], scorer.take(seen)))
 
     return _platt(logits, scorer), parts.outputs(fit_and_apply)
+
+
+def recalibrated(outputs: np.ndarray, link: tuple[float, float]) -> np.ndarray:
+    return from_logits(link[0] * _logits(outputs) + link[1])
+
+
+def _logits(outputs: np.ndarray) -> np.ndarray:
+    # A fold that lacked a class gives it no probability at all.
+    return np.diff(np.log(np.maximum(outputs, 1e-300)))[:, 0]
 
 
 def _platt(logits: np.ndarray, scorer: Scorer) -> tuple[float, float]:

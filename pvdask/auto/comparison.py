@@ -37,6 +37,8 @@ class Comparison:
     corrections: dict[str, float]
     # See `FittedLearner.link`.
     links: dict[str, tuple[float, float]]
+    # The learners that are worth their refit.
+    stackable: list[str]
     blend: dict[str, float]
     chosen: str
 
@@ -86,6 +88,7 @@ def compare(
         {name: own[0].member for name, own in by_name.items()} | {CONSTANT: constants[0]},
         {name: transform.correction(own, scorer, metric) for name, own in raw.items()},
         links,
+        names,
         blend,
         min(eligible, key=lambda name: [scorer.loss(own, outputs[name]) for own in (metric, proper)]),
     )
@@ -105,10 +108,7 @@ def choose_transform(
 ) -> tuple[Transform, dict[str, Any] | None]:
     """Try a skewed target's logarithm with the linear model. Returns the record of that trial too."""
     # C and epsilon are in the target's units, and the paper's method is taken literally.
-    is_fixed = any(
-        not own.sees_rows or own.params.get("kernel") == "paper" or {"C", "epsilon"} & own.fixed
-        for own in learners
-    )
+    is_fixed = any(not own.sees_rows or own.is_literal or {"C", "epsilon"} & own.fixed for own in learners)
     if data.n_classes or is_fixed or not (folds := splitter.folds(data)):
         return Transform(), None
     training = data.take(splitter.training(data, folds[0]))

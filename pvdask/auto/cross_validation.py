@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from pvdask.auto.learners import CONSTANT, fit_learners, outputs_of
+from pvdask.auto.learners import CONSTANT, fit_learners, is_guarded, outputs_of
+from pvdask.auto.masking import MOST_COLUMNS, masked_copies, masked_rows
 from pvdask.auto.transform import Transform
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
@@ -28,6 +29,8 @@ class FoldResult:
     # On the learners' scale.
     outputs: np.ndarray
     seconds: float
+    # The outputs on `masked_copies` of held-out rows.
+    masked: np.ndarray = field(default_factory=lambda: np.empty(0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,8 @@ class CrossValidation:
     transform: Transform
     # The training rows and the held-out rows of each.
     folds: list[tuple[np.ndarray, np.ndarray]]
+    # Whether held-out rows are also scored with more of their cells hidden.
+    masks: bool = False
     # Of the folds that are done.
     results: list[list[FoldResult]] = field(default_factory=list)
 
@@ -67,14 +72,22 @@ class CrossValidation:
                 "Label more rows, or give another --target.",
             )
         rivals = [learner for learner in learners if learner.name != CONSTANT]
-        return cls(data, positions, rivals, transform, [(splitter.training(data, own), own) for own in folds])
+        # The stacks for more gaps fall back on the constant, so they need it among the models.
+        masks = 0 < len(rivals) < len(learners) and is_guarded(data, learners)
+        pairs = [(splitter.training(data, own), own) for own in folds]
+        return cls(data, positions, rivals, transform, pairs, masks and data.table.n_columns <= MOST_COLUMNS)
+
+    def masked(self, number: int) -> np.ndarray:
+        """The rows of a fold that are also scored with more of their cells hidden."""
+        held = self.folds[number][1]
+        return masked_rows(held, self.data.table.n_columns, len(self.folds)) & self.masks
 
     def run(self) -> "CrossValidation":
         """All the folds."""
         data = self.transform.apply(self.data)
         if len(self.folds) > 1 and len(data) <= _ONE_TASK_ROWS:
             shared = data.table.handles(), replace(data, table=Table((), data.table.columns))
-            calls = [(*shared, *fold, self.learners) for fold in self.folds]
+            calls = [(*shared, *fold, self.masked(n), self.learners) for n, fold in enumerate(self.folds)]
             results = checkpoint.step(
                 "all folds", partial(tasks.run_each, "validate-fold", _fold_in_task, calls)
             )
@@ -83,21 +96,37 @@ class CrossValidation:
         return replace(self, results=results)
 
     def fold(self, number: int, learners: list[Learner]) -> list[FoldResult]:
-        return _fold(self.transform.apply(self.data), *self.folds[number], learners, f"fold {number + 1}")
+        rows = *self.folds[number], self.masked(number)
+        return _fold(self.transform.apply(self.data), *rows, learners, f"fold {number + 1}")
 
 
 def _fold(
-    data: Dataset, training: np.ndarray, held: np.ndarray, learners: list[Learner], label: str
+    data: Dataset,
+    training: np.ndarray,
+    held: np.ndarray,
+    masked: np.ndarray,
+    learners: list[Learner],
+    label: str,
 ) -> list[FoldResult]:
     fitted = fit_learners(learners, data.take(training).persist(), label)
-    return list(map(FoldResult, fitted, outputs_of(list(fitted), data.table.take(held)), fitted.values()))
+    copies = masked_copies(data.table, masked, learners[0].seed).parts if masked.any() else ()
+    outputs = outputs_of(list(fitted), Table((*data.table.take(held).parts, *copies), data.table.columns))
+    return [
+        FoldResult(member, own[: held.sum()], seconds, own[held.sum() :])
+        for (member, seconds), own in zip(fitted.items(), outputs, strict=True)
+    ]
 
 
 def _fold_in_task(
-    blocks: list[Block], data: Dataset, training: np.ndarray, held: np.ndarray, learners: list[Learner]
+    blocks: list[Block],
+    data: Dataset,
+    training: np.ndarray,
+    held: np.ndarray,
+    masked: np.ndarray,
+    learners: list[Learner],
 ) -> list[FoldResult]:
     table = Table.of_block(Block.stack(blocks), data.table.columns)
     with warnings.catch_warnings():
         # The refit repeats these warnings once, and in the user's own process.
         warnings.simplefilter("ignore", PvdaskWarning)
-        return _fold(replace(data, table=table), training, held, learners, "")
+        return _fold(replace(data, table=table), training, held, masked, learners, "")

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from pvdask.auto.learners import outputs_of
+from pvdask.auto.level_stacking import LevelStacks
+from pvdask.auto.outliers import Fences
 from pvdask.auto.transform import Transform
 from pvdask.data.table import Table
 from pvdask.io.dates import as_dates
@@ -38,6 +40,10 @@ class Ensemble:
     cutoffs: np.ndarray | None = None
     # See `Dataset.date_unit`.
     date_unit: str | None = None
+    # What the members' features are clipped to.
+    fences: Fences | None = None
+    # For rows with more gaps than training had. Members that only they need have a weight of 0.
+    levels: LevelStacks | None = None
 
     def features(self, table: Table) -> Table:
         if not self.withheld:
@@ -47,11 +53,11 @@ class Ensemble:
         )
 
     def outputs(self, features: Table) -> np.ndarray:
-        outputs = outputs_of(self.members, features)
-        if self.corrections:
-            outputs = list(map(self.transform.restore, outputs, self.corrections))
-        blended = np.tensordot(self.weights, outputs, 1)
-        return blended if self.classes is not None else np.clip(blended, *self.limits)
+        return self._blend(features)[0]
+
+    def outlying(self, features: Table) -> np.ndarray:
+        """Whether each row has a value far outside the training range."""
+        return self.fences.outlying(features) if self.fences else np.zeros(features.n_rows, bool)
 
     def decide(self, outputs: np.ndarray) -> np.ndarray:
         """A number, a date or a class for each row."""
@@ -62,16 +68,39 @@ class Ensemble:
     def prediction_columns(self, table: Table) -> dict[str, np.ndarray]:
         """The columns of a predictions file."""
         features = self.features(table).persist()
-        outputs = self.outputs(features)
+        outputs, nearness = self._blend(features)
         columns = {"prediction": self.decide(outputs), "fallback": features.row_counts() == 0}
+        columns["outlying"] = self.outlying(features)
         if self.classes is not None:
             columns["probability"] = outputs[np.arange(len(outputs)), decisions(outputs, self.cutoffs)]
             columns |= dict(zip(probability_names(self.classes), outputs.T, strict=True))
         elif self.interval:
-            for name, end in zip(("lower", "upper"), self.interval, strict=True):
-                columns[name] = self.decide(np.clip(outputs + end, *self.limits))
+            ends = self.levels.ends(nearness, self.interval) if self.levels else np.array([self.interval])
+            for name, end in zip(("lower", "upper"), ends.T, strict=True):
+                columns[name] = self.decide(np.clip(outputs + end[:, None], *self.limits))
         return columns
 
     def importances(self, n_columns: int) -> np.ndarray:
         shares = [getattr(own.estimator, "column_importances_", np.zeros(n_columns)) for own in self.members]
         return np.tensordot(self.weights, shares, 1)
+
+    def _blend(self, features: Table) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, and each row's nearness to each level of loss."""
+        features = self.fences.clip(features).persist() if self.fences else features
+        if self.levels:
+            nearness = self.levels.gauge.nearness(features)
+            shares = self.levels.shares(nearness, [own.name for own in self.members])
+            blended = np.maximum(1 - shares.sum(axis=1, keepdims=True), 0) * self.levels.constant
+            used = np.flatnonzero(shares.any(axis=0)).tolist()
+            for place, own in zip(used, self._member_outputs(used, features), strict=True):
+                blended += shares[:, [place]] * own
+        else:
+            nearness, everyone = np.ones((features.n_rows, 1)), list(range(len(self.members)))
+            blended = np.tensordot(self.weights, self._member_outputs(everyone, features), 1)
+        return blended if self.classes is not None else np.clip(blended, *self.limits), nearness
+
+    def _member_outputs(self, places: list[int], features: Table) -> list[np.ndarray]:
+        outputs = outputs_of([self.members[place] for place in places], features)
+        if not self.corrections:
+            return outputs
+        return list(map(self.transform.restore, outputs, (self.corrections[place] for place in places)))

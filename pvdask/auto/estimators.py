@@ -14,6 +14,7 @@ from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.learners import make_learners
 from pvdask.auto.objective import pose
+from pvdask.auto.outliers import warn_of_outlying
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.training import train
 from pvdask.base import Model, all_or_nothing, encode_classes, parameters, split_off
@@ -41,8 +42,8 @@ _SHARED_DOCS = """
         What chooses and blends the models. For numbers: "rmse", "mae" or "r2". For classes: "log_loss",
         "brier", "auc", "average_precision", "error" or "balanced_error". "auto" is the first of each.
     models : "auto", list of str or dict, default="auto"
-        What to compare: "karma-ridge", "karma-svr", "karma-svc", "sgd", "budgeted", "noisy-kernel" and
-        "constant". "auto" is every general-purpose one that suits the target. A dict fixes hyperparameters,
+        What to compare: "karma-ridge", "karma-svr", "karma-svc", "trees", "sgd", "budgeted", "noisy-kernel"
+        and "constant". "auto" is every general-purpose one that suits the data. A dict fixes hyperparameters,
         as in ``{"auto": {}, "karma-svr": {"C": 1.0}}``.
     effort : float, default=1.0
         How much time the searches and solvers may take, relative to the default.
@@ -213,7 +214,8 @@ class _Auto(Model):
         return self._ensemble_.metrics
 
     def _outputs(self, X: Any) -> np.ndarray:
-        features = self._features(X)
+        features = self._features(X).persist()
+        warn_of_outlying(int(self._ensemble_.outlying(features).sum()))
         return self._ensemble_.outputs(features)
 
     def _features(self, X: Any) -> Table:

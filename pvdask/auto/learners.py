@@ -20,6 +20,7 @@ from pvdask.model_selection.learner import FitContext, FittedLearner, Learner, s
 from pvdask.model_selection.metrics import MAE, Metric, weighted_quantile
 from pvdask.noisy.estimator import NoisyKernelRegressor
 from pvdask.parallel import checkpoint, progress
+from pvdask.trees.learner import TreesLearner
 from pvdask.validation import check_choice, check_number
 
 AUTO, CONSTANT = "auto", "constant"
@@ -77,6 +78,7 @@ _IN_ORDER: tuple[type[Learner], ...] = (
     KarmaRidgeLearner,
     KarmaSVRLearner,
     KarmaSVCLearner,
+    TreesLearner,
     SGDLearner,
     BudgetedLearner,
     NoisyKernelLearner,
@@ -95,7 +97,7 @@ def make_learners(models: Any, data: Dataset, effort: float, seed: int) -> list[
     names = [models] if isinstance(models, str) else models
     for name in names:
         check_choice("A name in models", name, (AUTO, *LEARNERS))
-    learners = []
+    learners: list[Learner] = []
     for name, kind in LEARNERS.items():
         if name not in names and not (AUTO in names and kind.is_default):
             continue
@@ -105,6 +107,8 @@ def make_learners(models: Any, data: Dataset, effort: float, seed: int) -> list[
                 f"The model {name!r} has no hyperparameter {name_some(sorted(unknown))}. "
                 f"It has: {', '.join(kind.hyperparameters) or 'none'}."
             )
+        if name not in names and not learner.pays(data, learners):
+            continue
         if (refusal := learner.refusal(data)) is None:
             learners.append(learner)
         elif AUTO not in names:
@@ -116,6 +120,11 @@ def make_learners(models: Any, data: Dataset, effort: float, seed: int) -> list[
             f"The model {once[0]!r} limits what is read, and others would read more. Give it alone."
         )
     return learners
+
+
+def is_guarded(data: Dataset, learners: Sequence[Learner]) -> bool:
+    """Against outliers and further gaps. Ratings have one scale, and show every level of gaps already."""
+    return not data.table.columns.ratings and all(own.sees_rows and not own.is_literal for own in learners)
 
 
 def fit_learners(

@@ -66,7 +66,7 @@ class TimeLimit:
         def plan(rows: int, effort: float, among: list[Learner]) -> CrossValidation:
             names = {own.name for own in among}
             kept = [replace(own, effort=effort) for own in learners if own.name in names]
-            return CrossValidation.plan(data, kept, transform, splitter, rows)
+            return replace(CrossValidation.plan(data, kept, transform, splitter, rows), masks=whole.masks)
 
         sizes = _sizes(len(whole.data), learners[0].effort) if learners[0].can_refit else []
         size, *larger = [*sizes, (len(whole.data), learners[0].effort)]

@@ -9,8 +9,11 @@ import numpy as np
 from pvdask.auto.comparison import BLEND, choose_transform, compare
 from pvdask.auto.cross_validation import CrossValidation
 from pvdask.auto.ensemble import Ensemble
-from pvdask.auto.learners import CONSTANT, family_of, fit_constant, fit_learners, outputs_of
+from pvdask.auto.learners import CONSTANT, family_of, fit_constant, fit_learners, is_guarded, outputs_of
+from pvdask.auto.level_stacking import stack_levels
+from pvdask.auto.masking import Gauge
 from pvdask.auto.objective import Objective
+from pvdask.auto.outliers import Fences, screened
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.transform import Transform
 from pvdask.data.dataset import Dataset
@@ -43,7 +46,7 @@ def train(
     """Compare the learners on held-out rows, then refit the best on all."""
     for learner in {family_of(own): own for own in reversed(learners)}.values():
         learner.check_memory(data)
-    leaks = _warn_of_leaks(data, learners)
+    data, fences, cautions = _inspect(data, learners)
     with progress.stage(f"compare models for {data.name}"):
         transform, trial = _transform(data, learners, objective, splitter, limit)
         if transform.shift is not None:
@@ -59,11 +62,16 @@ def train(
             validation = validation.run()
         with_constant = any(learner.name == CONSTANT for learner in learners)
         comparison = compare(validation, objective, with_constant, frugal=len(validation.data) < len(data))
+        constant, levels, curve = fit_constant(data, objective.metric), None, None
+        if validation.masks:
+            gauge = Gauge.fit(data.table)
+            levels, curve = stack_levels(validation, comparison, objective.metric, gauge, constant.constant)
     with progress.stage(f"refit {data.name}"):
         if comparison.chosen == CONSTANT:
-            members, transform = [fit_constant(data, objective.metric)], Transform()
+            members, transform, levels = [constant], Transform(), None
         else:
-            kept = [learner for learner in learners if learner.name in comparison.weights]
+            needed = levels.names if levels else set(comparison.weights)
+            kept = [learner for learner in learners if learner.name in needed]
             members = _refit(kept, transform.apply(data), validation, splitter, limit)
             members = [replace(own, link=comparison.links.get(own.name, own.link)) for own in members]
 
@@ -75,7 +83,7 @@ def train(
         data.name,
         data.classes,
         tuple(members),
-        tuple(comparison.weights.values()),
+        tuple(comparison.weights.get(member.name, 0.0) for member in members),
         None if data.n_classes else held_out.residual_interval(),
         _limits(data, learners, transform),
         len(data),
@@ -83,9 +91,13 @@ def train(
         corrections=tuple(comparison.corrections.get(member.name, 0.0) for member in members),
         cutoffs=objective.cutoffs,
         date_unit=data.date_unit,
+        fences=fences,
+        levels=levels,
     )
     metrics = _metrics(ensemble, data, held_out, objective)
-    metrics |= {"compared_on": len(validation.data), "warnings": leaks, "transform": trial}
+    metrics |= {"compared_on": len(validation.data), "warnings": cautions, "transform": trial}
+    if curve:
+        metrics["by_hidden"] = curve
     for name, member in (comparison.members | {member.name: member for member in members}).items():
         metrics["models"][name] |= {"parameters": member.parameters, "seconds": comparison.seconds[name]}
     if BLEND in comparison.outputs:
@@ -97,11 +109,13 @@ def train(
     return replace(ensemble, metrics=metrics)
 
 
-def _warn_of_leaks(data: Dataset, learners: list[Learner]) -> list[str]:
-    leaks = find_leaks(data) if all(learner.sees_rows for learner in learners) else []
-    for leak in leaks:
-        warn(leak)
-    return leaks
+def _inspect(data: Dataset, learners: list[Learner]) -> tuple[Dataset, Fences | None, list[str]]:
+    """The rows as the learners will see them, their fences, and the warnings that were given."""
+    data, fences, cautions = screened(data) if is_guarded(data, learners) else (data, None, [])
+    cautions += find_leaks(data) if all(learner.sees_rows for learner in learners) else []
+    for caution in cautions:
+        warn(caution)
+    return data, fences, cautions
 
 
 def _transform(
@@ -165,6 +179,10 @@ def warm_start(
 ) -> Ensemble:
     """Refit an earlier ensemble's members from where they stand, and score the result on the gate's rows."""
     by_name = {member.name: member for member in earlier.members}
+    data, fences, cautions = _inspect(data, learners)
+    constant, levels = fit_constant(data, objective.metric), earlier.levels
+    if levels:
+        levels = replace(levels, gauge=Gauge.fit(data.table), constant=constant.constant)
     with progress.stage(f"refit {data.name}"):
         progress.note(f"Warm start for {data.name!r} from the current model")
         kept = [own for own in learners if own.name in by_name]
@@ -177,26 +195,29 @@ def warm_start(
         transform=replace(earlier.transform, largest=float(data.y.max())),
         cutoffs=objective.cutoffs,
         date_unit=data.date_unit,
+        fences=fences,
+        levels=levels,
     )
-    chosen = BLEND if len(members) > 1 else members[0].name
+    weighed = {own: weight for own, weight in zip(members, ensemble.weights, strict=True) if weight}
+    first, blend = next(iter(weighed)), {own.name: weight for own, weight in weighed.items()}
+    chosen = BLEND if len(blend) > 1 else first.name
     outputs = {
         chosen: ensemble.outputs(gate.table),
-        CONSTANT: outputs_of([fit_constant(data, objective.metric)], gate.table)[0],
+        CONSTANT: outputs_of([constant], gate.table)[0],
     }
     scorer = Scorer.of(gate, cutoffs=objective.cutoffs)
     held_out = HeldOut(outputs, chosen, scorer, gate.table.row_counts(), data.classes)
     if ensemble.interval and len(gate) >= _LEAST_INTERVAL_ROWS:
         ensemble = replace(ensemble, interval=held_out.residual_interval())
     metrics: dict[str, Any] = _metrics(ensemble, data, held_out, objective) | {"warm_start": True}
-    metrics |= {"warnings": _warn_of_leaks(data, learners), "transform": earlier.metrics.get("transform")}
-    blend = dict(zip(by_name, ensemble.weights, strict=True))
-    metrics["models"][chosen]["parameters"] = blend if chosen == BLEND else members[0].parameters
+    metrics |= {"warnings": cautions, "transform": earlier.metrics.get("transform")}
+    metrics["models"][chosen]["parameters"] = blend if chosen == BLEND else first.parameters
     return replace(ensemble, metrics=metrics)
 
 
 def _limits(data: Dataset, learners: list[Learner], transform: Transform) -> tuple[float, float]:
     """The paper's method does not clip its predictions."""
-    is_literal = any(learner.params.get("kernel") == "paper" for learner in learners)
+    is_literal = any(learner.is_literal for learner in learners)
     low, high = (-np.inf, np.inf) if is_literal else limits_of(data.y, data.weights)
     return low if transform.shift is None else max(low, 0.0), high
 

@@ -17,7 +17,10 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)(\s*[=+\-@]|[\t\r])")
 
 
 def prediction_schema(
-    classes: Sequence[np.ndarray | None], intervals: bool, date_units: Sequence[str | None] = (None,)
+    classes: Sequence[np.ndarray | None],
+    intervals: bool,
+    date_units: Sequence[str | None] = (None,),
+    fenced: bool = False,
 ) -> pa.Schema:
     """From each target's classes, or None for numbers, and the units of those numbers that are dates.
 
@@ -38,7 +41,8 @@ def prediction_schema(
     names = [name for own in classes if own is not None for name in probability_names(own)]
     if names:
         fields["probability"] = pa.float64()
-    return pa.schema(fields | {"fallback": pa.bool_()} | dict.fromkeys(names, pa.float64()))
+    flags = dict.fromkeys(["fallback", *["outlying"] * fenced], pa.bool_())
+    return pa.schema(fields | flags | dict.fromkeys(names, pa.float64()))
 
 
 def _date_type(units: set[str | None]) -> pa.DataType:

@@ -90,6 +90,11 @@ class Learner:
         """The names in `params` that have a value."""
         return {name for name, value in self.params.items() if value is not None}
 
+    @property
+    def is_literal(self) -> bool:
+        """Whether it is the paper's method, to which nothing may be added."""
+        return self.params.get("kernel") == "paper"
+
     def fit(self, data: Dataset, context: FitContext) -> Any:
         """A fitted estimator with `chosen_params_`. A regressor learns two classes as `signed_targets`."""
         raise NotImplementedError
@@ -101,6 +106,10 @@ class Learner:
             if data.n_classes > 2
             else None
         )
+
+    def pays(self, data: Dataset, rivals: Sequence["Learner"]) -> bool:
+        """Whether "auto" should include it unasked, beside the `rivals` that are listed before it."""
+        return True
 
     def check_memory(self, data: Dataset) -> None:
         """Refuse now, if a fit on all these rows would be refused after the comparison."""

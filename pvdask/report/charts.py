@@ -41,6 +41,20 @@ def error_by_observed(axes: Axes, target: dict[str, Any]) -> None:
 
 
 @chart
+def error_by_hidden(axes: Axes, target: dict[str, Any]) -> None:
+    if not (levels := target.get("by_hidden")):
+        return
+    scores = {name: np.array([own["models"][name] for own in levels], float) for name in levels[0]["models"]}
+    axes.plot(scores.pop("constant"), "o--", color=BASELINE, label="constant")
+    for place, own in enumerate(scores.values()):
+        axes.plot(own, color=FAINT, label=None if place else "each learner")
+    axes.plot(np.array([own["score"] for own in levels], float), "o-", color=MODEL, label="kept")
+    names = [percent(own["hidden"]) if own["hidden"] < 1 else "all but one" for own in levels]
+    _name_ticks(axes, [f"{name}\n({own['entries']:.3g})" for name, own in zip(names, levels, strict=True)])
+    axes.set(xlabel="entries hidden (mean number left)", ylabel=MEASURES[chosen_by(target)])
+
+
+@chart
 def predicted_against_actual(axes: Axes, target: dict[str, Any]) -> None:
     found = target.get("predicted_vs_actual") or {"actual": [], "predicted": []}
     pairs = [pair for pair in zip(found["actual"], found["predicted"], strict=True) if None not in pair]

@@ -155,7 +155,7 @@ def _models(flags: ModelSettings, data: Dataset) -> dict[str, dict[str, Any]]:
     models = {
         name: {key: getattr(flags, key) for key in kind.hyperparameters if hasattr(flags, key)}
         for name, kind in LEARNERS.items()
-        if (name in asked if asked else kind.is_default)
+        if (name in asked if asked else kind.is_default and kind.hyperparameters)
     }
     if "sgd" in models and asked != {"sgd"}:
         del models["sgd"]["alpha"]  # Beside a kernel, --alpha is the kernel's.

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.estimators import as_estimator
+from pvdask.auto.outliers import warn_of_outlying
 from pvdask.base import save_model
 from pvdask.data.schema import align, name_columns
 from pvdask.data.table import Columns, Table
@@ -55,6 +56,7 @@ class FittedRun:
             [own.classes for own in self.models],
             any(own.interval for own in self.models),
             [own.date_unit for own in self.models if own.classes is None],
+            any(own.fences for own in self.models),
         )
 
     def aligned(self, table: Table) -> Table:
@@ -66,14 +68,16 @@ class FittedRun:
 
     def lines(self, model: Ensemble, table: Table, ids: np.ndarray) -> Iterator[pa.Table]:
         """One target's part of a predictions file, in slices of bounded size."""
-        slices = table.offsets[:-1] // _SLICE_ROWS
+        slices, outlying = table.offsets[:-1] // _SLICE_ROWS, 0
         for number in np.unique(slices):
             first, last = np.flatnonzero(slices == number)[[0, -1]]
             own = ids[table.offsets[first] : table.offsets[last + 1]]
             columns = model.prediction_columns(Table(table.parts[first : last + 1], table.columns))
+            outlying += int(columns["outlying"].sum())
             yield as_lines(
                 columns | {"row": own, "target": np.full(len(own), model.name, object)}, self.schema
             )
+        warn_of_outlying(outlying)
 
 
 @migration(1, "run-model", "items-model")
@@ -112,6 +116,8 @@ class RunModel:
         ndarray of shape (n_rows, n_targets)
         """
         table = self._run.aligned(as_table(X))
+        outlying = np.any([model.outlying(model.features(table)) for model in self._run.models], axis=0)
+        warn_of_outlying(int(outlying.sum()))
         columns = [model.decide(model.outputs(model.features(table))) for model in self._run.models]
         mixed = len({column.dtype.kind for column in columns}) > 1
         return np.column_stack([column.astype(object) for column in columns] if mixed else columns)

@@ -10,7 +10,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 
 EVERY_ITEM = "all"
 REGRESSION, CLASSIFICATION = "regression", "classification"
-MODELS = ("auto", "karma-ridge", "karma-svr", "karma-svc", "sgd")
+MODELS = ("auto", "karma-ridge", "karma-svr", "karma-svc", "trees", "sgd")
 
 
 @dataclass(frozen=True)

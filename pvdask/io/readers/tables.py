@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pvdask._loops.numerals import WORD
 from pvdask.data.block import Block
 from pvdask.data.names import match_names
 from pvdask.data.table import Columns
@@ -17,7 +18,7 @@ from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
 from pvdask.io.readers.cells import DATES, N_SPELLINGS, Convention, read_cells
 from pvdask.io.readers.dates import TIME
-from pvdask.io.readers.parquet import as_text
+from pvdask.io.readers.parquet import RowRange, as_text
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.tabular import Format, Piece, Tabular
 from pvdask.io.readers.type_inference import ColumnStats, check_values, infer_categories, sentinels
@@ -72,6 +73,11 @@ def read_table(
         spare = [j for j in selection.read if j in unasked and stats[j].is_blank()]
         numeric = set(match_names(options.numeric, names).values())
         worded = {j for j in selection.read if j not in numeric and stats[j].holds_words()}
+        if isinstance(table.pieces[0], RowRange):
+            # Parquet has types, so its words were meant as text. One or two may still stand for missing.
+            texts = {j for j in selection.read if j not in numeric and stats[j].counts[WORD]}
+            declared = declared | {j for j in texts if stats[j].has_many_words()}
+            worded |= texts
         selection = replace(
             selection, read=_without_spare(selection.read, spare, table), labelled=declared | worded
         )

@@ -81,8 +81,9 @@ class ColumnStats:
         if self.counts[WORD] <= self.n_values:
             return False
         # A mostly missing column of numbers has few different words, however often they come.
-        if len(self.extremes) < 4:
-            return True
+        return len(self.extremes) < 4 or self.has_many_words()
+
+    def has_many_words(self) -> bool:
         spellings = read_cells(pa.array(list(self.labels), pa.string()), ()).spellings
         return bool((spellings == WORD).sum() > 2)
 
@@ -119,7 +120,7 @@ def infer_categories(
         )
     if not declared and (value := stats.first([*NUMBERS, *DATES, TIME])):
         warn(
-            f"Column {name!r} is taken as categories, since it mostly holds words, but it has "
+            f"Column {name!r} is taken as categories, since it holds words, but it has "
             f"{shown(value.text)} at {value.place(pieces)}. Give --categorical {name!r} to "
             "confirm that, or --missing for words that mean missing."
         )

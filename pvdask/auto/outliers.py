@@ -1,0 +1,144 @@
+"""Values so far from the rest of their column that one of them could decide a fit or a prediction."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from pvdask.auto.annotations import label_text
+from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
+from pvdask.data.schema import align
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import warn
+from pvdask.io.serialization import saved_as
+from pvdask.model_selection.splitters import draw_rows
+from pvdask.parallel import tasks
+from pvdask.preprocessing.encoding import fences
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**22
+_FEWEST_VALUES = 21
+# In widths of a column's usual range: the empty stretch before an outlier, and the room for new rows.
+_GULF, _MARGIN = 8, 0.5
+
+
+@saved_as("feature-fences")
+@dataclass(frozen=True, eq=False)
+class Fences:
+    columns: Columns
+    # What each column is clipped to. Categories, and columns with too few values, have infinite ends.
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def fit(cls, table: Table) -> "Fences":
+        count = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // table.n_columns), 100)
+        sample = table.take(draw_rows(table.n_rows, count, 0)).handles()
+        low, high = tasks.run("find-fences", _usual_ranges, sample, set(table.columns.categories))
+        margin = _MARGIN * (high - low)
+        return cls(Columns(table.n_columns, table.columns.names), low - margin, high + margin)
+
+    def clip(self, table: Table) -> Table:
+        return self._aligned(table).then(partial(_clip, low=self.low, high=self.high))
+
+    def outlying(self, table: Table) -> np.ndarray:
+        """Whether each row has a value that `clip` changes."""
+        found = self._aligned(table).map("find-outliers", _outlying, self.low, self.high)
+        return np.concatenate([np.empty(0, bool), *found])
+
+    def _aligned(self, table: Table) -> Table:
+        return align(table, self.columns, "the model")
+
+
+def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
+    """The rows without outlying targets and with their features clipped; the fences; and warnings."""
+    found = []
+    if not data.n_classes:
+        low, high = _usual_range(data.y)
+        if (beyond := np.maximum(low - data.y, data.y - high)).max() > 0:
+            row, count = int(beyond.argmax()), int((beyond > 0).sum())
+            found.append(
+                f"The target {data.name!r} is {data.y[row]:.6g} in {_place(data, row)}, far from its usual "
+                f"{low:.4g} to {high:.4g}{_others(count)}. Such rows are left out of the fit and its scores."
+            )
+            data = data.take(beyond <= 0)
+    limits = Fences.fit(data.table)
+    cells = data.table.map("find-outliers", _farthest, limits.low, limits.high)
+    if count := sum(own[0] for own in cells):
+        block = int(np.argmax([own[1] for own in cells]))
+        row, column, value = cells[block][2:]
+        found.append(
+            f"Column {data.table.columns.name(column)!r} is {value:.6g} in "
+            f"{_place(data, data.table.offsets[block] + row)}, far from its other values{_others(count)}. "
+            "The models see such values clipped."
+        )
+    return replace(data, table=limits.clip(data.table)).persist(), limits, found
+
+
+def warn_of_outlying(count: int) -> None:
+    if count:
+        warn(
+            f"{count:,} of the rows to predict {'has' if count == 1 else 'have'} a value far outside the "
+            "training range, which was clipped. A predictions file marks such rows as 'outlying'."
+        )
+
+
+def _place(data: Dataset, row: int) -> str:
+    """The rows of a group have their group's id."""
+    is_shared = (data.ids == data.ids[row]).sum() > 1
+    return f"{'a row of the group' if is_shared else 'row'} {label_text(data.ids[row])}"
+
+
+def _others(count: int) -> str:
+    return f" (the farthest of {count:,})" if count > 1 else ""
+
+
+def _usual_range(values: np.ndarray) -> tuple[float, float]:
+    """A heavy tail is usual, since each of its values is near the last. What lies past a gulf is not."""
+    if len(values) < _FEWEST_VALUES or not np.ptp(values):
+        return -np.inf, np.inf
+    values = np.sort(values)
+    low, high = fences(values)
+
+    def last_before_gulf(tail: np.ndarray, start: float) -> float:
+        gulfs = np.abs(np.diff(tail)) > _GULF * np.abs(tail[:-1] - start)
+        return float(tail[np.append(gulfs, True).argmax()])
+
+    return last_before_gulf(values[values <= low][::-1], high), last_before_gulf(values[values >= high], low)
+
+
+def _usual_ranges(blocks: list[Block], categories: set[int]) -> np.ndarray:
+    matrix = Block.stack(blocks).to_scipy().tocsc()
+    columns = np.split(matrix.data.astype(float), matrix.indptr[1:-1])
+    return np.transpose(
+        [(-np.inf, np.inf) if j in categories else _usual_range(own) for j, own in enumerate(columns)]
+    )
+
+
+def _excess(block: Block, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.maximum(np.maximum(low[block.indices] - block.values, block.values - high[block.indices]), 0)
+
+
+def _clip(block: Block, low: np.ndarray, high: np.ndarray) -> Block:
+    values = np.clip(block.values, low[block.indices], high[block.indices]).astype(block.values.dtype)
+    return Block(block.indptr, block.indices, values, block.n_columns)
+
+
+def _outlying(block: Block, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.bincount(block.entry_rows[_excess(block, low, high) > 0], minlength=block.n_rows) > 0
+
+
+def _farthest(block: Block, low: np.ndarray, high: np.ndarray) -> tuple[int, float, int, int, float]:
+    """How many cells lie past a gulf; and the farthest one's distance, row, column and value."""
+    with np.errstate(over="ignore"):
+        widths = _excess(block, low, high) / (high - low)[block.indices] * (1 + 2 * _MARGIN)
+    if not (count := int((widths > _GULF - _MARGIN).sum())):
+        return 0, 0.0, 0, 0, 0.0
+    at = widths.argmax()
+    return (
+        count,
+        float(widths[at]),
+        int(block.entry_rows[at]),
+        int(block.indices[at]),
+        float(block.values[at]),
+    )

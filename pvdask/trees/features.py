@@ -1,0 +1,85 @@
+"""What trees split on: a row's entries, its categories' target statistics, and its gaps' likely values."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import ndtri
+
+from pvdask.io.serialization import saved_as
+from pvdask.preprocessing.imputation import GapMixture, GaussianImputer
+from pvdask.preprocessing.target_statistics import TargetStatistics
+
+# Conditioning on a row's entries costs the cube of the columns.
+_MOST_NUMBERS, _MOST_LEVELS = 96, 32
+_KNOTS = 64
+_FEWEST_VALUES = 10
+# A column with a smaller share of gaps gains too little from a second, filled copy.
+_OFTEN_MISSING = 0.1
+
+
+@saved_as("tree-features")
+@dataclass(frozen=True, eq=False)
+class TreeFeatures:
+    statistics: TargetStatistics
+    gaps: GapMixture
+    # For each numeric column, its quantiles above their normal scores.
+    knots: dict[int, np.ndarray]
+    # A row for each category that helps to fill gaps: its column, its code and its share.
+    levels: np.ndarray
+    # The numeric columns that often have gaps in training.
+    gappy: tuple[int, ...]
+    imputer: GaussianImputer | None = None
+
+    @classmethod
+    def fit(cls, X: np.ndarray, categories: Collection[int], statistics: TargetStatistics) -> "TreeFeatures":
+        """X holds numbers, categories' codes and then their statistics. Its rows are in a random order."""
+        knots, levels, missing = {}, [], np.isnan(X)
+        for column, entries in enumerate(X.T):
+            values = entries[~missing[:, column]]
+            if len(values) < _FEWEST_VALUES or not np.ptp(values):
+                continue
+            if column in categories:
+                codes, counts = np.unique(values, return_counts=True)
+                first = int(len(codes) == 2)
+                levels += [(column, *own) for own in zip(codes, counts / len(values), strict=True)][first:]
+            else:
+                knots[column] = _normal_scores(np.sort(values))
+        knots = knots if len(knots) <= _MOST_NUMBERS else {}
+        balanced = np.reshape(sorted(levels, key=lambda level: abs(level[2] - 0.5))[:_MOST_LEVELS], (-1, 3))
+        gappy = tuple(column for column in knots if missing[:, column].mean() >= _OFTEN_MISSING)
+        gaps = GapMixture.fit(missing[:, : X.shape[1] - len(statistics.sources)])
+        features = cls(statistics, gaps, knots, balanced, gappy)
+        return replace(features, imputer=GaussianImputer.fit(features._scores(X))) if knots else features
+
+    def filled(self, X: np.ndarray, columns: tuple[int, ...]) -> np.ndarray:
+        """X, then the normal scores of these columns with conditional means in their gaps."""
+        if not columns or self.imputer is None:
+            return X
+        means = self.imputer.fill(self._scores(X))[0]
+        return np.hstack([X, means[:, np.searchsorted(list(self.knots), columns)]])
+
+    def hide(self, X: np.ndarray, rates: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """A masked copy of rows, each at its own rate. Statistics go with their categories."""
+        sources = self.statistics.sources
+        hidden = generator.random((len(X), X.shape[1] - len(sources))) < rates[:, None]
+        return np.where(np.hstack([hidden, hidden[:, sources]]), np.nan, X)
+
+    def owners(self, columns: tuple[int, ...]) -> np.ndarray:
+        """The table's column behind each of those that `filled` gives."""
+        extended = np.array([*range(self.gaps.rates.shape[1]), *self.statistics.sources])
+        return np.append(extended, extended[list(columns)])
+
+    def _scores(self, X: np.ndarray) -> np.ndarray:
+        numbers = [np.interp(X[:, column], *knots) for column, knots in self.knots.items()]
+        columns, codes, shares = self.levels.T
+        values = X[:, columns.astype(int)]
+        indicators = ((values == codes) + 0 * values - shares) / np.sqrt(shares * (1 - shares))
+        return np.column_stack([*numbers, indicators]).astype(np.float32)
+
+
+def _normal_scores(values: np.ndarray) -> np.ndarray:
+    knots = np.unique(values[np.linspace(0, len(values) - 1, _KNOTS).astype(int)])
+    ranks = (np.searchsorted(values, knots) + np.searchsorted(values, knots, "right")) / (2 * len(values))
+    found = np.interp(values, knots, ndtri(ranks))
+    return np.stack([knots, (ndtri(ranks) - found.mean()) / found.std()])
