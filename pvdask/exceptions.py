@@ -1,9 +1,13 @@
 """The errors that reach users as one message, with no traceback."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
+
+_is_due: ContextVar[Callable[[str], bool]] = ContextVar("is_due", default=lambda _: True)
 
 
 class PvdaskError(Exception):
@@ -31,7 +35,25 @@ class PvdaskWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, PvdaskWarning, stacklevel=3)
+    if _is_due.get()(message):
+        warnings.warn(message, PvdaskWarning, stacklevel=3)
+
+
+@contextmanager
+def fewer_warnings(silent: bool = False) -> Iterator[None]:
+    """Give each warning once, or none. Unlike a filter, this holds for one thread alone."""
+    given: set[str] = set()
+
+    def is_due(message: str) -> bool:
+        is_new = message not in given
+        given.add(message)
+        return is_new and not silent
+
+    token = _is_due.set(is_due)
+    try:
+        yield
+    finally:
+        _is_due.reset(token)
 
 
 def name_some(names: Iterable[object], most: int = 6) -> str:

@@ -35,3 +35,13 @@ def run_module(module, *arguments, **options):
     """Run `python -m module` as a user would."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
+
+
+def need_trees():
+    from pvdask.exceptions import InputError
+    from pvdask.trees.library import lightgbm
+
+    try:
+        lightgbm()
+    except InputError as error:
+        need(False, str(error))

@@ -1,6 +1,5 @@
 """Which learner, or which stack of them, did best in cross-validation, and on which scale of the target."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from pvdask.auto.objective import Objective
 from pvdask.auto.stacking import CrossFit, stack
 from pvdask.auto.transform import Transform
 from pvdask.data.dataset import Dataset
-from pvdask.exceptions import PvdaskWarning
+from pvdask.exceptions import fewer_warnings
 from pvdask.model_selection.learner import FittedLearner, Learner
 from pvdask.model_selection.metrics import LOG_LOSS, RMSE, Metric, Scorer
 from pvdask.model_selection.splitters import N_FOLDS, RowSplitter
@@ -123,9 +122,8 @@ def choose_transform(
         with (
             progress.stage(f"transform: {name}"),
             checkpoint.within(f"{name} {rows}"),
-            warnings.catch_warnings(),
+            fewer_warnings(silent=True),  # The comparison itself gives them.
         ):
-            warnings.simplefilter("ignore", PvdaskWarning)  # The comparison itself gives them.
             validation = CrossValidation.plan(training, [learner], transform, inner, rows)
             validation = replace(validation, folds=validation.folds[: 1 if quick else None])
             trials[name] = compare(validation.run(), objective, False)

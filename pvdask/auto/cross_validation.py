@@ -1,6 +1,5 @@
 """Learners' outputs on rows that they were not fitted on, fold by fold."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,7 +11,7 @@ from pvdask.auto.transform import Transform
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
 from pvdask.data.table import Table
-from pvdask.exceptions import InputError, PvdaskWarning
+from pvdask.exceptions import InputError, fewer_warnings
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.learner import FittedLearner, Learner
 from pvdask.model_selection.splitters import RowSplitter
@@ -126,7 +125,6 @@ def _fold_in_task(
     learners: list[Learner],
 ) -> list[FoldResult]:
     table = Table.of_block(Block.stack(blocks), data.table.columns)
-    with warnings.catch_warnings():
-        # The refit repeats these warnings once, and in the user's own process.
-        warnings.simplefilter("ignore", PvdaskWarning)
+    # The refit repeats these warnings once, and in the user's own process.
+    with fewer_warnings(silent=True):
         return _fold(replace(data, table=table), training, held, masked, learners, "")

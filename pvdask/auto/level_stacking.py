@@ -18,6 +18,8 @@ from pvdask.model_selection.metrics import LOG_LOSS, Metric, Scorer
 
 # A level with fewer rows near it takes the stack of the one before.
 _FEWEST_ROWS = 20
+# Stands among the models' names for the one that is kept.
+_KEPT = "kept"
 
 
 @saved_as("level-stacks")
@@ -60,13 +62,13 @@ def stack_levels(
     # For each masked copy: its original among the rows and among the held-out ones, and its level.
     rows = np.concatenate([np.tile(np.flatnonzero(own), len(HIDDEN) - 1) for own in chosen])
     levels = np.concatenate([np.repeat(np.arange(1, len(HIDDEN)), own.sum()) for own in chosen])
-    order = np.argsort(comparison.held_out)
-    originals = order[np.searchsorted(comparison.held_out, validation.positions[rows], sorter=order)]
+    held = np.concatenate([np.flatnonzero(validation.folds[number][1]) for number in done])
+    order = np.argsort(held)
+    originals = order[np.searchsorted(held, rows, sorter=order)]
 
     outputs = _masked_outputs(validation, comparison) | {CONSTANT: comparison.outputs[CONSTANT][originals]}
     scorer, nearness = comparison.scorer.take(originals), gauge.nearness(table)
-    parts = CrossFit.of(data, validation_rows := np.searchsorted(validation.positions, comparison.held_out))
-    parts = CrossFit(parts.parts[originals], parts.in_time)
+    parts = CrossFit.of(data, held).take(originals)
     rivals = {name: outputs[name] for name in (*comparison.stackable, CONSTANT)}
     weights = [comparison.weights]
     kept = nearness[:, :1] * _blend(outputs, weights[0])
@@ -84,18 +86,19 @@ def stack_levels(
         found = found | {CONSTANT: np.tile(constant, (len(counts), 1))}
         scores = {name: own.score(metric, values) for name, values in found.items()}
         about = {"hidden": float(HIDDEN[level]), "entries": float(counts.mean()), "rows": len(counts)}
-        return about | {"score": scores.pop(""), "models": scores, "weights": weights[level]}
+        return about | {"score": scores.pop(_KEPT), "models": scores, "weights": weights[level]}
 
     first, counts = originals[levels == 1], table.row_counts()
-    whole = {name: comparison.outputs[name or comparison.chosen][first] for name in ("", *outputs)}
-    curve = [point(0, comparison.scorer.take(first), whole, data.table.row_counts()[validation_rows[first]])]
+    whole = {name: comparison.outputs[name][first] for name in outputs}
+    whole[_KEPT] = comparison.outputs[comparison.chosen][first]
+    curve = [point(0, comparison.scorer.take(first), whole, data.table.row_counts()[held[first]])]
     intervals = []
     for level in range(1, len(HIDDEN)):
         own = levels == level
-        found = {name: values[own] for name, values in (outputs | {"": kept}).items()}
+        found = {name: values[own] for name, values in (outputs | {_KEPT: kept}).items()}
         curve.append(point(level, scorer.take(own), found, counts[own]))
         if not data.n_classes:
-            intervals.append(HeldOut(found, "", scorer.take(own), counts[own]).residual_interval())
+            intervals.append(HeldOut(found, _KEPT, scorer.take(own), counts[own]).residual_interval())
     return LevelStacks(gauge, tuple(weights), constant, np.array(intervals) if intervals else None), curve
 
 
@@ -123,7 +126,7 @@ def _stack_level(
     rows = near > 0
     outputs = {name: own[rows] for name, own in outputs.items()}
     scorer = Scorer(scorer.truth[rows], scorer.weights[rows] * near[rows])
-    weights, blended = stack(outputs, scorer, metric, CrossFit(parts.parts[rows], parts.in_time))
+    weights, blended = stack(outputs, scorer, metric, parts.take(rows))
     judge = LOG_LOSS if metric.for_classes else metric
     if scorer.loss(judge, blended) < scorer.loss(judge, outputs[CONSTANT]):
         return weights, blended

@@ -1,6 +1,5 @@
 """Held-out rows with more of their cells hidden, and the level of loss that any row appears to have."""
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from pvdask.data.block import Block
 from pvdask.data.schema import Schema
 from pvdask.data.table import Table
-from pvdask.exceptions import PvdaskWarning
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
@@ -53,10 +51,8 @@ class Gauge:
     entries: float
 
     @classmethod
-    def fit(cls, table: Table) -> "Gauge":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PvdaskWarning)  # The learners give them.
-            schema = Schema.learn(table, one_hot=False)
+    def fit(cls, table: Table, weights: np.ndarray | None) -> "Gauge":
+        schema = Schema.learn(table, weights, one_hot=False)
         sample = schema.features(table.take(draw_rows(table.n_rows, _PATTERN_ROWS, 0)), "the model")
         return cls(schema, *tasks.run("find-patterns", _patterns, sample.handles()))
 

@@ -29,6 +29,9 @@ class CrossFit:
         units = np.arange(len(rows)) if data.groups is None else pd.factorize(data.groups[rows])[0]
         return cls(units % N_FOLDS, False)
 
+    def take(self, rows: np.ndarray) -> "CrossFit":
+        return CrossFit(self.parts[rows], self.in_time)
+
     def outputs(self, fit_and_apply: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
         """The function gets the rows to fit on, which may be none, and the rows to give outputs for."""
         pieces = [

@@ -17,7 +17,7 @@ from pvdask.auto.outliers import Fences, screened
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.transform import Transform
 from pvdask.data.dataset import Dataset
-from pvdask.exceptions import warn
+from pvdask.exceptions import fewer_warnings, warn
 from pvdask.karma.base import STALE_FACTOR
 from pvdask.karma.selection import limits_of
 from pvdask.karma.sizing import sample_rows
@@ -36,6 +36,7 @@ _LEAST_INTERVAL_ROWS = 200
 _TRANSFORM_SHARE = 0.2
 
 
+@fewer_warnings()
 def train(
     data: Dataset,
     learners: list[Learner],
@@ -64,7 +65,7 @@ def train(
         comparison = compare(validation, objective, with_constant, frugal=len(validation.data) < len(data))
         constant, levels, curve = fit_constant(data, objective.metric), None, None
         if validation.masks:
-            gauge = Gauge.fit(data.table)
+            gauge = Gauge.fit(data.table, data.weights)
             levels, curve = stack_levels(validation, comparison, objective.metric, gauge, constant.constant)
     with progress.stage(f"refit {data.name}"):
         if comparison.chosen == CONSTANT:
@@ -174,6 +175,7 @@ def can_warm_start(earlier: Ensemble, data: Dataset, learners: list[Learner]) ->
     )
 
 
+@fewer_warnings()
 def warm_start(
     earlier: Ensemble, data: Dataset, learners: list[Learner], objective: Objective, gate: Dataset
 ) -> Ensemble:
@@ -182,7 +184,7 @@ def warm_start(
     data, fences, cautions = _inspect(data, learners)
     constant, levels = fit_constant(data, objective.metric), earlier.levels
     if levels:
-        levels = replace(levels, gauge=Gauge.fit(data.table), constant=constant.constant)
+        levels = replace(levels, gauge=Gauge.fit(data.table, data.weights), constant=constant.constant)
     with progress.stage(f"refit {data.name}"):
         progress.note(f"Warm start for {data.name!r} from the current model")
         kept = [own for own in learners if own.name in by_name]

@@ -1,6 +1,7 @@
-"""From labelled rows to a forest. Each model is one task on one thread, so no worker count changes it."""
+"""From labelled rows to a forest. Each task uses one thread, so the number of workers changes nothing."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,9 @@ from pvdask.trees.features import TreeFeatures
 from pvdask.trees.forest import Booster, Forest
 from pvdask.trees.library import lightgbm
 
-# One model's sample has at most these rows and cells, which any worker can hold.
+# One task's sample has at most these rows and cells, which any worker can hold.
 _MOST_ROWS, _MOST_CELLS = 250_000, 2**23
-_MOST_MODELS = 8
+_MOST_SAMPLES = 8
 _FEATURE_ROWS = 4096
 # The model of masked copies sees about this many rows, and each at most three times.
 _MASKED_ROWS, _MOST_COPIES = 8000, 3
@@ -25,7 +26,7 @@ _MASKED_ROWS, _MOST_COPIES = 8000, 3
 
 @dataclass(frozen=True, eq=False)
 class _Sample:
-    """One model's rows, less their entries."""
+    """One task's rows, less their entries."""
 
     targets: np.ndarray
     weights: np.ndarray
@@ -43,13 +44,13 @@ def settings(n_rows: int, n_classes: int, effort: float) -> dict[str, Any]:
         "learning_rate": float(np.clip(0.08 / effort**0.5, 0.02, 0.3)),
         "num_iterations": int(np.clip(1000 * effort, 30, 5000)),
         "early_stopping_round": int(np.clip(20 * effort**0.5, 5, 50)),
-        "num_leaves": 12 if n_rows < 5000 else 31 if n_rows < 20_000 else 48,
-        "min_data_in_leaf": int(np.clip(n_rows // 100, 2 if n_rows < 40 else 5, 20)),
-        "lambda_l2": 1.0,
-        "feature_fraction": 0.5,
+        "num_leaves": 16 if n_rows < 5000 else 31 if n_rows < 20_000 else 48,
+        "min_data_in_leaf": int(np.clip(n_rows // 300, 2 if n_rows < 40 else 8, 20)),
+        "lambda_l2": 0.3,
+        "feature_fraction": 0.6,
         "bagging_fraction": 0.8 if n_rows >= 40 else 1.0,
         "bagging_freq": 1,
-        "max_bin": 63 if n_rows < 2000 else 255,
+        "max_bin": 63 if n_rows < 1000 else 255,
         "num_threads": 1,
         "deterministic": True,
         "force_col_wise": True,
@@ -82,16 +83,16 @@ def fit_forest(data: Dataset, targets: np.ndarray, effort: float, seed: int) -> 
     features = tasks.submit(
         "tree-features", _fit_features, table.take(drawn).handles(), categories, statistics, parts[drawn]
     )
-    count = round((3 if n_rows < 20_000 else 2) * effort**0.5)
+    count = round((2 if n_rows < 8000 else 1) * effort**0.5)
     # Past one sample's size, more models see more of the rows.
-    count = int(np.clip(max(count, n_rows // most), 1, _MOST_MODELS))
+    count = int(np.clip(max(count, n_rows // most), 1, _MOST_SAMPLES))
     params = settings(min(n_rows, most), data.n_classes, effort)
     bag = [submit(draw(n_rows, number), number, params, 0) for number in range(count)]
     drawn = draw(round(max(_MASKED_ROWS, n_rows / 5) * min(effort, 1) ** 0.5), count)
     params = settings(int(drawn.sum()), data.n_classes, effort / 2) | {"min_data_in_leaf": 20, "max_bin": 63}
     masked = submit(drawn, count, params, int(np.clip(_MASKED_ROWS // drawn.sum(), 1, _MOST_COPIES)))
-    *boosters, fitted = tasks.gather([*bag, masked, features], "boost trees")
-    return Forest(fitted, tuple(boosters[:-1]), boosters[-1], np.average(targets, 0, weights))
+    *pairs, (robust,), fitted = tasks.gather([*bag, masked, features], "boost trees")
+    return Forest(fitted, tuple(chain(*pairs)), robust, np.average(targets, 0, weights))
 
 
 def _dense(blocks: list[Block], statistics: TargetStatistics, parts: np.ndarray) -> np.ndarray:
@@ -112,8 +113,11 @@ def _boost(
     categories: list[int],
     params: dict[str, Any],
     copies: int,
-) -> Booster:
-    """With `copies`, it learns from that many masked copies, each in the fold of its original."""
+) -> list[Booster]:
+    """A model that is stopped early on the held-out rows, then one of that length on all the sample's rows.
+
+    With `copies`, there is only the first. It learns from masked copies, each in the fold of its original.
+    """
     X, filled = _dense(blocks, features.statistics, sample.parts), features.gappy
     if copies:
         generator, rows = np.random.default_rng(params["seed"]), np.tile(np.arange(len(X)), copies)
@@ -132,7 +136,18 @@ def _boost(
 
     # A single row has no other to be stopped on.
     train = sample.train if sample.train.any() else sample.held
-    model = library.train(params, rows_of(train), valid_sets=[rows_of(sample.held)])
-    gains = np.bincount(features.owners(filled), model.feature_importance("gain"))
-    text = np.frombuffer(model.model_to_string().encode(), np.uint8)
-    return Booster(text, filled, model.best_iteration or model.current_iteration(), gains)
+    models = [library.train(params, rows_of(train), valid_sets=[rows_of(sample.held)])]
+    if not copies:
+        # A quarter more rows bear a few more rounds.
+        rounds = round(1.15 * models[0].current_iteration())
+        again = {"num_iterations": rounds, "early_stopping_round": 0, "seed": (params["seed"] + 99) % 2**31}
+        models.append(library.train(params | again, rows_of(np.ones(len(X), bool))))
+    return [
+        Booster(
+            np.frombuffer(model.model_to_string().encode(), np.uint8),
+            filled,
+            model.current_iteration(),
+            np.bincount(features.owners(filled), model.feature_importance("gain")),
+        )
+        for model in models
+    ]

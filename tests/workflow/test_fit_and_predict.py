@@ -9,9 +9,12 @@ from pvdask.auto import cross_validation
 from pvdask.karma import learner
 from pvdask.model_selection.splitters import RowSplitter
 from tests.rigs.commands import QUICK_KERNEL, by_id, hidden, invoke, patients, results
+from tests.support import need_trees
 from tests.tables import low_rank, rmse
 
-TRUTH = patients()
+# One draw, so that the fresh rows follow the same law.
+_DRAWN = patients(3400)
+TRUTH, FRESH = _DRAWN[:400], _DRAWN[400:]
 
 
 @pytest.fixture(scope="module")
@@ -47,23 +50,24 @@ def test_a_number_and_a_class_in_one_run(fitted):
     )
     assert sure.mean() == pytest.approx(right.mean(), abs=0.1)
     assert right[sure > np.median(sure)].mean() > right[sure <= np.median(sure)].mean() + 0.1
-    assert set(metrics["targets"]["level"]["models"]) == {
-        "constant",
-        "karma-ridge",
-        "karma-svr",
-        "sgd",
-        "blend",
-    }
-    # The reported scores must hold on rows that the run had no targets for.
+    # The reported scores must hold on rows that the run has never seen.
+    fresh = pvdask.load_model(fitted).predict(FRESH.drop(columns=["level", "outcome"]))
     actual = {
-        "level": rmse(level.prediction.astype(float).to_numpy(), TRUTH.level[::4].to_numpy()),
-        "outcome": 1 - right.mean(),
+        "level": rmse(fresh[:, 0].astype(float), FRESH.level.to_numpy()),
+        "outcome": np.mean(fresh[:, 1] != FRESH.outcome.to_numpy()),
     }
     for name, target in metrics["targets"].items():
-        assert target["models"][target["chosen"]]["score"] == pytest.approx(actual[name], rel=0.25)
+        kept = target["models"][target["chosen"]]
+        assert kept["low"] < actual[name] < kept["high"]
         assert target["models"]["constant"]["low"] > actual[name]
         assert not {"level", "outcome"} & {column["name"] for column in target["columns"]}
     assert "level" in (fitted / "report.html").read_text()
+
+
+def test_the_default_models(fitted):
+    need_trees()
+    compared = set(results(fitted)[0]["targets"]["level"]["models"])
+    assert compared == {"constant", "karma-ridge", "karma-svr", "trees", "sgd", "blend"}
 
 
 def test_predict_matches_columns_by_name(fitted, shared_cluster, tmp_path):

@@ -49,6 +49,15 @@ def made_up_metrics(text="Film"):
             {"from": 4**i, "to": 4 ** (i + 1) - 1, "rows": 75, "score": 0.9 - i / 20, "constant": 1.0}
             for i in range(4)
         ],
+        "by_hidden": [
+            {
+                "hidden": i / 4,
+                "entries": 9 - 2 * i,
+                "score": 0.8 + i / 25,
+                "models": {"constant": 1.0, text: 0.9},
+            }
+            for i in range(5)
+        ],
         "columns": [{"name": f"{text} {i}", "title": text, "importance": 1 / (i + 1)} for i in range(9)],
     }
     rating = shared | {

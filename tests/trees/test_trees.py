@@ -1,0 +1,146 @@
+"""Boosted trees: what they learn, where they run, and when they are left out."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+
+import pvdask
+from pvdask import AutoClassifier, AutoRegressor, InputError, PvdaskWarning
+from pvdask.auto.learners import make_learners
+from pvdask.data.dataset import Dataset
+from pvdask.data.table import Columns, Table
+from pvdask.io.inputs import as_table
+from pvdask.trees import boosting, library
+from pvdask.trees.estimator import TreesClassifier, TreesRegressor
+from tests.rigs.commands import invoke, results
+from tests.support import need_trees
+from tests.tables import rmse
+
+
+def steps(n_rows, seed=0):
+    """An interaction, an informative gap and a column of many categories, under noise of 0.1."""
+    random = np.random.default_rng(seed)
+    X = pd.DataFrame(random.normal(size=(n_rows, 4)), columns=["a", "b", "gappy", "noise"])
+    X["gappy"] = X.gappy.mask(random.random(n_rows) < 0.3)
+    shops = random.integers(0, 30, n_rows)
+    y = 2.0 * ((X.a > 0) & (X.b > 0)) + X.gappy.isna() + shops % 2 + random.normal(0, 0.1, n_rows)
+    return X.assign(shop=[f"s{own}" for own in shops]), y.to_numpy()
+
+
+X, y = steps(800)
+X_NEW, Y_NEW = steps(500, 1)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    need_trees()
+    return TreesRegressor().fit(X, y)
+
+
+@pytest.fixture
+def no_openmp(monkeypatch):
+    def fail(_):
+        raise OSError("libgomp.so.1: cannot open shared object file")
+
+    monkeypatch.setattr(library, "import_module", fail)
+
+
+def test_they_learn_steps_gaps_and_categories(fitted):
+    assert rmse(fitted.predict(X_NEW), Y_NEW) < 0.25
+    assert fitted.column_importances_.sum() == pytest.approx(1)
+    assert 4 * fitted.column_importances_[3] < fitted.column_importances_[[0, 1, 2, 4]].min()
+
+
+def test_saved_pickled_and_on_workers_they_are_the_same(fitted, shared_cluster, tmp_path):
+    expected = fitted.predict(X_NEW)
+    fitted.save(tmp_path)
+    for again in (pvdask.load_model(tmp_path), pickle.loads(pickle.dumps(fitted))):
+        np.testing.assert_array_equal(again.predict(X_NEW), expected)
+    with shared_cluster.get_client():
+        np.testing.assert_array_equal(TreesRegressor().fit(X, y).predict(X_NEW), expected)
+
+
+def test_gaps_that_training_lacked_leave_them_better_than_the_mean(fitted):
+    thinned = X_NEW.mask(np.random.default_rng(0).random(X_NEW.shape) < 0.5)
+    assert rmse(fitted.predict(thinned), Y_NEW) < 0.9 * Y_NEW.std()
+
+
+@pytest.mark.usefixtures("fitted")
+def test_weights_decide_between_rows_that_disagree():
+    is_true = np.arange(len(y)) % 2 == 0
+    model = TreesRegressor().fit(X, np.where(is_true, y, -y), np.where(is_true, 1, 1e-3))
+    assert rmse(model.predict(X_NEW), Y_NEW) < 0.5
+
+
+@pytest.mark.usefixtures("fitted")
+def test_copies_in_a_group_do_not_put_off_the_stop():
+    random = np.random.default_rng(0)
+    rows, noise, groups = random.normal(size=(100, 3)), random.normal(size=100), np.arange(800) % 100
+    blind, told = (
+        TreesRegressor(effort=0.2).fit(rows[groups], noise[groups], groups=g) for g in (None, groups)
+    )
+    assert max(told.chosen_params_["rounds"]) < 20 < min(blind.chosen_params_["rounds"])
+
+
+@pytest.mark.usefixtures("fitted")
+def test_a_class_of_one_row_stays_possible():
+    labels = np.where(np.arange(len(y)) == 0, 2, y > 1.5)
+    found = TreesClassifier(effort=0.2).fit(X, labels).predict_proba(X_NEW)
+    np.testing.assert_allclose(found.sum(axis=1), 1)
+    assert found.min() > 1e-7
+    assert np.mean(found.argmax(axis=1) == (Y_NEW > 1.5)) > 0.95
+
+
+@pytest.mark.usefixtures("fitted")
+def test_past_one_tasks_memory_each_has_a_sample(monkeypatch):
+    sizes, dense = [], boosting._dense
+    monkeypatch.setattr(boosting, "_MOST_ROWS", 200)
+    monkeypatch.setattr(boosting, "_dense", lambda *own: sizes.append(len(own[2])) or dense(*own))
+    model = TreesRegressor().fit(X, y)
+    assert sizes == [200] * 6
+    assert rmse(model.predict(X_NEW), Y_NEW) < 0.4
+
+
+@pytest.mark.usefixtures("fitted")
+def test_auto_includes_them_only_where_they_can_pay():
+    def has_trees(table, models="auto"):
+        data = Dataset(table, np.zeros(table.n_rows), None, np.arange(table.n_rows))
+        return "trees" in [own.name for own in make_learners(models, data, 1, 0)]
+
+    table, sparse = as_table(X), as_table(scipy.sparse.random_array((300, 200), density=0.05, rng=0))
+    assert has_trees(table)
+    assert not has_trees(as_table(X[:30]))
+    assert not has_trees(Table(table.parts, Columns(5, ratings=True)))
+    assert not has_trees(table, {"auto": {}, "karma-ridge": {"kernel": "paper"}})
+    assert not has_trees(sparse)
+    assert has_trees(sparse, ["auto", "trees"])
+
+
+@pytest.mark.usefixtures("fitted")
+def test_the_command_takes_them_by_name(shared_cluster, tmp_path):
+    X.assign(y=np.where(np.arange(len(y)) < 50, np.nan, y)).to_csv(tmp_path / "data.csv", index=False)
+    flags = "--target=y", "--model=trees", "--effort=0.1", "--out", tmp_path / "out"
+    invoke(shared_cluster, "fit", tmp_path / "data.csv", *flags)
+    metrics, predictions = results(tmp_path / "out")
+    assert metrics["targets"]["y"]["chosen"] == "trees"
+    assert rmse(predictions.prediction.to_numpy(), y[:50]) < 0.3
+
+
+@pytest.mark.usefixtures("no_openmp")
+def test_without_openmp_auto_warns_and_asking_fails():
+    with pytest.warns(PvdaskWarning, match="leaves out the model 'trees'.*libgomp1") as given:
+        model = AutoRegressor(effort=0.02).fit(X[:120], y[:120])
+    assert len(given) == 1
+    assert "trees" not in model.leaderboard_.index
+    with pytest.raises(InputError, match=r"cannot be loaded.*Install an OpenMP runtime"):
+        AutoClassifier(models=["trees"]).fit(X, y > 1)
+
+
+def test_without_openmp_a_model_with_trees_does_not_open(fitted, tmp_path, request):
+    fitted.save(tmp_path)
+    request.getfixturevalue("no_openmp")
+    with pytest.raises(InputError, match="Install an OpenMP runtime"):
+        pvdask.load_model(tmp_path)
