@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from pvdask.formatting import MEASURES, chosen_by
 from pvdask.report.plot import ACCENT, BASELINE, FAINT, MODEL, chart
-from pvdask.report.wording import number, percent
+from pvdask.report.wording import FILTERS, number, percent
 
 _MOST_DOTS, _MOST_LEVELS, _MOST_SOLVES, _MOST_ROUNDS, _MOST_TICKS = 600, 12, 30, 150, 7
 _LONGEST_NAME = 24
@@ -49,8 +49,9 @@ def error_by_hidden(axes: Axes, target: dict[str, Any]) -> None:
     for place, own in enumerate(scores.values()):
         axes.plot(own, color=FAINT, label=None if place else "each learner")
     axes.plot(np.array([own["score"] for own in levels], float), "o-", color=MODEL, label="kept")
-    names = [percent(own["hidden"]) if own["hidden"] < 1 else "all but one" for own in levels]
-    _name_ticks(axes, [f"{name}\n({own['entries']:.3g})" for name, own in zip(names, levels, strict=True)])
+    names = ["all but one" if own["hidden"] == 1 else FILTERS["percent"](own["hidden"]) for own in levels]
+    left = [FILTERS["number"](own["entries"]) for own in levels]
+    _name_ticks(axes, [f"{name}\n({count})" for name, count in zip(names, left, strict=True)])
     axes.set(xlabel="entries hidden (mean number left)", ylabel=MEASURES[chosen_by(target)])
 
 
