@@ -75,10 +75,10 @@ def stack_levels(
     kept += ~nearness.any(axis=1, keepdims=True) * outputs[CONSTANT]
     for near in nearness.T[1:]:
         if (own := near > 0).sum() < _FEWEST_ROWS or comparison.chosen == CONSTANT:
-            level, blended = weights[-1], _blend(outputs, weights[-1])[own]
+            shares, blended = weights[-1], _blend(outputs, weights[-1])[own]
         else:
-            level, blended = _stack_level(rivals, scorer, metric, parts, near)
-        weights.append(level)
+            shares, blended = _stack_level(rivals, scorer, metric, parts, near)
+        weights.append(shares)
         kept[own] += near[own, None] * blended
 
     def point(level: int, own: Scorer, found: dict[str, np.ndarray], counts: np.ndarray) -> dict[str, Any]:

@@ -8,6 +8,10 @@ import pytest
 import pvdask
 from pvdask import AutoClassifier, AutoRegressor
 from pvdask.auto.estimators import ensemble_of
+from pvdask.auto.learners import make_learners
+from pvdask.auto.objective import pose
+from pvdask.auto.training import warm_start
+from pvdask.data.dataset import Dataset
 from pvdask.io.inputs import as_table
 from tests.tables import rmse
 
@@ -82,3 +86,12 @@ def test_probabilities_stay_honest_under_a_time_limit():
         found = model.predict_proba(keeping(X_NEW, count))
         np.testing.assert_allclose(found.sum(axis=1), 1)
         assert -np.log(found[np.arange(len(found)), (Y_NEW > 0).astype(int)]).mean() < 1.02 * np.log(2)
+
+
+def test_a_warm_start_keeps_the_stacks(guarded):
+    data = Dataset(as_table(X), y + 5, None, np.arange(len(y)))
+    learners = make_learners(guarded.models, data, 1, 0)
+    data, objective = pose(data, learners)
+    refitted = warm_start(ensemble_of(guarded), data, learners, objective, data)
+    found = refitted.outputs(as_table(keeping(X_NEW, 3)))[:, 0]
+    assert rmse(found, Y_NEW + 5) < 1.01 * Y_NEW.std()
