@@ -5,6 +5,7 @@ import io
 import lzma
 import tarfile
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import openpyxl
@@ -267,6 +268,7 @@ def test_a_folder_of_parts_is_one_table(tmp_path):
         assert (list(store.row_ids()), columns_of(store)) == (["0", "1"], {"a": [1, 3], "b": ["x", "y"]})
 
 
+@pytest.mark.filterwarnings("error::pvdask.PvdaskWarning")
 @pytest.mark.parametrize("kind", ["csv", "parquet"])
 def test_the_size_of_pieces_changes_nothing(kind, tmp_path, monkeypatch):
     random = np.random.default_rng(0)
@@ -279,7 +281,10 @@ def test_the_size_of_pieces_changes_nothing(kind, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(tabular, "PIECE_BYTES", 3_000)
     monkeypatch.setattr(parquet, "_CELLS_A_PIECE", 750)
-    with pytest.warns(PvdaskWarning, match="'code' is taken as categories"):
+    # Parquet says that the column is text, so there is nothing to confirm.
+    with (
+        pytest.warns(PvdaskWarning, match="'code' is taken as categories") if kind == "csv" else nullcontext()
+    ):
         found = columns_of(read(source))
     assert found == frame.astype(object).where(frame.notna(), None).to_dict("list")
 
