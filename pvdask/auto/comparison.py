@@ -1,6 +1,5 @@
 """Which learner, or which stack of them, did best in cross-validation, and on which scale of the target."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from pvdask.auto.objective import Objective
 from pvdask.auto.stacking import CrossFit, stack
 from pvdask.auto.transform import Transform
 from pvdask.data.dataset import Dataset
-from pvdask.exceptions import PvdaskWarning
+from pvdask.exceptions import fewer_warnings
 from pvdask.model_selection.learner import FittedLearner, Learner
 from pvdask.model_selection.metrics import LOG_LOSS, RMSE, Metric, Scorer
 from pvdask.model_selection.splitters import N_FOLDS, RowSplitter
@@ -37,6 +36,8 @@ class Comparison:
     corrections: dict[str, float]
     # See `FittedLearner.link`.
     links: dict[str, tuple[float, float]]
+    # The learners that are worth their refit.
+    stackable: list[str]
     blend: dict[str, float]
     chosen: str
 
@@ -86,6 +87,7 @@ def compare(
         {name: own[0].member for name, own in by_name.items()} | {CONSTANT: constants[0]},
         {name: transform.correction(own, scorer, metric) for name, own in raw.items()},
         links,
+        names,
         blend,
         min(eligible, key=lambda name: [scorer.loss(own, outputs[name]) for own in (metric, proper)]),
     )
@@ -105,10 +107,7 @@ def choose_transform(
 ) -> tuple[Transform, dict[str, Any] | None]:
     """Try a skewed target's logarithm with the linear model. Returns the record of that trial too."""
     # C and epsilon are in the target's units, and the paper's method is taken literally.
-    is_fixed = any(
-        not own.sees_rows or own.params.get("kernel") == "paper" or {"C", "epsilon"} & own.fixed
-        for own in learners
-    )
+    is_fixed = any(not own.sees_rows or own.is_literal or {"C", "epsilon"} & own.fixed for own in learners)
     if data.n_classes or is_fixed or not (folds := splitter.folds(data)):
         return Transform(), None
     training = data.take(splitter.training(data, folds[0]))
@@ -123,9 +122,8 @@ def choose_transform(
         with (
             progress.stage(f"transform: {name}"),
             checkpoint.within(f"{name} {rows}"),
-            warnings.catch_warnings(),
+            fewer_warnings(silent=True),  # The comparison itself gives them.
         ):
-            warnings.simplefilter("ignore", PvdaskWarning)  # The comparison itself gives them.
             validation = CrossValidation.plan(training, [learner], transform, inner, rows)
             validation = replace(validation, folds=validation.folds[: 1 if quick else None])
             trials[name] = compare(validation.run(), objective, False)
