@@ -35,7 +35,8 @@ class Schema:
         counted = table.map(
             "count-columns", _count, {j: len(c) for j, c in columns.categories.items()}, each=each
         )
-        seen = np.sum([counts for counts, _ in counted], axis=0) > 0
+        entries = np.sum([counts for counts, _ in counted], axis=0)
+        seen = entries > 0
         if not seen.all() and not columns.ratings:
             empty = name_some(map(columns.name, np.flatnonzero(~seen).tolist()))
             warn(f"No training row has a value in column {empty}, which will have no influence.")
@@ -46,7 +47,7 @@ class Schema:
             categories[position] = tuple(
                 sorted(label for _, label in ranked[: MOST_CATEGORIES if one_hot else _MOST_CODES])
             )
-            if weights is None and len(ranked) > max(0.9 * counts.sum(), _FEWEST_IDS):
+            if len(ranked) > max(0.9 * entries[position], _FEWEST_IDS):
                 seen[position], categories[position] = False, ()
                 warn(
                     f"Column {columns.name(position)!r} has a different text in nearly every row, as ids and "

@@ -20,8 +20,7 @@ from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.imputation import LEVELS, level_weights
 
 THIN = "thin"
-# Few rows have little to teach, so the steps grow with the rows between these.
-_FEWEST_STEPS, _MOST_STEPS = 32, 40
+_STEPS = 32
 _THIN_CENTRES, _THIN_ROWS, _MOST_COPIES = 512, 3072, 5
 # The precision of the prior on stacking weights.
 _PRIOR_STRENGTH = 3.0
@@ -100,9 +99,7 @@ class Pool:
             chances = chances / np.sqrt(np.bincount(labels, chances)[labels] + 1e-300)
             targets = targets - np.average(targets, 0, chances)
             targets = targets / (np.sqrt(np.average(targets**2, 0, chances).mean()) or 1)
-        steps = max(
-            round(np.clip(len(targets) / 60, _FEWEST_STEPS, _MOST_STEPS) * self.request.effort**0.5), 8
-        )
+        steps = max(round(_STEPS * self.request.effort**0.5), 8)
         return learn_weights(
             self.kernel, self.encoded, targets, chances, self.dependence, steps, (self.request.seed, chain)
         )
