@@ -14,12 +14,11 @@ from pvdask.exceptions import warn
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
-from pvdask.preprocessing.encoding import fences
+from pvdask.preprocessing.ranges import GULF, usual_range
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**22
-_FEWEST_VALUES = 21
-# In widths of a column's usual range: the empty stretch before an outlier, and the room for new rows.
-_GULF, _MARGIN = 8, 0.5
+# In widths of a column's usual range: the room for new rows.
+_MARGIN = 0.5
 
 
 @saved_as("feature-fences")
@@ -54,7 +53,7 @@ def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
     """The rows without outlying targets and with their features clipped; the fences; and warnings."""
     found = []
     if not data.n_classes:
-        low, high = _usual_range(data.y)
+        low, high = usual_range(data.y)
         if (beyond := np.maximum(low - data.y, data.y - high)).max() > 0:
             row, count = int(beyond.argmax()), int((beyond > 0).sum())
             found.append(
@@ -93,25 +92,11 @@ def _others(count: int) -> str:
     return f" (the farthest of {count:,})" if count > 1 else ""
 
 
-def _usual_range(values: np.ndarray) -> tuple[float, float]:
-    """A heavy tail is usual, since each of its values is near the last. What lies past a gulf is not."""
-    if len(values) < _FEWEST_VALUES or not np.ptp(values):
-        return -np.inf, np.inf
-    values = np.sort(values)
-    low, high = fences(values)
-
-    def last_before_gulf(tail: np.ndarray, start: float) -> float:
-        gulfs = np.abs(np.diff(tail)) > _GULF * np.abs(tail[:-1] - start)
-        return float(tail[np.append(gulfs, True).argmax()])
-
-    return last_before_gulf(values[values <= low][::-1], high), last_before_gulf(values[values >= high], low)
-
-
 def _usual_ranges(blocks: list[Block], categories: set[int]) -> np.ndarray:
     matrix = Block.stack(blocks).to_scipy().tocsc()
     columns = np.split(matrix.data.astype(float), matrix.indptr[1:-1])
     return np.transpose(
-        [(-np.inf, np.inf) if j in categories else _usual_range(own) for j, own in enumerate(columns)]
+        [(-np.inf, np.inf) if j in categories else usual_range(own) for j, own in enumerate(columns)]
     )
 
 
@@ -132,7 +117,7 @@ def _farthest(block: Block, low: np.ndarray, high: np.ndarray) -> tuple[int, flo
     """How many cells lie past a gulf; and the farthest one's distance, row, column and value."""
     with np.errstate(over="ignore"):
         widths = _excess(block, low, high) / (high - low)[block.indices] * (1 + 2 * _MARGIN)
-    if not (count := int((widths > _GULF - _MARGIN).sum())):
+    if not (count := int((widths > GULF - _MARGIN).sum())):
         return 0, 0.0, 0, 0, 0.0
     at = widths.argmax()
     return (

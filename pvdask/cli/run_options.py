@@ -18,13 +18,13 @@ _POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
 def _kernel(context: click.Context, parameter: click.Parameter, text: str) -> str | dict[str, Any]:
-    if text in ("auto", "paper"):
+    if text in ("auto", "learned", "paper"):
         return text
     parts = {}
     for part in text.split(","):
         name, equals, value = (piece.strip() for piece in part.partition("="))
         if not equals:
-            raise click.BadParameter("give auto, paper, or parts to pin, such as base=rbf,mask_weight=2.")
+            raise click.BadParameter("give auto, learned, paper, or parts such as base=rbf,mask_weight=2.")
         try:
             parts[name] = json.loads(value.lower())
         except ValueError:
@@ -119,8 +119,8 @@ _OPTIONS = [
         "--kernel",
         default="auto",
         callback=_kernel,
-        metavar="auto|paper|PART=VALUE,...",
-        help="Search the kernel family (the default), take the paper's kernel, or pin some parts.",
+        metavar="auto|learned|paper|PART=VALUE,...",
+        help="Default: learnt for a table, else searched. Or the paper's kernel, or some parts pinned.",
     ),
     click.option(
         "--solver",

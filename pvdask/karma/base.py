@@ -144,6 +144,9 @@ class KarmaModel(Model):
         request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
         learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
         fit = cache.get("learnt kernel", request, learn)
+        if fit.gain > 10 * self.tol:
+            message = f"The kernel solver stopped while a step still gained {fit.gain:.1%} of the objective."
+            warnings.warn(f"{message} Raise tol, or use fewer centres.", ConvergenceWarning, stacklevel=5)
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
         self._function_: KernelPredictor | LearnedPredictor = fit.predictor(loss, limits)
         self._choice_ = Choice(

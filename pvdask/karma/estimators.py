@@ -16,8 +16,9 @@ from pvdask.validation import check_choice, check_number, class_weighted
 
 _SHARED_DOCS = """    degree : int or None, default=None
         Of the polynomial in the overlap, from 1 to 16. None is searched.
-    kernel : "auto", "paper" or dict, default="auto"
-        "paper" is the kernel of [1]_. A dict fixes some parts of the family, named as in `kernel_`.
+    kernel : "auto", "learned", "paper" or dict, default="auto"
+        "learned" learns each column's warp and weight by gradients, and is what "auto" gives a table.
+        "paper" is the kernel of [1]_. A dict fixes some parts of the searched family, as in `kernel_`.
     solver : {"auto", "exact", "nystrom", "online"}, default="auto"
     centres : int or None, default=None
         The number of Nyström centres. None follows `effort`.
@@ -62,6 +63,7 @@ class KarmaSVR(RegressorMixin, KarmaModel):
         None is searched, by cross-validation inside the training rows.
     loss : {{"auto", "epsilon_insensitive", "squared_epsilon_insensitive"}}, default="auto"
         "auto" is the first if C is given, and otherwise whichever validates better.
+        The learnt kernel has "huber" in their place.
 {_SHARED_DOCS}"""
 
     C: float | None = None
@@ -114,6 +116,7 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
         None is searched, by cross-validation inside the training rows.
     loss : {{"auto", "hinge", "squared_hinge", "squared"}}, default="auto"
         "auto" is the hinge if C is given, and otherwise whichever validates best.
+        The learnt kernel has "logistic" in place of the hinges.
     class_weight : "balanced", dict or None, default=None
         A factor on the weights of each class's rows. "balanced" gives all classes the same total weight.
         Probabilities are then those of the reweighted classes.

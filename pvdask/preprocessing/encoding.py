@@ -11,6 +11,7 @@ from scipy.special import expit, logit, ndtri
 
 from pvdask.io.serialization import saved_as
 from pvdask.preprocessing.imputation import GapMixture, GaussianImputer
+from pvdask.preprocessing.ranges import fences
 from pvdask.preprocessing.target_statistics import TargetStatistics
 
 # The kinds of feature.
@@ -88,12 +89,6 @@ class TableEncoder:
     def transform(self, X: np.ndarray, folds: np.ndarray | None = None) -> Encoded:
         """Of rows as they are given. Training rows give the `folds` of their target statistics."""
         return self.encode(self.statistics.extend(X, folds))
-
-    def hide(self, X: np.ndarray, rates: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """A masked copy of rows with their statistics, which go with their categories."""
-        sources = self.statistics.sources
-        hidden = generator.random((len(X), X.shape[1] - len(sources))) < rates
-        return np.where(np.hstack([hidden, hidden[:, sources]]), np.nan, X)
 
     def encode(self, X: np.ndarray) -> Encoded:
         """Of rows that already have their statistics."""
@@ -175,15 +170,6 @@ class TableEncoder:
         codes, shares = X[:, self.owners[is_level]], self.means[is_level]
         levels = ((codes == self.lows[is_level]) + 0 * codes - shares) / np.sqrt(shares * (1 - shares))
         return np.column_stack([levels, *numbers]).astype(np.float32)
-
-
-def fences(values: np.ndarray) -> tuple[float, float]:
-    """The range of sorted values, less those so far out that they may well be errors."""
-    trimmed = max(len(values) // 100, 2 * (len(values) > 20))
-    low, high = values[trimmed], values[-1 - trimmed]
-    reach = high - low or np.inf
-    inside = values[(values >= low - reach) & (values <= high + reach)]
-    return float(inside[0]), float(inside[-1])
 
 
 def _ramps(values: np.ndarray, count: int) -> list[tuple[float, ...]]:

@@ -60,6 +60,12 @@ class TargetStatistics:
         """The column behind each of the added ones."""
         return [column for column, own in self.tables.items() for _ in range(own.shape[2])]
 
+    def hide(self, X: np.ndarray, rates: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """A masked copy of rows with their statistics, which go with their categories. `rates` is a column."""
+        sources = self.sources
+        hidden = generator.random((len(X), X.shape[1] - len(sources))) < rates
+        return np.where(np.hstack([hidden, hidden[:, sources]]), np.nan, X)
+
     def extend(self, X: np.ndarray, folds: np.ndarray | None = None) -> np.ndarray:
         """X with the added columns. Training rows give their `folds`."""
         added = []

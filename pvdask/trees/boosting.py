@@ -121,7 +121,7 @@ def _boost(
     X, filled = _dense(blocks, features.statistics, sample.parts), features.gappy
     if copies:
         generator, rows = np.random.default_rng(params["seed"]), np.tile(np.arange(len(X)), copies)
-        X = features.hide(X[rows], generator.uniform(0.05, 0.85, len(rows)), generator)
+        X = features.statistics.hide(X[rows], generator.uniform(0.05, 0.85, (len(rows), 1)), generator)
         sample = replace(sample, **{name: own[rows] for name, own in vars(sample).items()})
         filled = tuple(features.knots)
     X, library = features.filled(X, filled), lightgbm()

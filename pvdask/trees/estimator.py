@@ -11,7 +11,7 @@ from pvdask.data.dataset import Dataset
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.preprocessing.encoding import fences
+from pvdask.preprocessing.ranges import usual_range
 from pvdask.trees.boosting import fit_forest
 from pvdask.trees.forest import Forest
 
@@ -49,7 +49,7 @@ class TreesRegressor(RegressorMixin, _Trees):
 
     def _targets(self, data: Dataset) -> np.ndarray:
         # LightGBM holds targets in single precision, in which a large offset would swamp them.
-        y = np.clip(data.y, *fences(np.sort(data.y)))
+        y = np.clip(data.y, *usual_range(data.y))
         self._shift_, self._scale_ = float(np.average(y, weights=data.weights)), float(y.std()) or 1.0
         return (y[:, None] - self._shift_) / self._scale_
 

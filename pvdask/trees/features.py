@@ -59,12 +59,6 @@ class TreeFeatures:
         means = self.imputer.fill(self._scores(X))[0]
         return np.hstack([X, means[:, np.searchsorted(list(self.knots), columns)]])
 
-    def hide(self, X: np.ndarray, rates: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """A masked copy of rows, each at its own rate. Statistics go with their categories."""
-        sources = self.statistics.sources
-        hidden = generator.random((len(X), X.shape[1] - len(sources))) < rates[:, None]
-        return np.where(np.hstack([hidden, hidden[:, sources]]), np.nan, X)
-
     def owners(self, columns: tuple[int, ...]) -> np.ndarray:
         """The table's column behind each of those that `filled` gives."""
         extended = np.array([*range(self.gaps.rates.shape[1]), *self.statistics.sources])

@@ -11,6 +11,7 @@ import pvdask
 from pvdask import InputError
 from pvdask.io import serialization
 from tests.samples.make_models import rows
+from tests.support import need_trees
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -20,10 +21,14 @@ def folder(tmp_path):
     return shutil.copytree(SAMPLES / "models-v1/svr", tmp_path / "model")
 
 
-@pytest.mark.parametrize("name", ["ridge", "debiased", "budgeted", "noisy", "svr", "run"])
-def test_a_model_of_format_1_predicts_as_it_did(name):
-    expected = json.loads((SAMPLES / "models-v1/predictions.json").read_text())[name]
-    found = pvdask.load_model(SAMPLES / "models-v1" / name).predict(rows()[:6])
+@pytest.mark.parametrize(
+    "sample", sorted(SAMPLES.glob("models-v*/*/")), ids=lambda folder: f"{folder.parent.name}-{folder.name}"
+)
+def test_a_model_of_each_format_predicts_as_it_did(sample):
+    if sample.name == "trees":
+        need_trees()
+    expected = json.loads((sample.parent / "predictions.json").read_text())[sample.name]
+    found = pvdask.load_model(sample).predict(rows()[:6])
     pd.testing.assert_frame_equal(pd.DataFrame(found.tolist()), pd.DataFrame(expected), atol=1e-5)
 
 

@@ -100,6 +100,13 @@ def test_extreme_values_and_new_categories_do_no_harm(model):
     assert rmse(spoilt.predict(X_TEST), Y_TEST) < 1.2 * rmse(model.predict(X_TEST), Y_TEST)
 
 
+def test_a_heavy_tail_keeps_its_share_of_the_mean():
+    claims = np.exp(2.5 * np.random.default_rng(0).normal(size=len(y)))
+    assert KarmaRidge(effort=0.1).fit(X, claims).predict(X_TEST).mean() == pytest.approx(
+        claims.mean(), rel=0.1
+    )
+
+
 def test_an_offset_of_the_target_changes_nothing(model):
     np.testing.assert_allclose(
         KarmaSVR().fit(X, y + 1e8).predict(X_TEST) - 1e8, model.predict(X_TEST), atol=0.01

@@ -30,13 +30,14 @@ def fitted():
     yield "debiased", pvdask.AveragedSGDRegressor("debiased").fit(X, y)
     yield "budgeted", pvdask.BudgetedRegressor(budget=2).fit(X, y)
     yield "noisy", pvdask.NoisyKernelRegressor(kernel="linear").fit(np.stack([X.fillna(0)] * 4, axis=1), y)
+    yield "learned", pvdask.KarmaSVC(kernel="learned", centres=12).fit(X, np.digitize(y, [-1, 1]))
+    yield "auto", pvdask.AutoRegressor(models=["karma-ridge", "sgd", "constant"], effort=0.1).fit(X, y)
+    yield "trees", pvdask.AutoRegressor(models=["trees"], effort=0.01).fit(X, y)
     yield "svr", pvdask.KarmaSVR(kernel="paper").fit(X, y)
     with tempfile.TemporaryDirectory() as scratch:
         X.assign(y=y, sign=np.where(y > 0, "up", "down")).to_csv(f"{scratch}/rows.csv", index=False)
-        flags = (
-            f"fit {scratch}/rows.csv --target y --target sign --kernel steps=0 --out {scratch}/out --quiet"
-        )
-        subprocess.run([sys.executable, "-m", "pvdask", *flags.split()], check=True)
+        flags = "fit rows.csv --target y --target sign --kernel steps=0 --out out --quiet"
+        subprocess.run([sys.executable, "-m", "pvdask", *flags.split()], check=True, cwd=scratch)
         yield "run", pvdask.load_model(f"{scratch}/out")
 
 

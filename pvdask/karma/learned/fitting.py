@@ -20,7 +20,8 @@ from pvdask.karma.learned.predictor import Centres, LearnedPredictor, slabs
 from pvdask.karma.learned.primal import SQUARED, PrimalLoss, Solution
 from pvdask.model_selection.folds import Folds, draw_sample, inner_folds
 from pvdask.parallel import progress, tasks
-from pvdask.preprocessing.encoding import TableEncoder, fences
+from pvdask.preprocessing.encoding import TableEncoder
+from pvdask.preprocessing.ranges import usual_range
 from pvdask.preprocessing.target_statistics import TargetStatistics, statistic_folds
 from pvdask.preprocessing.weights import relative_weights, take_rows
 
@@ -86,7 +87,7 @@ def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> Learned
     labels = data.y if data.n_classes else None
     drawn = draw_sample(len(data), pool_rows(request.effort), request.seed, data.groups, labels)
     if not data.n_classes:
-        targets = np.clip(targets, *fences(np.sort(targets[drawn, 0])))
+        targets = np.clip(targets, *usual_range(targets[:, 0]))
         shift = float(np.average(targets[:, 0], weights=weights))
         scale = float(np.sqrt(np.average((targets[:, 0] - shift) ** 2, weights=weights))) or 1.0
         targets = (targets - shift) / scale

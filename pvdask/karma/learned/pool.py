@@ -18,6 +18,7 @@ from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED, Primal, Primal
 from pvdask.model_selection.metrics import clearly_lower
 from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.imputation import LEVELS, level_weights
+from pvdask.preprocessing.ranges import fences
 
 THIN = "thin"
 _STEPS = 32
@@ -71,7 +72,7 @@ class Pool:
         encoded, generator = encoder.encode(rows), np.random.default_rng((request.seed, 1))
         originals = np.arange(min(_MOST_COPIES * len(rows), max(_THIN_ROWS, len(rows) // 4))) % len(rows)
         rates = generator.uniform(0.1, 0.9, (len(originals), 1))
-        thin = encoder.encode(encoder.hide(rows[originals], rates, generator))
+        thin = encoder.encode(encoder.statistics.hide(rows[originals], rates, generator))
         kernel = LearnedKernel.start(encoder, encoded.features[:4096])
         return cls(request, encoder, rows, encoded, targets, weights, dependence, kernel, thin, originals)
 
@@ -99,6 +100,9 @@ class Pool:
             chances = chances / np.sqrt(np.bincount(labels, chances)[labels] + 1e-300)
             targets = targets - np.average(targets, 0, chances)
             targets = targets / (np.sqrt(np.average(targets**2, 0, chances).mean()) or 1)
+        else:
+            # A Gaussian likelihood would follow a few large targets. The solves still see them in full.
+            targets = np.clip(targets, *fences(np.sort(targets[:, 0])))
         steps = max(round(_STEPS * self.request.effort**0.5), 8)
         return learn_weights(
             self.kernel, self.encoded, targets, chances, self.dependence, steps, (self.request.seed, chain)
@@ -147,7 +151,9 @@ class Design:
         # Masking is cheap, so a few held-out rows are each masked several times.
         probed = np.resize(held, (len(LEVELS) - 1, min(2 * len(held), _PROBED_ROWS)))
         rates = np.repeat(LEVELS[1:], probed.shape[1])[:, None]
-        masked = pool.encoder.encode(pool.encoder.hide(pool.rows[probed.ravel()], rates, generator))
+        masked = pool.encoder.encode(
+            pool.encoder.statistics.hide(pool.rows[probed.ravel()], rates, generator)
+        )
         rows, encoded = np.append(held, probed), pool.encoded.take(held).then(masked)
         entries = np.vstack([tile for _, tile in self.centres.tiles(encoded)])
         whole, thin = self.problems

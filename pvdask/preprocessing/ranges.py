@@ -1,0 +1,30 @@
+"""Robust ranges of a column's values."""
+
+import numpy as np
+
+_FEWEST_VALUES = 21
+# The empty stretch before an outlier, in widths of the range so far.
+GULF = 8
+
+
+def fences(values: np.ndarray) -> tuple[float, float]:
+    """The range of sorted values, less those so far out that they may well be errors."""
+    trimmed = max(len(values) // 100, 2 * (len(values) > 20))
+    low, high = values[trimmed], values[-1 - trimmed]
+    reach = high - low or np.inf
+    inside = values[(values >= low - reach) & (values <= high + reach)]
+    return float(inside[0]), float(inside[-1])
+
+
+def usual_range(values: np.ndarray) -> tuple[float, float]:
+    """A heavy tail is usual, since each of its values is near the last. What lies past a gulf is not."""
+    if len(values) < _FEWEST_VALUES or not np.ptp(values):
+        return -np.inf, np.inf
+    values = np.sort(values)
+    low, high = fences(values)
+
+    def last_before_gulf(tail: np.ndarray, start: float) -> float:
+        gulfs = np.abs(np.diff(tail)) > GULF * np.abs(tail[:-1] - start)
+        return float(tail[np.append(gulfs, True).argmax()])
+
+    return last_before_gulf(values[values <= low][::-1], high), last_before_gulf(values[values >= high], low)
