@@ -10,7 +10,7 @@ from pvdask.io.serialization import saved_as
 
 _FOLDS = 5
 # With no more categories than this, their indicators serve alone.
-_FEW_CATEGORIES = 32
+FEW_CATEGORIES = 32
 _MOST_OUTPUTS = 3
 _PRIOR_ROWS = 10
 
@@ -29,12 +29,15 @@ class TargetStatistics:
 
     @classmethod
     def fit(
-        cls, table: Table, targets: np.ndarray, weights: np.ndarray, folds: np.ndarray
+        cls,
+        table: Table,
+        targets: np.ndarray,
+        weights: np.ndarray,
+        folds: np.ndarray,
+        few: int = FEW_CATEGORIES,
     ) -> "TargetStatistics":
         """`table` holds categories' codes, and `targets` have the shape (rows, outputs)."""
-        sizes = {
-            j: len(labels) for j, labels in table.columns.categories.items() if len(labels) > _FEW_CATEGORIES
-        }
+        sizes = {j: len(labels) for j, labels in table.columns.categories.items() if len(labels) > few}
         if not sizes:
             return cls()
         # Of many classes, the commonest stand for the rest.
@@ -61,7 +64,7 @@ class TargetStatistics:
         return [column for column, own in self.tables.items() for _ in range(own.shape[2])]
 
     def hide(self, X: np.ndarray, rates: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        """A masked copy of rows with their statistics, which go with their categories. `rates` is a column."""
+        """A masked copy of extended rows. Statistics go with their categories. `rates` is a column."""
         sources = self.sources
         hidden = generator.random((len(X), X.shape[1] - len(sources))) < rates
         return np.where(np.hstack([hidden, hidden[:, sources]]), np.nan, X)

@@ -10,7 +10,7 @@ from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
 from pvdask.model_selection.folds import draw_sample, inner_folds
 from pvdask.parallel import tasks
-from pvdask.preprocessing.target_statistics import TargetStatistics, statistic_folds
+from pvdask.preprocessing.target_statistics import FEW_CATEGORIES, TargetStatistics, statistic_folds
 from pvdask.preprocessing.weights import relative_weights, take_rows
 from pvdask.trees.features import TreeFeatures
 from pvdask.trees.forest import Booster, Forest
@@ -63,9 +63,11 @@ def fit_forest(data: Dataset, targets: np.ndarray, effort: float, seed: int) -> 
     n_rows, table, relative = len(data), data.table, relative_weights(data.weights)[0]
     weights, labels = np.ones(n_rows) if relative is None else relative, data.y if data.n_classes else None
     parts = statistic_folds(n_rows, data.groups, seed)
-    statistics = TargetStatistics.fit(table, targets, weights, parts)
     categories = list(table.columns.categories)
     most = max(min(_MOST_ROWS, _MOST_CELLS // table.n_columns), 100)
+    # LightGBM wants a hundred rows on each side of a split on categories, which a small sample cannot give.
+    few = FEW_CATEGORIES if min(n_rows, most) >= 300 else 12
+    statistics = TargetStatistics.fit(table, targets, weights, parts, few)
 
     def draw(count: int, number: int) -> np.ndarray:
         return draw_sample(n_rows, min(count, most), seed + number, data.groups, labels)

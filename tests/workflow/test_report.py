@@ -135,7 +135,7 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
         assert page.locator("script, img").count() == 0
         assert page.locator(".confusion th").last.inner_text() == "no"
         assert page.locator(".confusion th").nth(1).get_attribute("title") == AWKWARD
-        assert page.locator("svg.plot").count() == 7
+        assert page.locator("svg.plot").count() == 9
         assert page.requests == [file.as_uri()]
         for width in (1280, 390):
             page.set_viewport_size({"width": width, "height": 800})
