@@ -226,7 +226,8 @@ def stack_levels(pool: Pool, found: Validation, names: tuple[str, ...]) -> tuple
         evidence = (pool.weights[found.rows] * nearness)[rows] / (3 if level else 1)
         data = found.scores[rows][..., used], pool.targets[found.rows[rows]], evidence
         weights[level, used], shifts[level] = stack(pool.judge, *data, expected[used], _PRIOR_STRENGTH)
-    return weights, shifts
+    # Unless it drifts, a number's mean is better known from all rows than from the held-out ones.
+    return weights, shifts * (pool.request.is_classes or pool.dependence.ranks is not None)
 
 
 def stack(
