@@ -30,7 +30,7 @@ _CHAINS = 3
 _FEW_ROWS = 1500
 _POOL_ROWS = 65_536
 _ALL_CENTRES, _MOST_CENTRES, _CHAIN_CENTRES = 4608, 2560, 640
-_MOST_PASSES = 8
+_MOST_PASSES = 5
 
 
 @saved_as("karma-learned-fit")
@@ -229,9 +229,9 @@ def _on_all_rows(
         history.append((value, float(np.square(gradients).sum() / 2 / value), point.copy()))
         speed = len(data) / (time.perf_counter() - started)
         progress.end_round(
-            progress.Round("kernel", len(history), "relative gap", history[-1][1], speed, tolerance / 10)
+            progress.Round("kernel", len(history), "relative gap", history[-1][1], speed, tolerance)
         )
-        if history[-1][1] <= tolerance / 10 or len(history) >= _MOST_PASSES:
+        if history[-1][1] <= tolerance or len(history) >= _MOST_PASSES:
             raise StopIteration
         return value, np.ravel(gradients)
 
