@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
 import numpy as np
@@ -119,10 +119,9 @@ class Table:
     ) -> list[tasks.Handle]:
         """Start function(block, *shared), or function(block, each[i], *shared), for every block."""
         own = [()] * len(self.parts) if each is None else [(item,) for item in each]
-        return [
-            tasks.submit(name, _Apply(part.steps, function), part.source, *extra, *shared)
-            for part, extra in zip(self.parts, own, strict=True)
-        ]
+        pairs = zip(self.parts, own, strict=True)
+        calls = [(_Apply(part.steps, function), part.source, *extra, *shared) for part, extra in pairs]
+        return tasks.submit_each(name, call, calls)
 
     def map(
         self, name: str, function: Callable[..., Any], *shared: Any, each: Sequence[Any] | None = None
@@ -143,10 +142,9 @@ class Table:
 
     def handles(self) -> list[tasks.Handle]:
         # Dask would count a second handle of a block as a second block, and spill too soon.
-        return [
-            part.source if part.is_held else tasks.submit("load-rows", _Apply(part.steps, _same), part.source)
-            for part in self.parts
-        ]
+        unloaded = Table(tuple(part for part in self.parts if not part.is_held), self.columns)
+        loading = iter(unloaded.submit("load-rows", _same))
+        return [part.source if part.is_held else next(loading) for part in self.parts]
 
     def persist(self) -> "Table":
         """The same table, loaded once and held by the workers while the result is referenced."""

@@ -12,6 +12,7 @@ import threading
 import time
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -56,19 +57,32 @@ def active_client() -> Any:
 
 def submit(name: str, function: Callable[..., Any], *arguments: Any, near: str | None = None) -> Handle:
     """Start a task. `name` is words-with-hyphens for the dashboard; `near` prefers a worker's address."""
+    return submit_each(name, function, [arguments], near)[0]
+
+
+def submit_each(
+    name: str, function: Callable[..., Any], calls: Iterable[Sequence[Any]], near: str | None = None
+) -> list[Handle]:
+    """One task for each tuple of arguments, sent to the scheduler in one message."""
     deadline.check()
-    client = active_client()
-    if client is None:
-        if not _in_task():
-            return _pool(os.getpid()).submit(_run_on_thread, function, arguments)
-        handle: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        handle.set_result(_run_on_thread(function, arguments))
-        return handle
+    client, calls = active_client(), list(calls)
+    if client is None or not calls:
+        return [_submit_here(function, arguments) for arguments in calls]
     placement = {"workers": [near], "allow_other_workers": True} if near else {}
+    keys = [f"{name}-{uuid.uuid4().hex}" for _ in calls]
+    arguments = zip(*calls, strict=True)
     with warnings.catch_warnings():
         # Data travels inside its task on purpose: unlike a scatter, it then survives its worker.
         warnings.filterwarnings("ignore", "Sending large graph")
-        return client.submit(_run, function, *arguments, key=f"{name}-{uuid.uuid4().hex}", **placement)
+        return client.map(_run, [function] * len(calls), *arguments, key=keys, pure=False, **placement)
+
+
+def _submit_here(function: Callable[..., Any], arguments: Sequence[Any]) -> Handle:
+    if not _in_task():
+        return _pool(os.getpid()).submit(_run_on_thread, function, arguments)
+    handle: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    handle.set_result(_run_on_thread(function, arguments))
+    return handle
 
 
 def broadcast(value: Any) -> Handle:
@@ -100,7 +114,18 @@ def run(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 def run_each(name: str, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> list[Any]:
     """One task for each tuple of arguments, with progress."""
-    return gather([submit(name, function, *arguments) for arguments in calls], name.replace("-", " "))
+    return gather(submit_each(name, function, calls), name.replace("-", " "))
+
+
+def stream(name: str, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
+    """The results of `run_each` one by one. Few are held at a time, and no worker waits for the others."""
+    waiting, width = list(calls), 2 * sum(worker.threads for worker in workers())
+    total, running = len(waiting), deque[Handle]()
+    for done in range(total):
+        if len(running) <= width:
+            running += submit_each(name, function, waiting[done + len(running) :][:width])
+        yield gather([running.popleft()])[0]
+        progress.advance(name.replace("-", " "), done + 1, total)
 
 
 def reduce(handles: Sequence[Handle], combine: Callable[[list[Any]], Any] | None = None) -> Any:
@@ -110,8 +135,8 @@ def reduce(handles: Sequence[Handle], combine: Callable[[list[Any]], Any] | None
     """
     combine = combine or _add
     while len(handles) > _FAN_IN:
-        groups = (list(handles[start : start + _FAN_IN]) for start in range(0, len(handles), _FAN_IN))
-        handles = [submit("reduce", combine, group) for group in groups]
+        groups = [(list(handles[start : start + _FAN_IN]),) for start in range(0, len(handles), _FAN_IN)]
+        handles = submit_each("reduce", combine, groups)
     return combine(gather(handles))
 
 
