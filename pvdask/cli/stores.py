@@ -210,9 +210,11 @@ def _column_lines(facts: dict[str, Any]) -> list[str]:
 
 @click.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--rows", type=int, required=True, metavar="N", help="Customers.")
-@click.option("--columns", type=int, required=True, metavar="D", help="Films.")
-@click.option("--ratings", type=int, required=True, metavar="R", help="Ratings in all.")
+@click.option("--rows", type=int, required=True, metavar="N", help="Customers, or a table's rows.")
+@click.option("--columns", type=int, metavar="D", help="Films, or a table's columns (default: 30).")
+@click.option("--ratings", type=int, metavar="R", help="Ratings in all.")
+@click.option("--table", is_flag=True, help="Write a table as Parquet, instead of ratings.")
+@click.option("--classes", type=int, metavar="K", help="Give the table a target of K classes, not a number.")
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same files.")
 @click.option("--per-film", is_flag=True, help="Write training_set/mv_*.txt instead of combined_data_N.txt.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier simulation in DIR. Other files are kept.")
@@ -220,21 +222,27 @@ def _column_lines(facts: dict[str, Any]) -> list[str]:
 def simulate(
     folder: str,
     rows: int,
-    columns: int,
-    ratings: int,
+    columns: int | None,
+    ratings: int | None,
+    table: bool,
+    classes: int | None,
     seed: int,
     per_film: bool,
     overwrite: bool,
     quiet: bool,
 ) -> None:
-    """Write simulated ratings in the Netflix Prize's format.
+    """Write simulated ratings in the Netflix Prize's format, or a tall table.
 
     A few customers and films hold most of the ratings, and people tend to rate what they like.
 
+    A table's columns mix 6 factors and noise, and half of the cells are missing. Its column `target` is
+    not linear in the factors. 5% of the rows lack it, and _truth.parquet has theirs.
+
     \b
-    Example, and one of the Prize's own size:
+    Examples, the second of the Prize's own size:
       pvdask simulate data/small --rows 5000 --columns 500 --ratings 200000
       pvdask simulate data/full --rows 480189 --columns 17770 --ratings 100480507
+      pvdask simulate data/tall --table --rows 5000000
     """
     from pvdask.datasets import simulate as simulator
     from pvdask.io.location import Location
@@ -242,6 +250,22 @@ def simulate(
     from pvdask.parallel.progress_display import show_progress
 
     location = Location.of(folder)
+    if table:
+        if ratings is not None or per_film:
+            raise click.UsageError("--ratings and --per-film are for ratings. Leave them out, or --table.")
+        with show_progress(quiet):
+            width = {} if columns is None else {"columns": columns}
+            simulator.simulate_table(
+                location, rows=rows, classes=classes, seed=seed, overwrite=overwrite, **width
+            )
+            progress.note(f"Wrote {rows:,} simulated rows to {location}")
+        return
+    if classes is not None:
+        raise click.UsageError("--classes is for a table. Add --table.")
+    if columns is None or ratings is None:
+        raise click.UsageError(
+            f"Missing option '--{'columns' if columns is None else 'ratings'}', or --table."
+        )
     with show_progress(quiet):
         simulator.simulate(
             location,

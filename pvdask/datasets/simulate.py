@@ -1,24 +1,32 @@
-"""Write simulated ratings in the Netflix Prize's file formats, a film at a time."""
+"""Write simulated ratings in the Netflix Prize's file formats, or a simulated table as Parquet."""
 
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 from dask.utils import format_bytes
 
 from pvdask.datasets.synthetic_ratings import FIRST_DAY, LAST_DAY, SyntheticRatings
+from pvdask.datasets.synthetic_table import SyntheticTable
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
-from pvdask.parallel import progress
+from pvdask.parallel import progress, tasks
 
 _FORMAT_VERSION = 1
 _MARKER = "simulated.json"
 _TITLES = "movie_titles.csv"
+# Readers of Parquet, pvdask's among them, pass over a file whose name starts with an underscore.
+TRUTH = "_truth.parquet"
 _PRIZE_FILE = re.compile(r"combined_data_\d+\.txt|movie_titles\.(csv|txt)|(training_set/)?mv_\d+\.txt")
+_TABLE_FILE = re.compile(r"(part-\d+|_truth)\.parquet")
 _MOST_COMBINED_FILES = 4
 _RATINGS_A_FILE = 1_000_000
 _BYTES_A_CUSTOMER_OR_FILM = 400
@@ -40,18 +48,77 @@ def simulate(
     `overwrite` replaces an earlier simulation, and never any other file.
     """
     _check_sizes(rows, columns, ratings, seed)
-    _make_room(folder, overwrite)
+    _make_room(folder, _PRIZE_FILE, overwrite)
     synthetic = SyntheticRatings(rows, columns, ratings, seed)
     films_by_file = _film_files(columns) if per_film else _combined_files(synthetic.counts)
     settings = {"rows": rows, "columns": columns, "ratings": ratings, "seed": seed}
-    # Claim the names first, so that what a killed run leaves is known to be ours.
-    sizes: dict[str, int | None] = dict.fromkeys([_TITLES, *films_by_file])
-    _write_marker(folder, settings, sizes)
-    try:
+    with _claiming(folder, settings, [_TITLES, *films_by_file]) as sizes:
         sizes[_TITLES] = _write(folder / _TITLES, _titles(synthetic))
         films = _film_texts(synthetic)
         for name, count in films_by_file.items():
             sizes[name] = _write(folder / name, islice(films, count))
+
+
+def simulate_table(
+    folder: Location,
+    *,
+    rows: int,
+    columns: int = 30,
+    classes: int | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> None:
+    """Write a table in parts, and in `TRUTH` the `row` and true `target` of the rows that have none."""
+    _check_least({"--rows": (rows, 1), "--columns": (columns, 1), "--seed": (seed, 0)})
+    if classes is not None:
+        _check_least({"--classes": (classes, 2)})
+    _make_room(folder, _TABLE_FILE, overwrite)
+    synthetic = SyntheticTable(rows, columns, classes, seed)
+    names = [f"part-{number:05d}.parquet" for number in range(synthetic.n_parts)]
+    settings = {"rows": rows, "columns": columns, "classes": classes, "seed": seed}
+    ahead = 2 * sum(worker.threads for worker in tasks.workers())
+    with (
+        _claiming(folder, settings, [*names, TRUTH]) as sizes,
+        (folder / TRUTH).writing(),
+        tempfile.TemporaryFile() as stream,
+    ):
+        schema = pa.schema({"row": pa.int64(), "target": pa.string() if classes else pa.float32()})
+        handles = (
+            tasks.submit("simulate-rows", _write_part, synthetic, number, folder / name)
+            for number, name in enumerate(names)
+        )
+        running = deque(islice(handles, ahead))
+        try:
+            with pq.ParquetWriter(stream, schema) as writer:
+                for done, name in enumerate(names, 1):
+                    sizes[name], truth = tasks.gather([running.popleft()])[0]
+                    running.extend(islice(handles, 1))
+                    writer.write_table(truth)
+                    progress.advance("simulate rows", done, len(names))
+        finally:
+            tasks.gather(running)  # After a failure, no part may be written once the others are removed.
+        sizes[TRUTH] = stream.tell()
+        (folder / TRUTH).write_from(stream)
+
+
+def _write_part(synthetic: SyntheticTable, number: int, file: Location) -> tuple[int, pa.Table]:
+    table, truth = synthetic.part(number)
+    content = pa.BufferOutputStream()
+    pq.write_table(table, content, use_dictionary=["target"] if synthetic.n_classes else False)
+    size = content.tell()
+    file.write_from(pa.BufferReader(content.getvalue()))
+    return size, truth
+
+
+@contextmanager
+def _claiming(
+    folder: Location, settings: Mapping[str, int | None], names: list[str]
+) -> Iterator[dict[str, int | None]]:
+    """Claim the names first, so that what a killed run leaves is known to be ours. The caller gives sizes."""
+    sizes: dict[str, int | None] = dict.fromkeys(names)
+    _write_marker(folder, settings, sizes)
+    try:
+        yield sizes
         _write_marker(folder, settings, sizes)
     except BaseException:
         _remove(folder, sizes)
@@ -63,17 +130,22 @@ def is_simulated(location: Location) -> bool:
     for folder in (location, location.parent, location.parent.parent):
         if claimed := _claimed_sizes(folder):
             inside = f"{location}/".removeprefix(f"{folder}/")
-            sizes = {n: size for n, size in _prize_files(folder).items() if f"{n}/".startswith(inside)}
+            files = _data_files(folder, _TABLE_FILE if TRUTH in claimed else _PRIZE_FILE, claimed)
+            sizes = {n: size for n, size in files.items() if f"{n}/".startswith(inside)}
             return bool(sizes) and not _strangers(sizes, claimed)
     return False
 
 
+def _check_least(values_and_limits: dict[str, tuple[int, int]]) -> None:
+    for flag, (value, least) in values_and_limits.items():
+        if value < least:
+            raise InputError(f"{flag} is {value}, but must be at least {least}.")
+
+
 def _check_sizes(rows: int, columns: int, ratings: int, seed: int) -> None:
-    for flag, value in {"--rows": rows, "--columns": columns, "--ratings": ratings}.items():
-        if value < 1:
-            raise InputError(f"{flag} is {value}, but must be at least 1.")
-    if seed < 0:
-        raise InputError(f"--seed is {seed}, but must be at least 0.")
+    _check_least(
+        {"--rows": (rows, 1), "--columns": (columns, 1), "--ratings": (ratings, 1), "--seed": (seed, 0)}
+    )
     if ratings > rows * columns:
         raise InputError(
             f"{rows:,} customers can give {columns:,} films at most {rows * columns:,} ratings, not "
@@ -87,11 +159,12 @@ def _check_sizes(rows: int, columns: int, ratings: int, seed: int) -> None:
         )
 
 
-def _make_room(folder: Location, overwrite: bool) -> None:
+def _make_room(folder: Location, kind: re.Pattern[str], overwrite: bool) -> None:
     if folder.info():
-        raise InputError(f"{folder} is a file, but ratings are simulated into a folder. Name a new folder.")
-    claimed, prize_files = _claimed_sizes(folder), _prize_files(folder)
-    strangers = _strangers(prize_files, claimed)
+        raise InputError(f"{folder} is a file, but data is simulated into a folder. Name a new folder.")
+    claimed = _claimed_sizes(folder)
+    data_files = _data_files(folder, kind, claimed)
+    strangers = _strangers(data_files, claimed)
     if not claimed and (folder / _MARKER).exists():
         strangers.append(_MARKER)
     if strangers:
@@ -102,11 +175,13 @@ def _make_room(folder: Location, overwrite: bool) -> None:
     if not overwrite and folder.files():
         remedy = "replace the simulation in it" if claimed else "write beside its files"
         raise InputError(f"{folder} is not empty. Name a new folder, or add --overwrite to {remedy}.")
-    _remove(folder, prize_files)
+    _remove(folder, data_files)
 
 
-def _prize_files(folder: Location) -> dict[str, int]:
-    return {info.name: info.size for info in folder.files() if _PRIZE_FILE.fullmatch(info.name)}
+def _data_files(folder: Location, kind: re.Pattern[str], claimed: dict[str, int | None]) -> dict[str, int]:
+    return {
+        file.name: file.size for file in folder.files() if kind.fullmatch(file.name) or file.name in claimed
+    }
 
 
 def _strangers(sizes: dict[str, int], claimed: dict[str, int | None]) -> list[str]:
@@ -128,7 +203,7 @@ def _claimed_sizes(folder: Location) -> dict[str, int | None]:
     return sizes
 
 
-def _write_marker(folder: Location, settings: dict[str, int], sizes: dict[str, int | None]) -> None:
+def _write_marker(folder: Location, settings: Mapping[str, int | None], sizes: dict[str, int | None]) -> None:
     marker = {"format_version": _FORMAT_VERSION, **settings, "simulated_files": sizes}
     (folder / _MARKER).write(json.dumps(marker, indent=1).encode())
 

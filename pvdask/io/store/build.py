@@ -12,7 +12,7 @@ from pvdask._loops.regroup import count_codes
 from pvdask.data.table import Columns, rows_per_block
 from pvdask.io.location import Location
 from pvdask.io.store import ids
-from pvdask.io.store.files import METADATA, Checksums, save_array, save_groups, save_root
+from pvdask.io.store.files import METADATA, TEXTS_PER_CHUNK, Checksums, save_array, save_groups, save_root
 from pvdask.io.store.layouts import Grid, compact, save_block
 from pvdask.io.store.manifest import Manifest, digest
 from pvdask.io.store.shuffle import Partition, RepeatedEntryError, Route, gather_block, route
@@ -20,7 +20,6 @@ from pvdask.parallel import tasks
 
 _DENSE_FROM = 0.25
 _MERGED_AT_ONCE = 8
-_TEXTS_PER_CHUNK = 2**18
 
 
 @dataclass(frozen=True)
@@ -152,7 +151,7 @@ def _write_labels(contents: Contents, folder: Location) -> tuple[Checksums, str]
     checksums = save_groups(folder, ["attributes"] if contents.attributes else [])
     for path, texts in arrays.items():
         dimension = "column" if path in ("column", "title") else "row"
-        checksums |= save_array(folder, path, texts, dimension, _TEXTS_PER_CHUNK)
+        checksums |= save_array(folder, path, texts, dimension, TEXTS_PER_CHUNK)
     return checksums, labels_digest
 
 

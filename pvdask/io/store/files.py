@@ -25,6 +25,7 @@ from pvdask.io.location import Location
 
 VERSIONS = "pvdask-versions"
 METADATA = "zarr.json"
+TEXTS_PER_CHUNK = 2**18
 
 # A file's name in the store -> "size:crc32".
 Checksums = dict[str, str]
@@ -106,8 +107,8 @@ class Files:
             chunks = [np.concatenate(chunks) if chunks else np.empty(0, metadata["data_type"])]
         return chunks[0][start % size :][: stop - start]
 
-    def texts(self, path: str) -> pa.Array:
-        return pa.array(self.array(path), pa.string())
+    def texts(self, path: str, start: int = 0, stop: int | None = None) -> pa.Array:
+        return pa.array(self.array(path, start, stop), pa.string())
 
     def _decode(self, path: str, metadata: dict[str, Any], place: tuple[int, ...]) -> np.ndarray:
         content, shape = self.read(_chunk_name(path, place)), _chunk_shape(metadata)

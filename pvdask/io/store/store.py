@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -16,8 +16,8 @@ from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part, Table, block_sizes
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
-from pvdask.io.store import versions
-from pvdask.io.store.files import METADATA, Files, save_array, save_groups
+from pvdask.io.store import ids, versions
+from pvdask.io.store.files import METADATA, TEXTS_PER_CHUNK, Files, save_array, save_groups
 from pvdask.io.store.layouts import Grid, block_files, load_block
 from pvdask.io.store.manifest import MANIFEST, Manifest
 from pvdask.io.store.options import ReadOptions
@@ -81,6 +81,21 @@ class Store:
 
     def row_ids(self) -> np.ndarray:
         return self.files.texts("row").to_numpy(zero_copy_only=False)
+
+    def id_loaders(self) -> list[Callable[[], pa.Array]]:
+        """For each block of `table()`, a small function that loads its rows' ids as text, on any worker."""
+        spans, files = map(self.grid.rows, range(self.grid.n_blocks)), self.files
+        if not self.manifest.ratings and not self.options.id_column:
+            return [partial(_row_numbers, span.start, span.stop) for span in spans]
+        return [
+            partial(
+                files.only(["row/zarr.json", f"row/c/{span.start // TEXTS_PER_CHUNK}"]).texts,
+                "row",
+                span.start,
+                span.stop,
+            )
+            for span in spans
+        ]
 
     def attribute_texts(self) -> dict[str, pa.Array]:
         return {
@@ -149,6 +164,10 @@ class Store:
         faults = sorted(chain(*tasks.run_each("check-files", Files.faults, batches)))
         if faults:
             raise self.files.damaged(faults)
+
+
+def _row_numbers(start: int, stop: int) -> pa.Array:
+    return ids.as_text(np.arange(start, stop))
 
 
 def _load(files: Files, grid: Grid, number: int, field: str, layers: list[_LayerPart]) -> Block:
