@@ -1,12 +1,12 @@
 """What every estimator shares: taking X and y, predicting block by block, and saving."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from numbers import Integral
-from typing import Any, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 
 import numpy as np
 import pandas as pd
@@ -23,11 +23,10 @@ from pvdask.io import serialization
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.model_selection.folds import check_splittable
+from pvdask.model_selection.population import Draw, IdLoader, draw_labelled, look_up
 from pvdask.parallel import tasks
 from pvdask.preprocessing.repeats import merge_copies
-from pvdask.validation import checked_groups, checked_time, checked_weights
-
-MOST_CLASSES = 200
+from pvdask.validation import MOST_CLASSES, checked_groups, checked_time, checked_weights, class_factors
 
 Class = TypeVar("Class", bound=type)
 Fit = TypeVar("Fit", bound=Callable[..., Any])
@@ -58,6 +57,9 @@ class Model(BaseEstimator):
     Saving keeps the parameters and the attributes that end in an underscore.
     """
 
+    # Whether it learns from all of a `Dataset.population`. If not, the driver takes every row.
+    _streams: ClassVar[bool] = False
+
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
         check_is_fitted(self)
@@ -82,10 +84,39 @@ class Model(BaseEstimator):
         """The rows as they were given, held by the workers, less those of weight 0.
 
         Any argument after X may name a column of it. Rows that lack the column `y` are left out.
+        A learner gives its `Dataset` as X, and nothing else.
         """
-        table, given = as_table(X), {"sample_weight": sample_weight, "groups": groups, "time": time}
+        if isinstance(X, Dataset):
+            given = {"sample_weight": X.weights, "groups": X.groups, "time": X.time}
+            data = self._given_rows(X.table, X.y, given)
+            data = replace(data, population=X.population, oversampling=X.oversampling)
+            labels = np.arange(X.n_classes)
+        else:
+            table, given = as_table(X), {"sample_weight": sample_weight, "groups": groups, "time": time}
+            # Whoever holds the targets has room for a few more numbers a row.
+            draw = draw_for(self, table, y, given) if isinstance(y, str) and self._streams else None
+            if draw:
+                table, given = draw.table, {name: draw.rows_of(own) for name, own in given.items()}
+            data = self._given_rows(table, y, given)
+            if is_classifier(self):
+                codes, labels = pd.factorize(data.y)
+                data = replace(data, y=codes)
+            data = draw.as_sample(data, is_classifier(self)) if draw else data
+        if is_classifier(self):
+            if (class_weight := getattr(self, "class_weight", None)) is not None:
+                data = data.with_class_weights(class_factors(class_weight, labels, data.y, data.weights))
+            data = data.without_weightless()
+            present = np.unique(data.y)
+            classes, places = encode_classes(labels[present.astype(int)])
+            data = replace(data, classes=classes).with_targets(partial(look_up, present, places))
+        data = data.without_weightless()
+        check_splittable(data.groups, data.time)
+        return data.persist()
+
+    def _given_rows(self, table: Table, y: Any, given: dict[str, Any]) -> Dataset:
+        """Its targets are labels, not codes."""
         named = {argument: name for argument, name in given.items() if isinstance(name, str)}
-        given |= {argument: _named_column(table, name, argument) for argument, name in named.items()}
+        given = given | {argument: _named_column(table, name, argument) for argument, name in named.items()}
         if isinstance(y, str):
             table, y, labelled = split_off(table, y)
             for argument, values in given.items():
@@ -105,24 +136,14 @@ class Model(BaseEstimator):
                 (checked_weights, checked_groups, checked_time), given.items(), strict=True
             )
         )
-        data = Dataset(table, y, None, np.arange(len(y)), "y", self._row_weights(y, weights), groups, time)
-        if data.weights is not None:
-            data = data.take(data.weights > 0)
-        if is_classifier(self):
-            classes, codes = encode_classes(data.y)
-            data = replace(data, y=codes, classes=classes)
-        check_splittable(data.groups, data.time)
-        return data.persist()
+        return Dataset(table, y, None, np.arange(len(y)), "y", weights, groups, time)
 
     def _with_features(self, data: Dataset, *, merge: bool = True, one_hot: bool = True) -> Dataset:
         """Learn the schema. With `merge`, copies become one weighted row."""
-        self._set_schema(Schema.learn(data.table, data.weights, one_hot))
-        data = merge_copies(data) if merge else data
-        return replace(data, table=self._features(data.table))
-
-    def _row_weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
-        """A classifier may multiply in the weights of its classes."""
-        return weights
+        self._set_schema(Schema.learn(data.table, data.weights, one_hot, data.population))
+        # A sample's weights must stay those of its population.
+        data = merge_copies(data) if merge and not data.population else data
+        return data.with_features(self._features)
 
     def _set_schema(self, schema: Schema) -> None:
         self._schema_ = schema
@@ -176,6 +197,22 @@ def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> Non
             f"{folder} holds something other than a model. Choose another path, or pass overwrite=True."
         )
     serialization.save(model, folder)
+
+
+def draw_for(
+    model: Model,
+    table: Table,
+    y: Any,
+    given: dict[str, Any],
+    id_loaders: Callable[[], Sequence[IdLoader]] | None = None,
+) -> Draw | None:
+    """`draw_labelled`, from the arguments of `fit` after X."""
+    weights, groups, time, y = (
+        _position(table, own, argument) if isinstance(own, str) else own
+        for argument, own in (given | {"y": y}).items()
+    )
+    roles = {"y": y, "weights": weights, "groups": groups, "time": time}
+    return draw_labelled(table, id_loaders, is_classifier(model), model._seed(), **roles)  # noqa: SLF001
 
 
 def _position(table: Table, name: str, argument: str) -> int:

@@ -9,6 +9,8 @@ import pandas as pd
 
 from pvdask.exceptions import InputError, name_some
 
+MOST_CLASSES = 200
+
 
 def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
@@ -48,29 +50,30 @@ def checked_weights(weights: Any, n_rows: int, name: str = "sample_weight") -> n
     return numbers
 
 
-def class_weighted(class_weight: Any, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
-    """The rows' weights times those of their classes. "balanced" gives every class the same total."""
-    if class_weight is None:
-        return weights
-    classes, codes = np.unique(y, return_inverse=True)
-    weights = np.ones(len(y)) if weights is None else weights
+def class_factors(
+    class_weight: Any, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
+) -> np.ndarray:
+    """What multiplies the weights of each class's rows. "balanced" gives every class the same total."""
+    codes = codes.astype(int)
+    weights = np.ones(len(codes)) if weights is None else weights
     if isinstance(class_weight, dict):
         labels = classes.tolist()
         # As in scikit-learn, a spare key is allowed if no class lacks one, since a fold may lack a class.
         if (unknown := class_weight.keys() - set(labels)) and set(labels) - class_weight.keys():
             raise InputError(
                 f"class_weight names {name_some(sorted(unknown, key=str))}, which y lacks. "
-                f"Use its classes: {name_some(labels)}."
+                f"Use its classes: {name_some(sorted(labels, key=str))}."
             )
         for label, factor in class_weight.items():
             check_number(f"class_weight[{label!r}]", np.nan if factor is None else factor, 0)
         factors = np.array([class_weight.get(label, 1) for label in labels], float)
     elif isinstance(class_weight, str) and class_weight == "balanced":
-        totals = np.bincount(codes, weights)
+        totals = np.bincount(codes, weights, len(classes))
         factors = totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf)
     else:
         raise InputError(f"class_weight is {class_weight!r}. It must be None, 'balanced' or a dict by class.")
-    return checked_weights(weights * factors[codes], len(y), "class_weight")
+    checked_weights(weights * factors[codes], len(codes), "class_weight")
+    return factors
 
 
 def checked_groups(groups: Any, n_rows: int, name: str = "groups") -> np.ndarray:

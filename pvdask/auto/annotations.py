@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pvdask.data.dataset import Dataset
+from pvdask.data.names import label_text
 from pvdask.data.table import Table
 from pvdask.validation import checked_groups, checked_time, checked_weights
 
@@ -59,8 +60,3 @@ def annotated(
         # still join rows, as groups.
         data = replace(data, ids=names[codes], groups=pd.factorize(data.ids)[0])
     return data
-
-
-def label_text(label: Any) -> str:
-    """The same for 3 and 3.0, since files do not keep the difference."""
-    return str(int(label)) if isinstance(label, float | np.floating) and label.is_integer() else str(label)

@@ -3,6 +3,7 @@
 import html
 import os
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,19 +13,19 @@ from sklearn.utils.validation import check_is_fitted
 
 from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.auto.ensemble import Ensemble
-from pvdask.auto.learners import make_learners
+from pvdask.auto.learners import can_stream, make_learners
 from pvdask.auto.objective import pose
 from pvdask.auto.outliers import warn_of_outlying
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.training import train
-from pvdask.base import Model, all_or_nothing, encode_classes, parameters, split_off
+from pvdask.base import Model, all_or_nothing, draw_for, encode_classes, parameters, split_off
 from pvdask.data.dataset import Dataset
 from pvdask.data.schema import Schema, align
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.formatting import MEASURES, as_seconds, chosen_by, ranked_models
 from pvdask.io.dates import as_days, holds_dates, unit_of
-from pvdask.io.inputs import as_table, row_ids
+from pvdask.io.inputs import as_table, id_loaders, row_ids
 from pvdask.io.location import Location
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.metrics import METRICS
@@ -117,6 +118,8 @@ class _Auto(Model):
             learners = make_learners(self.models, data, self.effort, seed)
             data, objective = pose(data, learners, self.metric, getattr(self, "class_weight", None))
             run = describe_run(data.name, seed, data.table)
+            run["data"]["observed"] = round(run["data"]["observed"] * data.n_all_rows / len(data))
+            run["data"]["rows"] = data.n_all_rows
             ensemble = train(data, learners, objective, RowSplitter(seed), limit)
             run |= recorder.summary()
         return self._adopt(ensemble, data.table.columns, run)
@@ -184,21 +187,27 @@ class _Auto(Model):
 
     def _dataset(self, X: Any, y: Any, given: dict[str, Any]) -> Dataset:
         table, name = as_table(X), y if isinstance(y, str) else getattr(y, "name", None)
-        ids, labelled = row_ids(X, table.n_rows), np.ones(table.n_rows, bool)
+        is_dates = holds_dates(X, y) and not is_classifier(self) if isinstance(y, str) else False
+        if not (isinstance(y, str) or is_classifier(self)) and (days := as_days(y)) is not None:
+            is_dates, y = True, days
+        draw = None
+        if can_stream(self.models) and y is not None:
+            y = y.compute() if hasattr(y, "compute") else y
+            draw = draw_for(self, table, y, given, partial(id_loaders, X, table))
+        if draw:
+            table, y, given = draw.table, draw.rows_of(y), {k: draw.rows_of(v) for k, v in given.items()}
+        ids, labelled = draw.ids if draw else row_ids(X, table.n_rows), np.ones(table.n_rows, bool)
         annotations = [_annotation(table, *own) for own in given.items()]
         if named := {own for own in given.values() if isinstance(own, str)} - {name}:
             table = table.select([j for j, own in enumerate(table.columns.names or ()) if own not in named])
-        is_dates = False
         if isinstance(y, str):
-            is_dates = holds_dates(X, y) and not is_classifier(self)
             table, y, labelled = split_off(table, y)
-        elif not is_classifier(self) and (days := as_days(y)) is not None:
-            is_dates, y = True, days
         y, classes = self._checked_targets(y, table.n_rows), None
         if is_classifier(self):
             classes, y = encode_classes(y)
         data = Dataset(table, y.astype(float), classes, ids[labelled], name if isinstance(name, str) else "y")
-        return annotated(replace(data, date_unit=unit_of(y) if is_dates else None), labelled, *annotations)
+        data = annotated(replace(data, date_unit=unit_of(y) if is_dates else None), labelled, *annotations)
+        return draw.as_sample(data, is_classifier(self)) if draw else data
 
     def _adopt(self, ensemble: Ensemble, columns: Columns, run: dict[str, Any]) -> Self:
         self._set_schema(Schema(columns, np.ones(columns.count, bool)))

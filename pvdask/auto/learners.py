@@ -16,7 +16,13 @@ from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.karma.learner import KarmaRidgeLearner, KarmaSVCLearner, KarmaSVRLearner
 from pvdask.linear.estimator import AveragedSGDRegressor
-from pvdask.model_selection.learner import FitContext, FittedLearner, Learner, signed_targets
+from pvdask.model_selection.learner import (
+    FitContext,
+    FittedLearner,
+    Learner,
+    signed_targets,
+    with_signed_targets,
+)
 from pvdask.model_selection.metrics import MAE, Metric, weighted_quantile
 from pvdask.noisy.estimator import NoisyKernelRegressor
 from pvdask.parallel import checkpoint, progress
@@ -34,7 +40,7 @@ class SGDLearner(Learner):
         estimator = AveragedSGDRegressor(**self.params, random_state=self.seed)
         if context.earlier is not None:
             estimator = copy(context.earlier).set_params(warm_start=True)
-        return estimator.fit(data.table, signed_targets(data), data.weights, data.groups, data.time)
+        return estimator.fit(with_signed_targets(data), None)
 
     def cost(self, n_rows: int) -> float:
         # Its search has a floor, and effort changes nothing.
@@ -120,6 +126,12 @@ def make_learners(models: Any, data: Dataset, effort: float, seed: int) -> list[
             f"The model {once[0]!r} limits what is read, and others would read more. Give it alone."
         )
     return learners
+
+
+def can_stream(models: Any) -> bool:
+    """Whether these models can learn from a population. The others take every row to the driver."""
+    names = [models] if isinstance(models, str) else models if isinstance(models, list | tuple | dict) else []
+    return all(kind.sees_rows for name, kind in LEARNERS.items() if name in names)
 
 
 def is_guarded(data: Dataset, learners: Sequence[Learner]) -> bool:

@@ -1,6 +1,6 @@
 """What a fit aims at, and the rows as it will weigh and split them. What cannot be done is refused here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pvdask.model_selection.grouping import with_groups
 from pvdask.model_selection.learner import Learner
 from pvdask.model_selection.metrics import BALANCED_ERROR, ERROR, Metric, find_metric
 from pvdask.preprocessing.repeats import find_copies
-from pvdask.validation import class_weighted
+from pvdask.validation import class_factors
 
 # One to test on, and two to choose hyperparameters between.
 _LEAST_GROUPS = 3
@@ -45,7 +45,7 @@ def pose(
     cutoffs = None if threshold is None else cutoffs_at(threshold, data.classes, data.name)
     class_weights = None if class_weight is None else _class_weights(class_weight, data)
     if class_weights is not None:
-        data = replace(data, weights=data.row_weights * class_weights[data.y.astype(int)])
+        data = data.with_class_weights(class_weights)
     if data.weights is not None:
         data = _without_weightless(data, learners)
     was_grouped = data.groups is not None
@@ -77,9 +77,7 @@ def _class_weights(class_weight: Any, data: Dataset) -> np.ndarray:
             f"--class-weight needs classes, and the target {data.name!r} holds numbers. "
             "Leave it out, or give --task classification."
         )
-    weighted = class_weighted(class_weight, data.classes[data.y.astype(int)], data.weights)
-    before, after = (np.bincount(data.y.astype(int), own, data.n_classes) for own in (data.weights, weighted))
-    return after / np.where(before > 0, before, 1)
+    return class_factors(class_weight, data.classes, data.y, data.weights)
 
 
 def _without_weightless(data: Dataset, learners: list[Learner]) -> Dataset:
@@ -89,7 +87,7 @@ def _without_weightless(data: Dataset, learners: list[Learner]) -> Dataset:
             "Leave out sample_weight and class_weight, or choose other models.",
             "Leave out --weight and --class-weight, or choose another model.",
         )
-    data = data.take(data.row_weights > 0)
+    data = data.without_weightless()
     if data.n_classes and len(np.unique(data.y)) < 2:
         raise InputError(
             f"At most one class of {data.name!r} has any weight. Give weight to rows of at least two classes."

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from pvdask.auto.annotations import label_text
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
+from pvdask.data.names import label_text
 from pvdask.data.schema import align
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import warn

@@ -1,6 +1,7 @@
 """The scale on which learners see a numeric target, and the way back to its mean or its median."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy.stats import skew
@@ -37,7 +38,12 @@ class Transform:
         return self.shift is None or bool(y.min() >= 0 and y.min() + self.shift > 0)
 
     def apply(self, data: Dataset) -> Dataset:
-        return data if self.shift is None else replace(data, y=np.log(data.y + self.shift))
+        if self.shift is None:
+            return data
+        # The rest of a population may go below the sample, and out of the logarithm's domain.
+        return data.with_targets(
+            partial(_logarithm, shift=self.shift, least=0.0 if self.shift else data.y.min())
+        )
 
     def restore(self, outputs: np.ndarray, correction: float) -> np.ndarray:
         """`correction` is added on the learners' scale."""
@@ -57,3 +63,7 @@ class Transform:
         if metric is MAE:
             return weighted_quantile(np.log(truth / predicted), 0.5, weights * predicted)
         return float(np.log(weights @ truth / (weights @ predicted)))
+
+
+def _logarithm(y: np.ndarray, shift: float, least: float) -> np.ndarray:
+    return np.log(np.maximum(y, least) + shift)

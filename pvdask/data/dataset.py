@@ -1,16 +1,21 @@
 """Labelled rows, as learners, splitters and metrics see them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from pvdask.data.labelled import Examples, LabelledTable
 from pvdask.data.table import Table
 
-_BY_ROW = ("y", "ids", "weights", "groups", "time")
+_BY_ROW = ("y", "ids", "weights", "groups", "time", "own_ids", "oversampling")
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """The driver holds a few numbers for each of these rows. Of a tall table they are only a sample."""
+
     table: Table
     # For each row a number, or a position in `classes`.
     y: np.ndarray
@@ -26,6 +31,13 @@ class Dataset:
     time: np.ndarray | None = None
     # If the target is dates, `y` counts days since 1970, and this is their unit in NumPy: "D" or "s".
     date_unit: str | None = None
+    # All the rows of which these are a sample, these included.
+    population: LabelledTable | None = None
+    # The ids as the population has them, if joining groups has changed `ids`.
+    own_ids: np.ndarray | None = None
+    # How many times likelier than others each row was to be sampled, as its class is rare. Its weight has
+    # been divided by that.
+    oversampling: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -44,10 +56,61 @@ class Dataset:
     def row_weights(self) -> np.ndarray:
         return np.ones(len(self)) if self.weights is None else self.weights
 
-    def take(self, chosen: np.ndarray) -> "Dataset":
-        """The rows at which the boolean array `chosen` is true."""
+    @property
+    def n_all_rows(self) -> int:
+        return self.population.n_rows if self.population else len(self)
+
+    @property
+    def all_rows(self) -> LabelledTable:
+        """What a solver streams."""
+        by_row = {"y": self.y, "weights": self.weights, "groups": self.groups, "time": self.time}
+        return self.population or LabelledTable.of_arrays(self.table, **by_row)
+
+    @property
+    def mean_weight(self) -> float:
+        """Of `all_rows`."""
+        is_even = self.population is None or self.oversampling is None
+        return float(self.row_weights.sum() / (len(self) if is_even else np.sum(1 / self.oversampling)))  # type: ignore[operator]
+
+    def take(self, chosen: np.ndarray, keeps: Callable[[Examples], np.ndarray] | None = None) -> "Dataset":
+        """The rows at which the boolean array `chosen` is true.
+
+        They stand for no population, unless `keeps` makes the same choice among its rows.
+        """
         by_row = {name: own[chosen] for name in _BY_ROW if (own := getattr(self, name)) is not None}
-        return replace(self, table=self.table.take(chosen), **by_row)
+        population = None
+        if self.population and keeps:
+            population = self.population.where(keeps, 1.0 if chosen.all() else float(chosen.mean()))
+        return replace(self, table=self.table.take(chosen), population=population, **by_row)
+
+    def with_features(self, change: Callable[[Table], Table]) -> "Dataset":
+        """See `LabelledTable.with_features`."""
+        population = self.population and self.population.with_features(change)
+        return replace(self, table=change(self.table), population=population)
+
+    def with_targets(self, change: Callable[[np.ndarray], np.ndarray]) -> "Dataset":
+        population = self.population and self.population.then(partial(_change_targets, change))
+        return replace(self, y=change(self.y), population=population)
+
+    def with_class_weights(self, factors: np.ndarray) -> "Dataset":
+        """Multiply each row's weight by the factor at its class's position."""
+        population = self.population and self.population.then(partial(_weigh_classes, factors))
+        return replace(self, weights=self.row_weights * factors[self.y.astype(int)], population=population)
+
+    def without_weightless(self) -> "Dataset":
+        return self if self.weights is None else self.take(self.weights > 0, _has_weight)
 
     def persist(self) -> "Dataset":
         return replace(self, table=self.table.persist())
+
+
+def _change_targets(change: Callable[[np.ndarray], np.ndarray], examples: Examples) -> Examples:
+    return replace(examples, y=change(examples.y))
+
+
+def _weigh_classes(factors: np.ndarray, examples: Examples) -> Examples:
+    return replace(examples, weights=examples.weights * factors[examples.y.astype(int)])
+
+
+def _has_weight(examples: Examples) -> np.ndarray:
+    return examples.weights > 0

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,3 +24,8 @@ def positions(ids: Sequence[str] | np.ndarray, among: Sequence[str] | np.ndarray
     import pandas as pd  # Reading a store's files does not need it.
 
     return pd.Index(among, dtype=object).get_indexer(pd.Index(ids, dtype=object))
+
+
+def label_text(label: Any) -> str:
+    """The same for 3 and 3.0, since files do not keep the difference."""
+    return str(int(label)) if isinstance(label, float | np.floating) and label.is_integer() else str(label)

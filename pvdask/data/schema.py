@@ -10,6 +10,7 @@ import scipy.sparse
 
 from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
+from pvdask.data.labelled import Examples, LabelledTable
 from pvdask.data.names import match_names, positions
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some, warn
@@ -29,20 +30,26 @@ class Schema:
     one_hot: bool = True
 
     @classmethod
-    def learn(cls, table: Table, weights: np.ndarray | None = None, one_hot: bool = True) -> "Schema":
+    def learn(
+        cls,
+        table: Table,
+        weights: np.ndarray | None = None,
+        one_hot: bool = True,
+        population: LabelledTable | None = None,
+    ) -> "Schema":
+        """The table may be a sample of a `population`, which is read if the sample could have missed much."""
         columns = table.columns
+        sizes = {j: len(labels) for j, labels in columns.categories.items()}
         each = [None] * len(table.parts) if weights is None else table.split(weights)
-        counted = table.map(
-            "count-columns", _count, {j: len(c) for j, c in columns.categories.items()}, each=each
-        )
-        entries = np.sum([counts for counts, _ in counted], axis=0)
+        entries, *counted = table.reduce("count-columns", _count, sizes, each=each)
+        if population and (not entries.all() or not all(own.all() for own in counted)):
+            entries, *counted = population.reduce("count-columns", _count_examples, sizes)
         seen = entries > 0
         if not seen.all() and not columns.ratings:
             empty = name_some(map(columns.name, np.flatnonzero(~seen).tolist()))
             warn(f"No training row has a value in column {empty}, which will have no influence.")
         categories = {}
-        for position, labels in columns.categories.items():
-            counts = np.sum([by_category[position] for _, by_category in counted], axis=0)
+        for (position, labels), counts in zip(columns.categories.items(), counted, strict=True):
             ranked = sorted((-count, label) for count, label in zip(counts, labels, strict=True) if count)
             categories[position] = tuple(
                 sorted(label for _, label in ranked[: MOST_CATEGORIES if one_hot else _MOST_CODES])
@@ -146,16 +153,19 @@ def name_columns(table: Table, *candidates: Sequence[str]) -> Table:
     )
 
 
-def _count(
-    block: Block, weights: np.ndarray | None, sizes: dict[int, int]
-) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-    by_category = {}
+def _count(block: Block, weights: np.ndarray | None, sizes: dict[int, int]) -> tuple[np.ndarray, ...]:
+    """The columns' entries, then the weight of each category for each column that has them."""
+    by_category = []
     for position, size in sizes.items():
         codes = block.column(position)
         known = ~np.isnan(codes)
         own = None if weights is None else weights[known]
-        by_category[position] = np.bincount(codes[known].astype(np.int64), own, size)
-    return column_counts(block.indices, block.n_columns), by_category
+        by_category.append(np.bincount(codes[known].astype(np.int64), own, size))
+    return column_counts(block.indices, block.n_columns), *by_category
+
+
+def _count_examples(examples: Examples, sizes: dict[int, int]) -> tuple[np.ndarray, ...]:
+    return _count(examples.block, examples.weights, sizes)
 
 
 def _recode(block: Block, codes: dict[int, dict[float, int]]) -> Block:

@@ -2,11 +2,14 @@
 
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import scipy.sparse
 from sklearn.utils import check_array
 
@@ -43,9 +46,27 @@ def row_ids(X: Any, n_rows: int) -> np.ndarray:
     """As text: a store's ids, a data frame's index if it has a name, or else numbers from 0."""
     if isinstance(X, str | os.PathLike):
         return Store.open(Location.of(X)).row_ids()
+    index = _named_index(X)
+    return np.array([str(label) for label in (range(n_rows) if index is None else index)], object)
+
+
+def id_loaders(X: Any, table: Table) -> list[Callable[[], pa.Array]]:
+    """For each block of `as_table(X)`, a function that gives its part of `row_ids`."""
+    if isinstance(X, str | os.PathLike):
+        return Store.open(Location.of(X)).id_loaders()
+    if (index := _named_index(X)) is not None:
+        return [partial(_as_text, index[start:stop]) for start, stop in pairwise(table.offsets)]
+    return [partial(_as_text, pd.RangeIndex(start, stop)) for start, stop in pairwise(table.offsets)]
+
+
+def _named_index(X: Any) -> pd.Index | None:
     index = X.indexes.get("row") if _is(X, "xarray", "Dataset") else getattr(X, "index", None)
-    named = isinstance(index, pd.Index) and any(index.names)
-    return np.array([str(label) for label in (index if named else range(n_rows))], object)  # type: ignore[union-attr]
+    return index if isinstance(index, pd.Index) and any(index.names) else None
+
+
+def _as_text(index: pd.Index) -> pa.Array:
+    is_whole = index.dtype.kind in "iu" and not index.hasnans
+    return pa.array(index).cast(pa.string()) if is_whole else pa.array(list(map(str, index)), pa.string())
 
 
 def as_block(X: Any) -> Block:

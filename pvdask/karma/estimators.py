@@ -12,7 +12,7 @@ from pvdask.io.serialization import saved_as
 from pvdask.karma.base import KarmaModel, LossChoices
 from pvdask.karma.calibration import logits
 from pvdask.karma.problem import Loss
-from pvdask.validation import check_choice, check_number, class_weighted
+from pvdask.validation import check_choice, check_number
 
 _SHARED_DOCS = """    degree : int or None, default=None
         Of the polynomial in the overlap, from 1 to 16. None is searched.
@@ -125,9 +125,6 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
     C: float | None = None
     loss: str = "auto"
     class_weight: str | dict[Any, float] | None = None
-
-    def _row_weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
-        return class_weighted(self.class_weight, y, weights)
 
     def _loss_choices(self) -> LossChoices:
         return _losses(self.loss, self.C, ("hinge", "squared_hinge", "squared"), "logistic"), self.C, 0.0

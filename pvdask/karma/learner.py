@@ -47,8 +47,7 @@ class _KarmaLearner(Learner):
                 ):
                     taken = "degree" if estimator.kernel == "paper" else "kernel"
                     estimator.set_params(**{taken: peer.parameters[taken]})
-        y = data.y.astype(int) if data.n_classes else data.y
-        return fit_with_cache(estimator, data.table, y, context.cache, data.weights, data.groups, data.time)
+        return fit_with_cache(estimator, data, None, context.cache)
 
     def check_memory(self, data: Dataset) -> None:
         estimator = self._unfitted(data)

@@ -23,7 +23,8 @@ def with_groups(data: Dataset, copies: np.ndarray | None) -> Dataset:
         groups = joined
     if groups.max() + 1 == len(data):
         return replace(data, groups=None)
-    return replace(data, groups=groups, ids=data.ids[np.unique(groups, return_index=True)[1]][groups])
+    ids = data.ids[np.unique(groups, return_index=True)[1]][groups]
+    return replace(data, groups=groups, ids=ids, own_ids=data.ids if data.population else None)
 
 
 def _join(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -5,7 +5,7 @@ Outputs are predictions with the shape (rows, 1), or probabilities with the shap
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -145,3 +145,12 @@ def from_logits(logits: np.ndarray) -> np.ndarray:
 def signed_targets(data: Dataset) -> np.ndarray:
     """Numbers as they are, and two classes as −1 and 1."""
     return 2 * data.y - 1 if data.n_classes else data.y
+
+
+def with_signed_targets(data: Dataset) -> Dataset:
+    """As `signed_targets`, for a regressor that takes the whole data set."""
+    return replace(data.with_targets(_signed), classes=None) if data.n_classes else data
+
+
+def _signed(codes: np.ndarray) -> np.ndarray:
+    return 2 * codes - 1

@@ -20,9 +20,8 @@ class TreesLearner(Learner):
     name = "trees"
 
     def fit(self, data: Dataset, context: FitContext) -> TreesClassifier | TreesRegressor:
-        kind, y = (TreesClassifier, data.y.astype(int)) if data.n_classes else (TreesRegressor, data.y)
-        estimator = kind(effort=self.effort, random_state=self.seed)
-        return estimator.fit(data.table, y, data.weights, data.groups, data.time)
+        kind = TreesClassifier if data.n_classes else TreesRegressor
+        return kind(effort=self.effort, random_state=self.seed).fit(data, None)
 
     def refusal(self, data: Dataset) -> None:
         lightgbm()

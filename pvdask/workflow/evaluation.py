@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from pvdask.auto.annotations import column_values, label_text
+from pvdask.auto.annotations import column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.base import Model, columns_of
 from pvdask.data.block import Block
-from pvdask.data.names import match_names, positions
+from pvdask.data.names import label_text, match_names, positions
 from pvdask.data.schema import align, name_columns
 from pvdask.data.table import Table
 from pvdask.datasets.catalog import Located

@@ -1,0 +1,180 @@
+"""Labelled rows that stay with the workers, so that the driver holds nothing for each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.sizeof import sizeof
+
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Part, Step, Table
+from pvdask.parallel import tasks
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """One block of labelled rows, in a task. The fields mean what those of a `Dataset` do."""
+
+    block: Block
+    y: np.ndarray
+    weights: np.ndarray
+    # Each row's position in the source.
+    numbers: np.ndarray
+    # From positions to ids, as text. It is called only by a step that needs them, since text is dear.
+    find_ids: Callable[[np.ndarray], np.ndarray] | None = None
+    groups: np.ndarray | None = None
+    time: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @classmethod
+    def stack(cls, parts: Sequence["Examples"]) -> "Examples":
+        by_row = {name: np.concatenate([getattr(own, name) for own in parts]) for name in parts[0].by_row}
+        return cls(Block.stack([own.block for own in parts]), **by_row)  # type: ignore[arg-type]
+
+    @property
+    def ids(self) -> np.ndarray:
+        assert self.find_ids is not None
+        return self.find_ids(self.numbers)
+
+    def take(self, chosen: np.ndarray) -> "Examples":
+        """The rows at which the boolean array `chosen` is true."""
+        if chosen.all():
+            return self
+        by_row = {name: getattr(self, name)[chosen] for name in self.by_row}
+        return replace(self, block=self.block.take(np.flatnonzero(chosen)), **by_row)
+
+    @property
+    def by_row(self) -> list[str]:
+        return [name for name, own in vars(self).items() if isinstance(own, np.ndarray)]
+
+
+sizeof.register(Examples, lambda examples: examples.block.nbytes + 40 * len(examples))
+
+ExamplesStep = Callable[[Examples], Examples]
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledTable:
+    """A recipe for blocks of `Examples`. Each pass loads them anew, so they need not fit in memory."""
+
+    # A task calls label(block, own[i]) on the source's block, and then the steps.
+    source: Table
+    own: tuple[Any, ...]
+    label: Callable[[Block, Any], Examples]
+    columns: Columns
+    # After `where`, this is an estimate.
+    n_rows: int
+    steps: tuple[ExamplesStep, ...] = ()
+
+    @classmethod
+    def of_arrays(cls, table: Table, **by_row: np.ndarray | None) -> "LabelledTable":
+        """From the fields of `Examples` that hold a value for each row."""
+        given = by_row | {"numbers": np.arange(table.n_rows)}
+        pieces = {name: table.split(own) for name, own in given.items() if own is not None}
+        own = tuple(dict(zip(pieces, values, strict=True)) for values in zip(*pieces.values(), strict=True))
+        return cls(table, own, _from_arrays, table.columns, table.n_rows)
+
+    def then(self, step: ExamplesStep) -> "LabelledTable":
+        return replace(self, steps=(*self.steps, step))
+
+    def where(self, keeps: Callable[[Examples], np.ndarray], share: float) -> "LabelledTable":
+        """The rows at which `keeps` gives true, which are about this share of all."""
+        return replace(self.then(partial(_take, keeps)), n_rows=round(self.n_rows * share))
+
+    def sample(self, count: float, seed: int) -> "LabelledTable":
+        """About `count` rows, from all the blocks. With one seed, fewer are a subset of more."""
+        if count >= self.n_rows:
+            return self
+        # It goes first, so that the other steps have less to do.
+        step = partial(_take, partial(_is_drawn, share=count / self.n_rows, seed=seed))
+        return replace(self, steps=(step, *self.steps), n_rows=round(count))
+
+    def with_features(self, change: Callable[[Table], Table]) -> "LabelledTable":
+        """`change` must treat every block alike and keep its rows, as `Table.then` does."""
+        changed = change(Table((Part(None, 0),), self.columns))
+        return replace(self.then(partial(_change_block, changed.parts[0].steps)), columns=changed.columns)
+
+    def submit(
+        self, name: str, function: Callable[..., Any], *shared: Any, most_tasks: int | None = None
+    ) -> list[tasks.Handle]:
+        """Start function(examples, *shared) for every block.
+
+        Where a result is large, `most_tasks` joins runs of blocks. Their rows must then be a sample.
+        """
+        apply = tasks.broadcast(_Labelling(self.label, self.steps))
+        if most_tasks is None or most_tasks >= len(self.own):
+            return self.source.submit(name, partial(_call, function), apply, *shared, each=self.own)
+        loaded = self.source.submit("draw-rows", partial(_call, _portable), apply, each=self.own)
+        runs = np.array_split(np.arange(len(loaded)), most_tasks)
+        calls = [(function, loaded[run[0] : run[-1] + 1], *shared) for run in runs]
+        return tasks.submit_each(name, _call_on_stack, calls)
+
+    def reduce(self, name: str, function: Callable[..., Any], *shared: Any) -> Any:
+        """`submit`, then the results' sum. See `tasks.reduce`."""
+        return tasks.reduce(self.submit(name, function, *shared))
+
+    def persist(self) -> "LabelledTable":
+        """The same rows without their ids, loaded once and held by the workers. It is for samples."""
+        count = int(np.clip(self.n_rows // 4096, 1, 256))
+        held = self.submit("hold-rows", _portable, most_tasks=count)
+        nothing = Part(Block.from_dense(np.empty((0, 1))), 0)
+        source = Table((nothing,) * len(held), self.columns)
+        return LabelledTable(source, tuple(held), _held, self.columns, self.n_rows)
+
+
+def uniform_draws(numbers: np.ndarray, seed: int) -> np.ndarray:
+    """A draw from [0, 1) for each of these rows, whatever block it is in: the SplitMix64 generator."""
+    start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    mixed = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(multiplier)
+    return (mixed >> np.uint64(11)) / 2.0**53
+
+
+@dataclass(frozen=True, eq=False)
+class _Labelling:
+    label: Callable[[Block, Any], Examples]
+    steps: tuple[ExamplesStep, ...]
+
+
+def _call(function: Callable[..., Any], block: Block, own: Any, labelling: _Labelling, *shared: Any) -> Any:
+    examples = labelling.label(block, own)
+    for step in labelling.steps:
+        examples = step(examples)
+    return function(examples, *shared)
+
+
+def _call_on_stack(function: Callable[..., Any], parts: list[Examples], *shared: Any) -> Any:
+    return function(Examples.stack(parts), *shared)
+
+
+def _portable(examples: Examples) -> Examples:
+    return replace(examples, find_ids=None)
+
+
+def _held(nothing: Block, examples: Examples) -> Examples:
+    return examples
+
+
+def _from_arrays(block: Block, by_row: dict[str, Any]) -> Examples:
+    by_row = {"weights": np.ones(block.n_rows)} | by_row
+    return Examples(block, **by_row)
+
+
+def _take(keeps: Callable[[Examples], np.ndarray], examples: Examples) -> Examples:
+    return examples.take(keeps(examples))
+
+
+def _is_drawn(examples: Examples, share: float, seed: int) -> np.ndarray:
+    return uniform_draws(examples.numbers, seed) < share
+
+
+def _change_block(steps: tuple[Step, ...], examples: Examples) -> Examples:
+    block = examples.block
+    for step in steps:
+        block = step(block)
+    return replace(examples, block=block)
