@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -93,19 +94,34 @@ class LabelledTable:
         step = partial(_take, partial(_is_drawn, share=count / self.n_rows, seed=seed))
         return replace(self, steps=(step, *self.steps), n_rows=round(count))
 
+    def blocks(self, chosen: np.ndarray) -> "LabelledTable":
+        """The blocks at which the boolean array `chosen` is true."""
+        source = replace(self.source, parts=tuple(compress(self.source.parts, chosen)))
+        n_rows = round(self.n_rows * chosen.mean())
+        return replace(self, source=source, own=tuple(compress(self.own, chosen)), n_rows=n_rows)
+
     def with_features(self, change: Callable[[Table], Table]) -> "LabelledTable":
         """`change` must treat every block alike and keep its rows, as `Table.then` does."""
         changed = change(Table((Part(None, 0),), self.columns))
         return replace(self.then(partial(_change_block, changed.parts[0].steps)), columns=changed.columns)
 
     def submit(
-        self, name: str, function: Callable[..., Any], *shared: Any, most_tasks: int | None = None
+        self,
+        name: str,
+        function: Callable[..., Any],
+        *shared: Any,
+        most_tasks: int | None = None,
+        each: Sequence[Any] | None = None,
     ) -> list[tasks.Handle]:
-        """Start function(examples, *shared) for every block.
+        """Start function(examples, *shared), or function(examples, each[i], *shared), for every block.
 
         Where a result is large, `most_tasks` joins runs of blocks. Their rows must then be a sample.
         """
         apply = tasks.broadcast(_Labelling(self.label, self.steps))
+        if each is not None:
+            # Dask resolves handles in a list.
+            pairs = [list(pair) for pair in zip(self.own, each, strict=True)]
+            return self.source.submit(name, partial(_call_with, function), apply, *shared, each=pairs)
         if most_tasks is None or most_tasks >= len(self.own):
             return self.source.submit(name, partial(_call, function), apply, *shared, each=self.own)
         loaded = self.source.submit("draw-rows", partial(_call, _portable), apply, each=self.own)
@@ -146,6 +162,12 @@ def _call(function: Callable[..., Any], block: Block, own: Any, labelling: _Labe
     for step in labelling.steps:
         examples = step(examples)
     return function(examples, *shared)
+
+
+def _call_with(
+    function: Callable[..., Any], block: Block, pair: list[Any], labelling: _Labelling, *shared: Any
+) -> Any:
+    return _call(function, block, pair[0], labelling, pair[1], *shared)
 
 
 def _call_on_stack(function: Callable[..., Any], parts: list[Examples], *shared: Any) -> Any:

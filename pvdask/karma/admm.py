@@ -6,9 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from pvdask.exceptions import RunError
 from pvdask.io.serialization import saved_as
-from pvdask.karma.problem import Problem, Solution
+from pvdask.karma.problem import Problem, Solution, check_finite
 from pvdask.parallel import checkpoint, progress
 
 _RELAXATION = 1.6
@@ -120,12 +119,7 @@ def _certify(
         primal, intercepts = np.where(better, other, primal), np.where(better, other_intercepts, intercepts)
         coefficients = np.where(better[:, None], free[0], coefficients)
     gap = float(np.max(np.maximum(primal - bound - floor, 0) / np.maximum(primal, floor)))
-    if not np.isfinite(gap):
-        raise RunError(
-            "The kernel solver diverged, so there is no model. Lower C or the degree, raise alpha, or use "
-            "kernel='auto', which scales the data."
-        )
-    return Solution(coefficients, intercepts, gap, rounds, gap <= goal)
+    return Solution(coefficients, intercepts, check_finite(gap), rounds, gap <= goal)
 
 
 def _announce(system: System, solution: Solution, goal: float, rows_per_second: float) -> None:

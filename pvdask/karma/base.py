@@ -16,7 +16,7 @@ from pvdask.data.schema import column_shares
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.karma import sizing
-from pvdask.karma.fitting import fit_predictor
+from pvdask.karma.fitting import fit_dual, fit_primal
 from pvdask.karma.kernel import KernelCache
 from pvdask.karma.learned.fitting import check_room, fit_learned
 from pvdask.karma.learned.pool import Request as LearningRequest
@@ -26,11 +26,13 @@ from pvdask.karma.learned.suitability import check_learnable, suits_learning
 from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
 from pvdask.karma.predictor import KernelPredictor
 from pvdask.karma.prepared import Prepared, feature_effects
-from pvdask.karma.problem import Loss, Problem
+from pvdask.karma.problem import Loss, Problem, encode_targets
+from pvdask.karma.row_loss import RowLoss
 from pvdask.karma.sample import FLOAT32_RIDGE
 from pvdask.karma.scaling import Scaling
 from pvdask.karma.selection import POOL_ROWS, Choice, Request, choose, is_pinned, limits_of
 from pvdask.karma.sizing import SolverPlan
+from pvdask.model_selection.population import with_all_rows, with_sample
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.preprocessing.moments import ColumnMoments
 from pvdask.preprocessing.weights import (
@@ -59,6 +61,8 @@ class KarmaModel(Model):
     max_iter: int = 300
     warm_start: bool = False
     random_state: Any = None
+
+    _streams = True
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None) -> Self:
         """Search the hyperparameters that are not fixed, then solve on all rows.
@@ -170,18 +174,19 @@ class KarmaModel(Model):
     def _fit_searched(self, data: Dataset, cache: KernelCache) -> None:
         losses, C, epsilon = self._loss_choices()
         parts, literal = self._pinned_parts(), self.kernel == "paper"
+        data = self._solver_rows(data)
         table, targets = data.table, self._encode(data)
         # Searches and solvers see weights with a mean of 1, and a C that makes up for it.
         weights, scale = relative_weights(data.weights)
         pinned = is_pinned(parts, C, epsilon)
-        data = replace(data, weights=weights_as_counts(data.weights, pinned))
+        given, data = data, replace(data, weights=weights_as_counts(data.weights, pinned))
         total = len(data) if data.weights is None else data.weights.sum()
         moments = cache.get("moments", total, partial(ColumnMoments.of, table, weights=data.weights))
-        plan = self._plan(moments)
-        if self.solver == "auto" and table.n_rows > sizing.ONE_TASK_ROWS:
+        plan = self._plan(moments, data.n_all_rows)
+        if self.solver == "auto" and data.n_all_rows > sizing.ONE_TASK_ROWS:
             detail = f", with {plan.centres:,} centres" if plan.solver == "nystrom" else ""
             progress.note(
-                f"Solver for {table.n_rows:,} rows at effort {self.effort:g}: {plan.solver}{detail}"
+                f"Solver for {data.n_all_rows:,} rows at effort {self.effort:g}: {plan.solver}{detail}"
             )
         whole = plan.in_one_task(table.n_rows)
         online = plan.solver == "online"
@@ -202,15 +207,21 @@ class KarmaModel(Model):
         prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan, data.weights)
         prepared = cache.get("prepared rows", (choice.recipe, plan, total), prepare)
         loss = replace(choice.loss, C=choice.loss.C * prepared.kernel.divisor) if literal else choice.loss
-        single = not whole and (plan.solver == "nystrom" or 0.5 / loss.C >= FLOAT32_RIDGE / 10)
         # An offset would only cost precision: the intercept takes it back.
         offset = 0.0 if is_classifier(self) else float(np.average(targets[0], weights=weights))
-        problem = Problem.of(targets - offset, loss, weights)
-        function, solution = fit_predictor(prepared, "float32" if single else "float64", problem, plan, cache)
+        if plan.solver == "nystrom":
+            row_loss = RowLoss(loss, data.n_classes, offset, scale)
+            function, solution = fit_primal(prepared, given, row_loss, plan, cache)
+        else:
+            dtype = "float32" if not whole and 0.5 / loss.C >= FLOAT32_RIDGE / 10 else "float64"
+            function, solution = fit_dual(
+                prepared, dtype, Problem.of(targets - offset, loss, weights), plan, cache
+            )
         if not solution.converged:
             message = (
                 f"The kernel solver stopped after {solution.rounds} rounds at a relative duality gap of "
-                f"{solution.gap:.2g}. Raise max_iter or tol, or regularise more (a lower C, a higher alpha)."
+                f"{solution.gap:.2g}. The model is the best so far, but that share of its objective may be "
+                "still to gain. Raise max_iter or tol, or regularise more (a lower C, a higher alpha)."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=5)
 
@@ -224,7 +235,7 @@ class KarmaModel(Model):
             "limits": limits,
         }
         self._function_ = replace(function, views=prepared.views, **ends)
-        effects = feature_effects(prepared, function.kernel, solution.coefficients)
+        effects = feature_effects(prepared, function)
         self.column_importances_ = column_shares(self._schema_, effects)
         self.kernel_ = asdict(choice.recipe)
         self.solver_ = plan.solver
@@ -239,7 +250,7 @@ class KarmaModel(Model):
 
     def _encode(self, data: Dataset) -> np.ndarray:
         """The solver's targets, with the shape (outputs, rows)."""
-        return data.y[None]
+        return encode_targets(data.y, data.n_classes)
 
     def _baseline(self, targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         return np.average(targets, 1, weights)
@@ -259,7 +270,7 @@ class KarmaModel(Model):
 
     def _check_settings(self) -> None:
         check_choice("solver", self.solver, SOLVERS)
-        check_number("centres", self.centres, 1, 16_384, whole=True)
+        check_number("centres", self.centres, 1, sizing.MOST_CENTRES, whole=True)
         check_number("effort", self.effort or 0, 1e-3)
         check_number("tol", self.tol or 0, 0, strict=True)
         check_number("max_iter", self.max_iter or 0, 1, whole=True)
@@ -291,14 +302,23 @@ class KarmaModel(Model):
                 )
         return {name: type(getattr(KernelParams, name))(value) for name, value in parts.items()}
 
-    def _plan(self, moments: ColumnMoments) -> SolverPlan:
+    def _solver_rows(self, data: Dataset) -> Dataset:
+        """The dual solvers need every row at hand. For the primal one a sample will do, as it streams all."""
+        if self.solver not in ("exact", "online"):
+            return with_sample(data, self._seed())
+        if data.population:
+            self._plan(ColumnMoments.of(data.table), data.n_all_rows)
+        return with_all_rows(data)
+
+    def _plan(self, moments: ColumnMoments, n_rows: int) -> SolverPlan:
         """It refuses what the workers cannot hold."""
         solver, unweighted = self.solver, Scaling.of(KernelParams(), moments)
         if solver == "auto":
-            solver = sizing.choose_solver(moments.n_rows, unweighted, self.effort)
-        centres = self.centres or sizing.default_centres(self.effort)
+            is_sample = n_rows > moments.n_rows
+            solver = "nystrom" if is_sample else sizing.choose_solver(n_rows, unweighted, self.effort)
+        centres = self.centres or sizing.default_centres(n_rows, self.effort)
         plan = SolverPlan(solver, centres, self.tol, self.max_iter, self._seed())
-        plan.check_room(moments.n_rows, unweighted)
+        plan.check_room(moments.n_rows if solver == "nystrom" else n_rows, unweighted)
         return plan
 
     def _still_fits(self, request: Request, targets: np.ndarray) -> bool:
@@ -321,7 +341,7 @@ def check_memory(model: KarmaModel, data: Dataset) -> None:
     if model._learns_kernel(data, KernelCache()):
         check_room(len(data), model.centres, model.effort)
     else:
-        model._plan(ColumnMoments.of(data.table))
+        model._plan(ColumnMoments.of(data.table), data.n_all_rows)
 
 
 def predict_together(models: Sequence[KarmaModel], X: Any) -> list[np.ndarray]:

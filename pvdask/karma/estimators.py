@@ -155,8 +155,7 @@ class KarmaSVC(ClassifierMixin, KarmaModel):
 
     def _encode(self, data: Dataset) -> np.ndarray:
         self.classes_ = np.asarray(data.classes)
-        one_vs_rest = np.where(data.y == np.arange(len(self.classes_))[:, None], 1.0, -1.0)
-        return one_vs_rest[1:] if len(self.classes_) == 2 else one_vs_rest
+        return super()._encode(data)
 
     def _baseline(self, targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """Scores whose probabilities are the classes' shares."""

@@ -14,10 +14,18 @@ from dask.sizeof import sizeof
 
 from pvdask._loops.multiply import MANY_VECTORS, add_fixed_point, multiply_both_ways
 from pvdask._loops.panels import TILE_ROWS, Panel
+from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.karma.kernel import Kernel, submit_panels
+from pvdask.karma.linear_systems import Preconditioner
+from pvdask.karma.nystrom import whiten
 from pvdask.karma.sizing import spare_bytes
+from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
+from pvdask.preprocessing.weights import weights_by_block
+
+_SKETCH_BYTES = 2**27
+_MOST_SKETCH_RANK = 512
 
 
 class _Shard:
@@ -166,3 +174,28 @@ def assign_tiles(slots: list[WorkerSlot], n_tiles: int) -> list[list[int]]:
         assignments[number].append(strip)
         heapq.heapreplace(ends, (end + length * slots[number].pace, number))
     return assignments
+
+
+def sketch(
+    table: Table, kernel: Kernel, diagonal: np.ndarray, seed: int, weights: np.ndarray | None
+) -> Preconditioner:
+    roots = None if weights is None else np.sqrt(weights)
+    trace = float((diagonal if weights is None else diagonal * weights).sum())
+    rank = int(np.clip(_SKETCH_BYTES // (4 * table.n_rows), 16, _MOST_SKETCH_RANK))
+    rows = table.take(draw_rows(table.n_rows, rank, seed)).collect()
+    centres = tasks.submit("whiten-centres", whiten, rows, kernel, False)
+    handles = table.submit(
+        "sketch-kernel", _sketch_block, tasks.broadcast(kernel), centres, each=weights_by_block(table, roots)
+    )
+    factor, gram = np.empty((table.n_rows, rows.n_rows), kernel.dtype), np.zeros((rows.n_rows, rows.n_rows))
+    for piece in table.split(factor):
+        # One at a time, so that the driver never holds the sketch twice.
+        piece[:], square = tasks.gather([handles.pop(0)])[0]
+        gram += square
+    return Preconditioner(factor, gram, trace, roots)
+
+
+def _sketch_block(
+    block: Block, roots: np.ndarray | None, kernel: Kernel, centres: tuple[Panel, np.ndarray]
+) -> tuple[np.ndarray, ...]:
+    return kernel.normal_equations(kernel.panel(block), *centres, roots)

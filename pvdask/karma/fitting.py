@@ -1,22 +1,25 @@
 """From a kernel and a problem to a fitted function, by the solver that was asked for."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from pvdask._loops.panels import TILE_ROWS
 from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
 from pvdask.data.table import Part, Table, block_sizes
-from pvdask.karma import sizing
+from pvdask.karma import primal, sizing
 from pvdask.karma.admm import minimise
-from pvdask.karma.exact import ExactKernel
+from pvdask.karma.exact import ExactKernel, sketch
 from pvdask.karma.kernel import Kernel, KernelCache
 from pvdask.karma.linear_systems import Cholesky, Krylov, Preconditioner
-from pvdask.karma.nystrom import NystromKernel, sketch
 from pvdask.karma.online import solve_online
 from pvdask.karma.predictor import KernelPredictor
 from pvdask.karma.prepared import Prepared
-from pvdask.karma.problem import Problem, Solution
+from pvdask.karma.primal import PrimalRows
+from pvdask.karma.problem import Problem, Solution, encode_targets
+from pvdask.karma.row_loss import RowLoss
 from pvdask.karma.sizing import SolverPlan
 from pvdask.parallel import progress, tasks
 from pvdask.parallel.tasks import one_blas_thread
@@ -27,16 +30,27 @@ _PORTABLE_BYTES = 2**29
 _FACTORISED_ALLOWANCE = 10
 
 
-def fit_predictor(
+def fit_primal(
+    prepared: Prepared, data: Dataset, loss: RowLoss, plan: SolverPlan, cache: KernelCache
+) -> tuple[KernelPredictor, Solution]:
+    kernel = replace(prepared.kernel, dtype="float32")
+    with one_blas_thread():
+        rows = cache.get("kernel blocks", (prepared, plan), partial(PrimalRows, prepared, kernel, data, plan))
+        function, solution = primal.minimise(rows, loss, encode_targets(data.y, data.n_classes), plan)
+    centres, support = Table.of_block(rows.basis.centres), rows.basis.support
+    return KernelPredictor(
+        kernel, centres, support, function.coefficients, function.intercepts, function.linear
+    ), solution
+
+
+def fit_dual(
     prepared: Prepared, dtype: str, problem: Problem, plan: SolverPlan, cache: KernelCache
 ) -> tuple[KernelPredictor, Solution]:
     table, kernel = prepared.table, replace(prepared.kernel, dtype=dtype)
     data_bytes = sizing.row_bytes(table.n_rows, kernel.scaling)
 
-    def spread() -> tuple[ExactKernel | NystromKernel, Preconditioner]:
+    def spread() -> tuple[ExactKernel, Preconditioner]:
         preconditioner = sketch(table, kernel, prepared.diagonal, plan.seed, prepared.weights)
-        if plan.solver == "nystrom":
-            return NystromKernel(table, kernel, plan.centres, plan.seed, data_bytes), preconditioner
         return ExactKernel(table, kernel, float(prepared.diagonal.max()) or 1.0, data_bytes), preconditioner
 
     if plan.in_one_task(table.n_rows):
@@ -50,8 +64,6 @@ def fit_predictor(
             operator, preconditioner = cache.get("kernel blocks", (prepared, dtype, plan), spread)
             system = Krylov(operator, preconditioner, problem.targets.shape, prepared.weights)
             solution = minimise(system, problem, plan.tol, plan.max_iter)
-            if isinstance(operator, NystromKernel):
-                return operator.expansion(solution), solution
     support = solution.coefficients.any(axis=0)
     rows = table.take(support)
     rows = rows.regroup(block_sizes(rows.n_rows, 8 * TILE_ROWS))

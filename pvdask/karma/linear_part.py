@@ -1,6 +1,6 @@
 """The kernel's linear part as explicit features: a row's values, its mask and its mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -31,6 +31,44 @@ class LinearRows:
         scales = summary[[karma.VALUE_SCALE, karma.OVERLAP_SCALE, karma.ROW_MEAN]].T * np.sqrt(weights)
         rest = kernel.diagonal(totals) - linear.diagonal(summary, totals[1])
         return cls(scaled, scales.astype(kernel.dtype), kernel.scaling.overlap_weights, rest)
+
+    @classmethod
+    def stack(cls, parts: list["LinearRows"]) -> "LinearRows":
+        scales, rest = (
+            np.concatenate([getattr(p, name) for p in parts]) for name in ("scales", "rest_diagonal")
+        )
+        return cls(Block.stack([part.scaled for part in parts]), scales, parts[0].overlap_weights, rest)
+
+    def take(self, rows: np.ndarray) -> "LinearRows":
+        return replace(
+            self,
+            scaled=self.scaled.take(rows),
+            scales=self.scales[rows],
+            rest_diagonal=self.rest_diagonal[rows],
+        )
+
+    def dense(self, places: np.ndarray) -> np.ndarray:
+        """Rows × features, for these ascending places in the flattened columns × 2."""
+        columns, channels = np.divmod(places, 2)
+        wanted, order = np.unique(columns, return_inverse=True)
+        numbers = np.full(self.scaled.n_columns + 1, -1)
+        numbers[wanted] = np.arange(len(wanted))
+        values = self.scaled.renumber(numbers[:-1], len(wanted)).to_dense()[:, order]
+        roots = np.sqrt(np.append(self.overlap_weights, 0)[columns], dtype=values.dtype)
+        found = np.where(np.isnan(values), 0, np.where(channels, roots, values)) * self.scales[:, channels]
+        found[:, columns == self.scaled.n_columns] = self.scales[:, 2:]
+        return found
+
+    def squares(self, weights: np.ndarray | None) -> np.ndarray:
+        """Each feature's weighted sum of squares, as columns × 2."""
+        by_row = self.scales**2 if weights is None else self.scales**2 * weights[:, None]
+        scaled, pairs = self.scaled, np.ascontiguousarray(by_row[:, :2, None], self.scales.dtype)
+        sums = multiply.sum_by_column(
+            scaled.indptr, scaled.indices, scaled.values**2, pairs, scaled.n_columns + 1
+        )
+        sums[:-1, 1, 0] *= self.overlap_weights
+        sums[-1, 0] = by_row[:, 2].sum()
+        return sums[:, :, 0]
 
     def accumulate(self, vectors: np.ndarray) -> np.ndarray:
         """The weights that coefficients on these rows amount to. `vectors` has the shape (outputs, rows)."""

@@ -1,11 +1,12 @@
-"""A kernel whose products cost time linear in the rows.
+"""A kernel as explicit features, and sums over the rows' features on the workers.
 
-Its linear part is kept whole, since on ratings no few centres can stand for it. Centres carry the rest,
-and what they miss of a row's diagonal is kept too, so that C and alpha keep their meaning.
+The kernel's linear part is kept whole, since on ratings no few centres can stand for it. Centres carry the
+rest, and what they miss of a row's diagonal is kept too, so that C and alpha keep their meaning.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,114 +15,130 @@ from dask.sizeof import sizeof
 
 from pvdask._loops.panels import Panel
 from pvdask.data.block import Block
+from pvdask.data.labelled import Examples, LabelledTable
 from pvdask.data.table import Table
+from pvdask.karma.feature_maps import FeatureMaps
 from pvdask.karma.kernel import Kernel, whitened
 from pvdask.karma.linear_part import LinearRows
-from pvdask.karma.linear_systems import Preconditioner
-from pvdask.karma.predictor import KernelPredictor
-from pvdask.karma.problem import Solution
-from pvdask.karma.sizing import spare_bytes
+from pvdask.karma.sizing import SLAB_ROWS
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
-from pvdask.preprocessing.weights import (
-    weights_by_block,
-)
 
-_Centres = tuple[Panel, np.ndarray] | None
+# On this many rows it is measured how much the centres typically miss.
+_PROBE_ROWS = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class _Group:
+class Function:
+    """Intercepts, coefficients of shape (outputs, centres), and weights as `LinearRows` takes them."""
+
+    intercepts: np.ndarray
+    coefficients: np.ndarray
+    linear: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Slab:
+    """A few thousand labelled rows as features."""
+
     linear: LinearRows
+    # The kernel, less its linear part, against the centres.
+    entries: np.ndarray
     missed: np.ndarray
-    # Entries against the centres or, where there is no room for them, the panel that gives them.
-    against: np.ndarray | Panel
+    y: np.ndarray
+    weights: np.ndarray
+    numbers: np.ndarray
 
-    def entries(self, kernel: Kernel, centres: _Centres) -> np.ndarray:
-        if isinstance(self.against, Panel) and centres:
-            return kernel.matrix(self.against, centres[0], beyond_linear=True)
-        return np.asarray(self.against)
+    def scores(self, function: Function) -> np.ndarray:
+        from_centres = function.coefficients.astype(self.entries.dtype) @ self.entries.T
+        return function.intercepts[:, None] + from_centres + self.linear.multiply(function.linear)
+
+    def accumulate(self, vectors: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The transpose of `scores`."""
+        by_centre = vectors.astype(self.entries.dtype) @ self.entries
+        return vectors.sum(axis=1), by_centre, self.linear.accumulate(vectors)
 
 
-sizeof.register(_Group, lambda group: sizeof(group.linear) + group.against.nbytes)
+sizeof.register(Slab, lambda slab: sizeof(slab.linear) + slab.entries.nbytes + 40 * len(slab.y))
 
 
-class NystromKernel:
-    def __init__(self, table: Table, kernel: Kernel, n_centres: int, seed: int, data_bytes: int) -> None:
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """A point has a row for each output: the intercept, then weights whose squared norm is the penalty.
+
+    These are the weights of the whitened centres, and then those of the linear part.
+    """
+
+    kernel: Kernel
+    centres: Block
+    # The centres' positions among the rows that they were drawn from.
+    support: np.ndarray
+    panel: Panel
+    triangle: np.ndarray
+    # Measuring each row's own miss costs centres², so tall data takes this share of the row's diagonal.
+    missed_share: float | None = None
+
+    @classmethod
+    def of(cls, table: Table, kernel: Kernel, n_centres: int, seed: int, is_tall: bool) -> "Basis":
         n_centres = 0 if kernel.formula.is_linear else min(n_centres, table.n_rows)
-        self._kernel, self._offsets = kernel, table.offsets
         drawn = draw_rows(table.n_rows, n_centres, seed)
-        self._rows, self._support = table.take(drawn).collect(), np.flatnonzero(drawn)
-        centres, self._triangle = None, np.empty((0, 0))
-        if n_centres:
-            centres = tasks.submit("whiten-centres", whiten, self._rows, kernel, True)
-            self._triangle = tasks.gather([centres])[0][1]
-        self._shared = tasks.broadcast(kernel), centres
-        workers = tasks.workers()
-        room = sum(spare_bytes(worker, data_bytes // len(workers)) for worker in workers)
-        self.kept_share = min(room / (table.n_rows * n_centres * 4), 1.0) if n_centres else 1.0
-        # Evenly spread, so that every worker has its share to recompute.
-        kept = np.diff(np.floor(np.arange(len(table.parts) + 1) * self.kept_share)) > 0
-        self._groups = table.submit("compare-with-centres", _prepare, *self._shared, each=kept.tolist())
+        centres = table.take(drawn).collect()
+        panel, triangle = tasks.run("whiten-centres", whiten, centres, kernel, True)
+        basis = cls(kernel, centres, np.flatnonzero(drawn), panel, triangle)
+        if not is_tall:
+            return basis
+        probes = table.take(draw_rows(table.n_rows, n_centres + _PROBE_ROWS, seed) & ~drawn)
+        return replace(basis, missed_share=tasks.run("probe-centres", _missed_share, probes.handles(), basis))
 
-    def multiply(self, vectors: np.ndarray) -> np.ndarray:
-        weights = tasks.broadcast(self._weights(vectors))
-        return np.concatenate(
-            tasks.gather(self._submit("multiply-kernel", _multiply, vectors, weights)), axis=1, dtype=float
-        )
+    @property
+    def linear_roots(self) -> np.ndarray:
+        """From a point's linear weights to those of `LinearRows`. It is 0 where there is no feature."""
+        part, overlap_weights = self.kernel.formula.linear_part, self.kernel.scaling.overlap_weights
+        roots = np.zeros((len(overlap_weights) + 1, 2))
+        roots[:-1, 0], roots[-1, 0] = part.base_polynomial[1] > 0, part.channel_weights[1] > 0
+        roots[:-1, 1] = np.sqrt(overlap_weights) * (part.channel_weights[0] > 0)
+        return roots
 
-    def expansion(self, solution: Solution) -> KernelPredictor:
-        linear, coefficients = self._weights(solution.coefficients)
-        rows = Table.of_block(self._rows)
-        return KernelPredictor(self._kernel, rows, self._support, coefficients, solution.intercepts, linear)
+    @property
+    def size(self) -> int:
+        return 1 + len(self.support) + np.count_nonzero(self.linear_roots)
 
-    def _weights(self, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        linear, by_centre = tasks.reduce(self._submit("sum-kernel-weights", _accumulate, vectors))
-        return linear, by_centre @ self._triangle.T @ self._triangle
+    def function(self, point: np.ndarray) -> Function:
+        roots, end = self.linear_roots, 1 + len(self.support)
+        linear = np.zeros((*roots.shape, len(point)))
+        linear[roots > 0] = point[:, end:].T * roots[roots > 0, None]
+        return Function(point[:, 0], point[:, 1:end] @ self.triangle, linear)
 
-    def _submit(
-        self, name: str, function: Callable[..., Any], vectors: np.ndarray, *more: tasks.Handle
-    ) -> list[tasks.Handle]:
-        pieces = np.split(vectors.astype(self._kernel.dtype), self._offsets[1:-1], axis=1)
-        calls = zip(self._groups, map(np.ascontiguousarray, pieces), strict=True)
-        return [tasks.submit(name, function, *call, *self._shared, *more) for call in calls]
+    def point(self, totals: np.ndarray, by_centre: np.ndarray, linear: np.ndarray) -> np.ndarray:
+        """The transpose of `function`, from the sums of `Slab.accumulate`."""
+        return np.column_stack([totals, by_centre @ self.triangle.T, self.linear_weights(linear)])
 
+    def linear_weights(self, sums: np.ndarray) -> np.ndarray:
+        roots = self.linear_roots
+        return sums[roots > 0].T / roots[roots > 0]
 
-def _prepare(block: Block, keep: bool, kernel: Kernel, centres: _Centres) -> _Group:
-    linear = LinearRows.of(block, kernel)
-    if centres is None:
-        return _Group(linear, np.zeros(block.n_rows), np.empty((block.n_rows, 0), kernel.dtype))
-    panel = kernel.panel(block)
-    entries = kernel.matrix(panel, centres[0], beyond_linear=True)
-    slabs = (whitened(entries[start : start + 2048], centres[1]) for start in range(0, len(entries), 2048))
-    explained = np.concatenate([np.vecdot(slab, slab) for slab in slabs])
-    return _Group(linear, np.maximum(linear.rest_diagonal - explained, 0), entries if keep else panel)
-
-
-def _accumulate(
-    group: _Group, vectors: np.ndarray, kernel: Kernel, centres: _Centres
-) -> tuple[np.ndarray, ...]:
-    return group.linear.accumulate(vectors), vectors @ group.entries(kernel, centres)
+    def features(self, block: Block, missed: np.ndarray | None = None) -> tuple[Any, ...]:
+        """The first three fields of a `Slab`."""
+        linear = LinearRows.of(block, self.kernel)
+        if not len(self.support):
+            return linear, np.empty((block.n_rows, 0), self.kernel.dtype), np.zeros(block.n_rows)
+        entries = self.kernel.matrix(self.kernel.panel(block), self.panel, beyond_linear=True)
+        if self.missed_share is not None:
+            missed = self.missed_share * linear.rest_diagonal
+        elif missed is None:
+            explained = whitened(entries, self.triangle)
+            missed = linear.rest_diagonal - np.vecdot(explained, explained)
+        return linear, entries, np.maximum(missed, 0)
 
 
-def _multiply(
-    group: _Group,
-    vectors: np.ndarray,
-    kernel: Kernel,
-    centres: _Centres,
-    weights: tuple[np.ndarray, np.ndarray],
-) -> np.ndarray:
-    from_centres = weights[1].astype(kernel.dtype) @ group.entries(kernel, centres).T
-    return group.linear.multiply(weights[0]) + from_centres + group.missed * vectors
-
-
-_SKETCH_BYTES = 2**27
-_MOST_SKETCH_RANK = 512
+sizeof.register(Basis, lambda basis: basis.centres.nbytes + basis.panel.nbytes + basis.triangle.nbytes)
 
 
 def whiten(rows: Block, kernel: Kernel, beyond_linear: bool) -> tuple[Panel, np.ndarray]:
     """The centres' panel, and the lower triangle T for which TᵀT inverts the kernel among them."""
     panel = kernel.panel(rows)
+    if not rows.n_rows:
+        return panel, np.empty((0, 0))
     gram = kernel.matrix(panel, panel, beyond_linear=beyond_linear).astype(float)
     # Centres may repeat, and the entries carry float32's rounding.
     gram[np.diag_indices(len(gram))] += 1e-4 * (1 + gram.diagonal())
@@ -129,26 +146,68 @@ def whiten(rows: Block, kernel: Kernel, beyond_linear: bool) -> tuple[Panel, np.
     return panel, scipy.linalg.lapack.dtrtri(factor, lower=True)[0]
 
 
-def sketch(
-    table: Table, kernel: Kernel, diagonal: np.ndarray, seed: int, weights: np.ndarray | None
-) -> Preconditioner:
-    roots = None if weights is None else np.sqrt(weights)
-    trace = float((diagonal if weights is None else diagonal * weights).sum())
-    rank = int(np.clip(_SKETCH_BYTES // (4 * table.n_rows), 16, _MOST_SKETCH_RANK))
-    rows = table.take(draw_rows(table.n_rows, rank, seed)).collect()
-    centres = tasks.submit("whiten-centres", whiten, rows, kernel, False)
-    handles = table.submit(
-        "sketch-kernel", _sketch_block, tasks.broadcast(kernel), centres, each=weights_by_block(table, roots)
-    )
-    factor, gram = np.empty((table.n_rows, rows.n_rows), kernel.dtype), np.zeros((rows.n_rows, rows.n_rows))
-    for piece in table.split(factor):
-        # One at a time, so that the driver never holds the sketch twice.
-        piece[:], square = tasks.gather([handles.pop(0)])[0]
-        gram += square
-    return Preconditioner(factor, gram, trace, roots)
+def _missed_share(blocks: list[Block], basis: Basis) -> float:
+    if not blocks:
+        return 0.0
+    linear, _, missed = basis.features(Block.stack(blocks))
+    return float(missed.sum() / max(linear.rest_diagonal.sum(), 1e-300))
 
 
-def _sketch_block(
-    block: Block, roots: np.ndarray | None, kernel: Kernel, centres: tuple[Panel, np.ndarray]
-) -> tuple[np.ndarray, ...]:
-    return kernel.normal_equations(kernel.panel(block), *centres, roots)
+class FeatureRows:
+    """Workers keep the blocks of features that fit, and load and compute the others in each pass."""
+
+    def __init__(
+        self, rows: LabelledTable, views: FeatureMaps, basis: Basis, shared_basis: tasks.Handle, room: float
+    ) -> None:
+        """`views` are those that the rows still lack. `room` is in bytes, on all the workers together."""
+        self.n_rows, self._shared = rows.n_rows, (tasks.broadcast(views), shared_basis)
+        row_bytes = 4 * len(basis.support) + 8 * basis.kernel.scaling.frequencies.sum() + 64
+        self.kept_share = float(np.clip(room / (rows.n_rows * row_bytes), 0, 1))
+        self.room_left = room - self.kept_share * rows.n_rows * row_bytes
+        # Evenly spread, so that every worker has its share to recompute.
+        self._is_kept = np.diff(np.floor(np.arange(len(rows.own) + 1) * self.kept_share)) > 0
+        self._kept = rows.blocks(self._is_kept).submit("compare-with-centres", _kept_slabs, *self._shared)
+        self._others = rows.blocks(~self._is_kept)
+        self._missed: list[tasks.Handle] = [None] * len(self._others.own)
+        if basis.missed_share is None:
+            self._missed = self._others.submit("compare-with-centres", _missed, *self._shared)
+
+    def submit(self, name: str, function: Callable[..., Any], *shared: Any) -> list[tasks.Handle]:
+        """Start function(slabs, *shared) for every block."""
+        kept = iter(
+            tasks.submit_each(name, partial(_on_kept, function), [(own, *shared) for own in self._kept])
+        )
+        arguments = partial(_on_recomputed, function), *self._shared, *shared
+        others = iter(self._others.submit(name, *arguments, each=self._missed))
+        return [next(kept if is_kept else others) for is_kept in self._is_kept]
+
+
+def _slabs(examples: Examples, missed: np.ndarray | None, views: FeatureMaps, basis: Basis) -> Iterator[Slab]:
+    for start in range(0, len(examples), SLAB_ROWS):
+        rows = slice(start, start + SLAB_ROWS)
+        block = views.extend(examples.block.rows(rows.start, rows.stop))
+        linear, entries, own = basis.features(block, None if missed is None else missed[rows])
+        yield Slab(linear, entries, own, examples.y[rows], examples.weights[rows], examples.numbers[rows])
+
+
+def _kept_slabs(examples: Examples, views: FeatureMaps, basis: Basis) -> tuple[Slab, ...]:
+    return tuple(_slabs(examples, None, views, basis))
+
+
+def _missed(examples: Examples, views: FeatureMaps, basis: Basis) -> np.ndarray:
+    return np.concatenate([np.empty(0), *(slab.missed for slab in _slabs(examples, None, views, basis))])
+
+
+def _on_kept(function: Callable[..., Any], slabs: tuple[Slab, ...], *shared: Any) -> Any:
+    return function(slabs, *shared)
+
+
+def _on_recomputed(
+    function: Callable[..., Any],
+    examples: Examples,
+    missed: np.ndarray | None,
+    views: FeatureMaps,
+    basis: Basis,
+    *shared: Any,
+) -> Any:
+    return function(_slabs(examples, missed, views, basis), *shared)

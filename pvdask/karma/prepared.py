@@ -11,6 +11,7 @@ from pvdask.karma.feature_maps import FeatureMaps
 from pvdask.karma.kernel import Kernel
 from pvdask.karma.linear_part import LinearRows
 from pvdask.karma.params import KernelParams
+from pvdask.karma.predictor import KernelPredictor
 from pvdask.karma.scaling import Scaling, learn_relevance
 from pvdask.karma.sizing import SolverPlan
 from pvdask.model_selection.folds import Folds
@@ -57,9 +58,11 @@ class Prepared:
         return cls(table, moments, views, kernel, kernel.diagonal(totals), relative_weights(weights)[0])
 
 
-def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray) -> np.ndarray:
+def feature_effects(prepared: Prepared, function: KernelPredictor) -> np.ndarray:
     """How far each feature's value and presence move the function's first-order term, over training rows."""
-    table, moments, views, formula = prepared.table, prepared.moments, prepared.views, kernel.formula
+    table, moments, views, kernel = prepared.table, prepared.moments, prepared.views, function.kernel
+    formula, coefficients = kernel.formula, np.zeros((len(function.coefficients), table.n_rows))
+    coefficients[:, function.support] = function.coefficients
     slope = formula.base_polynomial[1] * (formula.gamma if formula.decay else 1)
     first_order = replace(formula, base_polynomial=np.array([0, slope]), decay=None)
     shared = tasks.broadcast(replace(kernel, formula=first_order))
@@ -67,6 +70,9 @@ def feature_effects(prepared: Prepared, kernel: Kernel, coefficients: np.ndarray
     weights, squares = (
         sums[: table.n_columns] for sums in table.reduce("weigh-columns", _sums, shared, each=each)
     )
+    if function.linear is not None:
+        # The centres add nothing of the first order, but for a decay's slope in the values.
+        weights = function.linear[: table.n_columns] + weights * np.array([[formula.decay is not None], [0]])
     squares[:, 1] *= 1 - moments.rates
     effects, own = weights * np.sqrt(squares)[..., None], moments.kinds == VALUES
     found, mean_weight = effects[own], moments.total / moments.n_rows

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from pvdask._loops import dual
+from pvdask.exceptions import RunError
 from pvdask.io.serialization import saved_as
 
 
@@ -20,6 +21,13 @@ class Loss:
     @property
     def is_quadratic(self) -> bool:
         return self.name.startswith("squared")
+
+
+def encode_targets(y: np.ndarray, n_classes: int) -> np.ndarray:
+    """With the shape (outputs, rows). Classes are ±1, one-vs-rest, and two of them need one output."""
+    if not n_classes:
+        return y[None]
+    return np.where(y == np.arange(n_classes == 2, n_classes)[:, None], 1.0, -1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,3 +108,12 @@ class Solution:
     gap: float | None  # relative; the online algorithm has none
     rounds: int
     converged: bool
+
+
+def check_finite(gap: float) -> float:
+    if not np.isfinite(gap):
+        raise RunError(
+            "The kernel solver diverged, so there is no model. Lower C or the degree, raise alpha, or use "
+            "kernel='auto', which scales the data."
+        )
+    return gap

@@ -17,6 +17,11 @@ ONE_TASK_ROWS = 4096
 # At an effort of 1, the exact solver takes on this many rows, and this many core-seconds for one kernel.
 _EXACT_ROWS = 32_768
 _EXACT_SECONDS = 30
+# Past this many rows, centres grow with the rows' cube root, to four times as many.
+_FEW_CENTRES_ROWS = 2**18
+MOST_CENTRES = 16_384
+# The nystrom solver computes features for this many rows at a time.
+SLAB_ROWS = 4096
 # What an entry costs besides its products and overlap.
 _FINISH_NANOSECONDS = 1.5
 # A worker with its libraries loaded, and one task's scratch space.
@@ -39,8 +44,24 @@ def choose_solver(n_rows: int, scaling: Scaling, effort: float) -> str:
     return "exact" if n_rows <= ONE_TASK_ROWS or (affordable and quick) else "nystrom"
 
 
-def default_centres(effort: float) -> int:
-    return round(1024 * effort**0.5)
+def default_centres(n_rows: int, effort: float) -> int:
+    growth = np.clip(n_rows / _FEW_CENTRES_ROWS, 1, 64) ** (1 / 3)
+    return min(round(1024 * effort**0.5 * growth), MOST_CENTRES)
+
+
+def head_features(n_features: int) -> int:
+    """How many of the linear part's features have a dense block in the primal solver's Hessian."""
+    return n_features if n_features <= 2048 else 512
+
+
+def hessian_rows(width: int) -> int:
+    """The rows that estimate a dense block of this width."""
+    return int(np.clip(2**26 // max(width, 1), 4 * width, 16_384 + 4 * width))
+
+
+def hessian_bytes(n_rows: int, centres: int, scaling: Scaling) -> int:
+    width = min(n_rows, centres) + head_features(2 * len(scaling.frequencies))
+    return 4 * width * min(n_rows, hessian_rows(width)) + 32 * width**2
 
 
 def sample_rows(effort: float) -> int:
@@ -99,11 +120,12 @@ class SolverPlan:
         return block_sizes(n_rows, int(size))
 
     def check_room(self, n_rows: int, scaling: Scaling) -> None:
+        """`n_rows` are those that the solver holds: for nystrom, which streams the rest, only the sample."""
         rows = row_bytes(n_rows, scaling)
         if self.in_one_task(n_rows):
             require_room("exact", 2 * 8 * n_rows**2 + rows)
         elif self.solver == "nystrom":
-            scratch = 8 * self.centres * (self.group_sizes(n_rows)[0] + 3 * min(n_rows, self.centres))
+            scratch = 8 * min(n_rows, self.centres) * SLAB_ROWS + hessian_bytes(n_rows, self.centres, scaling)
             require_room("nystrom", scratch, rows)
         else:
             require_room(self.solver, rows)

@@ -19,6 +19,7 @@ from pvdask.data.labelled import Examples, LabelledTable, uniform_draws
 from pvdask.data.names import label_text
 from pvdask.data.table import Part, Table, block_sizes, rows_per_block
 from pvdask.exceptions import InputError
+from pvdask.model_selection.folds import draw_sample
 from pvdask.parallel import tasks
 from pvdask.validation import MOST_CLASSES, checked_groups, checked_time
 
@@ -71,6 +72,39 @@ class Draw:
         if self._oversampling is None:
             return data
         return replace(data, weights=data.row_weights / self._oversampling, oversampling=self._oversampling)
+
+
+def with_sample(data: Dataset, seed: int) -> Dataset:
+    """Too many rows, whose targets the caller held, become the population of a sample."""
+    if data.population or len(data) <= MOST_ROWS:
+        return data
+    drawn = draw_sample(len(data), MOST_ROWS // 2, seed, None, data.y if data.n_classes else None)
+    return replace(data.take(drawn), population=data.all_rows).persist()
+
+
+def with_all_rows(data: Dataset) -> Dataset:
+    """The population in place of its sample, for a solver that needs a few numbers a row on the driver."""
+    if not data.population:
+        return data
+    loaded = data.population.submit("load-rows", _with_group_names, data.groups is not None)
+    blocks = tasks.submit_each("hold-rows", attrgetter("block"), [(own,) for own in loaded])
+    found = tasks.run_each(
+        "read-labels", attrgetter("y", "weights", "groups", "time"), [(own,) for own in loaded]
+    )
+    parts = tuple(Part(block, len(own[0])) for block, own in zip(blocks, found, strict=True) if len(own[0]))
+    by_field = zip(*(own for own in found if len(own[0])), strict=True)
+    y, weights, names, time = (None if own[0] is None else np.concatenate(own) for own in by_field)
+    assert y is not None
+    groups = None if names is None else pd.factorize(names)[0]
+    table = Table(parts, data.table.columns)
+    return Dataset(
+        table, y, data.classes, np.arange(len(y)), data.name, weights, groups, time, data.date_unit
+    )
+
+
+def _with_group_names(examples: Examples, has_groups: bool) -> Examples:
+    names = examples.ids if has_groups and examples.groups is None else examples.groups
+    return replace(examples, groups=names, find_ids=None)
 
 
 def look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
