@@ -1,5 +1,6 @@
 """Labelled rows that stay with the workers, so that the driver holds nothing for each."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from dask.sizeof import sizeof
 
 from pvdask.data.block import Block
@@ -27,6 +29,8 @@ class Examples:
     find_ids: Callable[[np.ndarray], np.ndarray] | None = None
     groups: np.ndarray | None = None
     time: np.ndarray | None = None
+    # See `statistic_folds`.
+    folds: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -106,22 +110,13 @@ class LabelledTable:
         return replace(self.then(partial(_change_block, changed.parts[0].steps)), columns=changed.columns)
 
     def submit(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        *shared: Any,
-        most_tasks: int | None = None,
-        each: Sequence[Any] | None = None,
+        self, name: str, function: Callable[..., Any], *shared: Any, most_tasks: int | None = None
     ) -> list[tasks.Handle]:
-        """Start function(examples, *shared), or function(examples, each[i], *shared), for every block.
+        """Start function(examples, *shared) for every block.
 
         Where a result is large, `most_tasks` joins runs of blocks. Their rows must then be a sample.
         """
         apply = tasks.broadcast(_Labelling(self.label, self.steps))
-        if each is not None:
-            # Dask resolves handles in a list.
-            pairs = [list(pair) for pair in zip(self.own, each, strict=True)]
-            return self.source.submit(name, partial(_call_with, function), apply, *shared, each=pairs)
         if most_tasks is None or most_tasks >= len(self.own):
             return self.source.submit(name, partial(_call, function), apply, *shared, each=self.own)
         loaded = self.source.submit("draw-rows", partial(_call, _portable), apply, each=self.own)
@@ -140,6 +135,11 @@ class LabelledTable:
         nothing = Part(Block.from_dense(np.empty((0, 1))), 0)
         source = Table((nothing,) * len(held), self.columns)
         return LabelledTable(source, tuple(held), _held, self.columns, self.n_rows)
+
+
+def hash_ids(ids: np.ndarray, salt: str) -> np.ndarray:
+    key = hashlib.sha256(salt.encode()).hexdigest()[:16]
+    return pd.util.hash_array(np.asarray(ids, dtype=object), hash_key=key, categorize=False)
 
 
 def uniform_draws(numbers: np.ndarray, seed: int) -> np.ndarray:
@@ -162,12 +162,6 @@ def _call(function: Callable[..., Any], block: Block, own: Any, labelling: _Labe
     for step in labelling.steps:
         examples = step(examples)
     return function(examples, *shared)
-
-
-def _call_with(
-    function: Callable[..., Any], block: Block, pair: list[Any], labelling: _Labelling, *shared: Any
-) -> Any:
-    return _call(function, block, pair[0], labelling, pair[1], *shared)
 
 
 def _call_on_stack(function: Callable[..., Any], parts: list[Examples], *shared: Any) -> Any:

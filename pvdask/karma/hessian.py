@@ -11,12 +11,13 @@ import numpy as np
 import scipy.linalg
 from dask.sizeof import sizeof
 
+from pvdask.data.derived import DerivedRows
 from pvdask.data.labelled import uniform_draws
 from pvdask.exceptions import RunError
 from pvdask.karma import sizing
 from pvdask.karma.kernel import whitened
 from pvdask.karma.linear_part import LinearRows
-from pvdask.karma.nystrom import Basis, FeatureRows, Slab
+from pvdask.karma.nystrom import Basis, Slab
 from pvdask.karma.row_loss import RowLoss
 from pvdask.parallel import tasks
 
@@ -65,7 +66,7 @@ sizeof.register(_Rows, lambda rows: rows.head.nbytes + sizeof(rows.linear))
 
 
 class HessianSample:
-    def __init__(self, rows: FeatureRows, basis: Basis, shared_basis: tasks.Handle, seed: int) -> None:
+    def __init__(self, rows: DerivedRows, basis: Basis, shared_basis: tasks.Handle, seed: int) -> None:
         self._basis, self._is_head = shared_basis, _choose_head(basis)
         self._width = int(self._is_head.sum())
         self._n_rows = min(sizing.hessian_rows(self._width), rows.n_rows)

@@ -4,10 +4,8 @@ The kernel's linear part is kept whole, since on ratings no few centres can stan
 rest, and what they miss of a row's diagonal is kept too, so that C and alpha keep their meaning.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -15,6 +13,7 @@ from dask.sizeof import sizeof
 
 from pvdask._loops.panels import Panel
 from pvdask.data.block import Block
+from pvdask.data.derived import DerivedRows
 from pvdask.data.labelled import Examples, LabelledTable
 from pvdask.data.table import Table
 from pvdask.karma.feature_maps import FeatureMaps
@@ -24,8 +23,8 @@ from pvdask.karma.sizing import SLAB_ROWS
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
 
-# On this many rows it is measured how much the centres typically miss.
-_PROBE_ROWS = 2048
+# Past the first number of rows, what the centres typically miss is measured on the second.
+_MANY_ROWS, _PROBE_ROWS = 32_768, 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,17 +74,17 @@ class Basis:
     support: np.ndarray
     panel: Panel
     triangle: np.ndarray
-    # Measuring each row's own miss costs centres², so tall data takes this share of the row's diagonal.
+    # Measuring each row's own miss costs centres², so many rows take this share of their diagonal.
     missed_share: float | None = None
 
     @classmethod
-    def of(cls, table: Table, kernel: Kernel, n_centres: int, seed: int, is_tall: bool) -> "Basis":
+    def of(cls, table: Table, kernel: Kernel, n_centres: int, seed: int, n_all_rows: int) -> "Basis":
         n_centres = 0 if kernel.formula.is_linear else min(n_centres, table.n_rows)
         drawn = draw_rows(table.n_rows, n_centres, seed)
         centres = table.take(drawn).collect()
         panel, triangle = tasks.run("whiten-centres", whiten, centres, kernel, True)
         basis = cls(kernel, centres, np.flatnonzero(drawn), panel, triangle)
-        if not is_tall:
+        if n_all_rows <= _MANY_ROWS:
             return basis
         probes = table.take(draw_rows(table.n_rows, n_centres + _PROBE_ROWS, seed) & ~drawn)
         return replace(basis, missed_share=tasks.run("probe-centres", _missed_share, probes.handles(), basis))
@@ -117,7 +116,7 @@ class Basis:
         roots = self.linear_roots
         return sums[roots > 0].T / roots[roots > 0]
 
-    def features(self, block: Block, missed: np.ndarray | None = None) -> tuple[Any, ...]:
+    def features(self, block: Block) -> tuple[LinearRows, np.ndarray, np.ndarray]:
         """The first three fields of a `Slab`."""
         linear = LinearRows.of(block, self.kernel)
         if not len(self.support):
@@ -125,7 +124,7 @@ class Basis:
         entries = self.kernel.matrix(self.kernel.panel(block), self.panel, beyond_linear=True)
         if self.missed_share is not None:
             missed = self.missed_share * linear.rest_diagonal
-        elif missed is None:
+        else:
             explained = whitened(entries, self.triangle)
             missed = linear.rest_diagonal - np.vecdot(explained, explained)
         return linear, entries, np.maximum(missed, 0)
@@ -153,61 +152,17 @@ def _missed_share(blocks: list[Block], basis: Basis) -> float:
     return float(missed.sum() / max(linear.rest_diagonal.sum(), 1e-300))
 
 
-class FeatureRows:
-    """Workers keep the blocks of features that fit, and load and compute the others in each pass."""
-
-    def __init__(
-        self, rows: LabelledTable, views: FeatureMaps, basis: Basis, shared_basis: tasks.Handle, room: float
-    ) -> None:
-        """`views` are those that the rows still lack. `room` is in bytes, on all the workers together."""
-        self.n_rows, self._shared = rows.n_rows, (tasks.broadcast(views), shared_basis)
-        row_bytes = 4 * len(basis.support) + 8 * basis.kernel.scaling.frequencies.sum() + 64
-        self.kept_share = float(np.clip(room / (rows.n_rows * row_bytes), 0, 1))
-        self.room_left = room - self.kept_share * rows.n_rows * row_bytes
-        # Evenly spread, so that every worker has its share to recompute.
-        self._is_kept = np.diff(np.floor(np.arange(len(rows.own) + 1) * self.kept_share)) > 0
-        self._kept = rows.blocks(self._is_kept).submit("compare-with-centres", _kept_slabs, *self._shared)
-        self._others = rows.blocks(~self._is_kept)
-        self._missed: list[tasks.Handle] = [None] * len(self._others.own)
-        if basis.missed_share is None:
-            self._missed = self._others.submit("compare-with-centres", _missed, *self._shared)
-
-    def submit(self, name: str, function: Callable[..., Any], *shared: Any) -> list[tasks.Handle]:
-        """Start function(slabs, *shared) for every block."""
-        kept = iter(
-            tasks.submit_each(name, partial(_on_kept, function), [(own, *shared) for own in self._kept])
-        )
-        arguments = partial(_on_recomputed, function), *self._shared, *shared
-        others = iter(self._others.submit(name, *arguments, each=self._missed))
-        return [next(kept if is_kept else others) for is_kept in self._is_kept]
+def feature_rows(
+    rows: LabelledTable, views: FeatureMaps, basis: Basis, shared_basis: tasks.Handle, room: float
+) -> DerivedRows:
+    """Their pieces are slabs. `views` are those that the rows still lack."""
+    row_bytes = 4 * len(basis.support) + 8 * basis.kernel.scaling.frequencies.sum() + 64
+    shared = tasks.broadcast(views), shared_basis
+    return DerivedRows("compare-with-centres", rows, _slabs, *shared, row_bytes=row_bytes, room=room)
 
 
-def _slabs(examples: Examples, missed: np.ndarray | None, views: FeatureMaps, basis: Basis) -> Iterator[Slab]:
+def _slabs(examples: Examples, views: FeatureMaps, basis: Basis) -> Iterator[Slab]:
     for start in range(0, len(examples), SLAB_ROWS):
         rows = slice(start, start + SLAB_ROWS)
-        block = views.extend(examples.block.rows(rows.start, rows.stop))
-        linear, entries, own = basis.features(block, None if missed is None else missed[rows])
-        yield Slab(linear, entries, own, examples.y[rows], examples.weights[rows], examples.numbers[rows])
-
-
-def _kept_slabs(examples: Examples, views: FeatureMaps, basis: Basis) -> tuple[Slab, ...]:
-    return tuple(_slabs(examples, None, views, basis))
-
-
-def _missed(examples: Examples, views: FeatureMaps, basis: Basis) -> np.ndarray:
-    return np.concatenate([np.empty(0), *(slab.missed for slab in _slabs(examples, None, views, basis))])
-
-
-def _on_kept(function: Callable[..., Any], slabs: tuple[Slab, ...], *shared: Any) -> Any:
-    return function(slabs, *shared)
-
-
-def _on_recomputed(
-    function: Callable[..., Any],
-    examples: Examples,
-    missed: np.ndarray | None,
-    views: FeatureMaps,
-    basis: Basis,
-    *shared: Any,
-) -> Any:
-    return function(_slabs(examples, missed, views, basis), *shared)
+        features = basis.features(views.extend(examples.block.rows(rows.start, rows.stop)))
+        yield Slab(*features, examples.y[rows], examples.weights[rows], examples.numbers[rows])

@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pvdask.data.dataset import Dataset
+from pvdask.data.derived import DerivedRows
 from pvdask.data.labelled import LabelledTable
 from pvdask.io.serialization import saved_as
 from pvdask.karma import sizing
 from pvdask.karma.feature_maps import FeatureMaps
 from pvdask.karma.hessian import HessianSample, InverseHessian
 from pvdask.karma.kernel import Kernel
-from pvdask.karma.nystrom import Basis, FeatureRows, Function, Slab
+from pvdask.karma.nystrom import Basis, Function, Slab, feature_rows
 from pvdask.karma.prepared import Prepared
 from pvdask.karma.problem import Solution, check_finite
 from pvdask.karma.row_loss import RowLoss
@@ -35,21 +36,21 @@ class PrimalRows:
     """What solves on the same rows and kernel share, whatever their loss."""
 
     def __init__(self, prepared: Prepared, kernel: Kernel, data: Dataset, plan: SolverPlan) -> None:
-        self.basis = basis = Basis.of(prepared.table, kernel, plan.centres, plan.seed, bool(data.population))
+        self.basis = basis = Basis.of(prepared.table, kernel, plan.centres, plan.seed, data.n_all_rows)
         shared, workers = tasks.broadcast(basis), tasks.workers()
         held = sizing.row_bytes(len(data), kernel.scaling) + sizing.hessian_bytes(
             len(data), plan.centres, kernel.scaling
         )
         room = sum(sizing.spare_bytes(worker, held // len(workers)) for worker in workers)
         own = LabelledTable.of_arrays(prepared.table, y=data.y, weights=data.weights)
-        sample = FeatureRows(own, FeatureMaps(), basis, shared, room)
+        sample = feature_rows(own, FeatureMaps(), basis, shared, room)
         self.hessian = HessianSample(sample, basis, shared, plan.seed)
         # How many times the sample's weight all the rows have.
         self.factor = data.n_all_rows * data.mean_weight / data.row_weights.sum() if data.population else 1.0
         # Each has rows, and what their loss is multiplied by.
         self.stages = [(sample, self.factor)]
         if data.population:
-            rows = FeatureRows(data.population, prepared.views, basis, shared, sample.room_left)
+            rows = feature_rows(data.population, prepared.views, basis, shared, sample.room_left)
             self.stages.append((rows, 1.0))
 
 
@@ -124,7 +125,7 @@ def minimise(
 
 
 def _measure(
-    features: FeatureRows, factor: float, basis: Basis, loss: RowLoss, point: np.ndarray
+    features: DerivedRows, factor: float, basis: Basis, loss: RowLoss, point: np.ndarray
 ) -> _Measured:
     handles = features.submit("multiply-kernel", _sums, tasks.broadcast(basis.function(point)), loss)
     losses, slack, *sums = tasks.reduce(handles)

@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from pvdask.data.block import Block
-from pvdask.data.table import Columns, Table
+from pvdask.data.labelled import Examples, LabelledTable
+from pvdask.data.table import Columns
 from pvdask.linear.design import Design
 from pvdask.preprocessing.moments import ColumnMoments
-from pvdask.preprocessing.weights import (
-    effective_rows,
-)
 
 # A row's conditional mean costs the cube of its entries. Wider tables fill gaps with column means.
 MOST_COLUMNS = 500
@@ -19,28 +16,24 @@ _ROWS_AT_ONCE = 4096
 
 
 def check_mcar(
-    table: Table,
-    targets: np.ndarray,
-    design: Design,
-    moments: ColumnMoments,
-    columns: Columns,
-    row_weights: np.ndarray | None = None,
+    rows: LabelledTable, mean: float, design: Design, moments: ColumnMoments, columns: Columns
 ) -> tuple[np.ndarray | None, str | None]:
-    """Return the features' covariance on complete rows, and the strongest evidence against MCAR, if any."""
-    row_weights = np.ones(table.n_rows) if row_weights is None else row_weights
-    rates, total, n_rows = moments.rates, moments.total, effective_rows(row_weights)
+    """Return the features' covariance on complete rows, and the strongest evidence against MCAR, if any.
+
+    `mean` is that of the targets. The moments were measured with the rows' weights as they are.
+    """
+    rates, total = moments.rates, moments.total
+    (squared_weights, squared_targets, squared_lengths), under_masks = rows.reduce(
+        "relate-gaps", _mask_sums, rates, mean
+    )
+    n_rows, deviation = total**2 / squared_weights, np.sqrt(squared_targets / total) or 1
     spreads = np.sqrt(rates * (1 - rates))
     # A mask that is nearly always on, or off, is too far from normal for the test.
     weights = np.divide(1, spreads, out=np.zeros(len(rates)), where=n_rows * spreads**2 >= 10)
-    scaled = targets / (np.sqrt(np.average(targets**2, weights=row_weights)) or 1)
-    each = list(zip(table.split(scaled), table.split(row_weights), strict=True))
-    sums = table.reduce("relate-gaps", _mask_sums, rates, each=each)
-    links = [(sums[1:] * weights / total, "gaps in column {} go with the target")]
+    links = [(under_masks * weights / (total * deviation), "gaps in column {} go with the target")]
     covariance = None
-    if table.n_columns <= MOST_COLUMNS:
-        products, pairs, mixed = table.reduce(
-            "pair-columns", _pair_sums, design, each=table.split(row_weights)
-        )
+    if len(rates) <= MOST_COLUMNS:
+        products, pairs, mixed = rows.reduce("pair-columns", _pair_sums, design)
         covariance = _definite_covariance(products, pairs)
         masks = np.triu(pairs / total - np.outer(rates, rates), 1) * np.outer(weights, weights)
         links.append((masks, "columns {} and {} go missing together, or in turn"))
@@ -49,19 +42,20 @@ def check_mcar(
     if np.abs(correlations).max() > max(_LEAST_CORRELATION, _LEAST_STANDARD_ERRORS / np.sqrt(n_rows)):
         places = np.unravel_index(np.abs(correlations).argmax(), correlations.shape)
         return covariance, words.format(*(repr(columns.name(int(place))) for place in places))
-    if sums[0] * n_rows / total > (2 * n_rows + 100) * np.square(spreads).sum():
+    if squared_lengths * n_rows / total > (2 * n_rows + 100) * np.square(spreads).sum():
         return covariance, "some rows have far more entries than others"
     return covariance, None
 
 
-def _mask_sums(block: Block, own: tuple[np.ndarray, np.ndarray], rates: np.ndarray) -> np.ndarray:
-    """The squared deviations of the rows' lengths, then the targets' sum under each mask."""
-    targets, weights = own
-    under_masks = np.bincount(block.indices, (weights * targets)[block.entry_rows], block.n_columns)
-    return np.concatenate([[weights @ np.square(block.row_counts - rates.sum())], under_masks])
+def _mask_sums(examples: Examples, rates: np.ndarray, mean: float) -> tuple[np.ndarray, np.ndarray]:
+    """Sums of squares of the weights, the targets and the rows' lengths, and the targets under each mask."""
+    block, weights, targets = examples.block, examples.weights, examples.y - mean
+    squares = np.stack([weights, targets**2, np.square(block.row_counts - rates.sum())]) @ weights
+    return squares, np.bincount(block.indices, (weights * targets)[block.entry_rows], block.n_columns)
 
 
-def _pair_sums(block: Block, weights: np.ndarray, design: Design) -> np.ndarray:
+def _pair_sums(examples: Examples, design: Design) -> np.ndarray:
+    block, weights = examples.block, examples.weights
     sums = np.zeros((3, block.n_columns, block.n_columns))
     for start in range(0, block.n_rows, _ROWS_AT_ONCE):
         features = design.features(block.rows(start, start + _ROWS_AT_ONCE))

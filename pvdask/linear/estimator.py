@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from pvdask._loops.linear_features import expected_rest
 from pvdask.base import Model, all_or_nothing, parameters
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
+from pvdask.data.labelled import Examples, LabelledTable
 from pvdask.data.schema import column_shares, feature_columns
 from pvdask.data.table import Table
 from pvdask.exceptions import warn
@@ -20,8 +22,10 @@ from pvdask.io.serialization import saved_as
 from pvdask.linear.covariance import check_mcar
 from pvdask.linear.design import Design, has_alike_columns, make_shards
 from pvdask.linear.sgd import FOLDS, NO_FOLD, Descent, Problem, Span, descend
+from pvdask.linear.streaming import StreamedShards
 from pvdask.model_selection.folds import Folds, inner_folds
 from pvdask.parallel import tasks
+from pvdask.parallel.averaging import Shards
 from pvdask.preprocessing.moments import ColumnMoments
 from pvdask.preprocessing.weights import (
     effective_rows,
@@ -110,6 +114,8 @@ class AveragedSGDRegressor(RegressorMixin, Model):
     warm_start: bool = False
     random_state: Any = None
 
+    _streams = True
+
     @all_or_nothing
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None
@@ -143,35 +149,47 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             feature_columns(self._schema_).names if self.warm_start and hasattr(self, "coef_") else None
         )
         data = self._training_data(X, y, sample_weight, groups, time)
-        weights, counts = (
-            relative_weights(data.weights)[0],
-            weights_as_counts(data.weights, self.alpha is not None),
-        )
-        table, targets, mean = data.table.persist(), data.y, float(np.average(data.y, weights=weights))
-        moments = ColumnMoments.of(table, weights=counts)
+        data, moments, mean = self._measured(data.persist())
+        table, weights = data.table, relative_weights(data.weights)[0]
         forms, seed = self._forms(table, moments), self._seed()
         folds = None
         if (groups is not None or time is not None) and (self.alpha is None or len(forms) > 1):
             folds = inner_folds(np.ones(len(data), bool), seed, data.groups, data.time)
         validation = _Validation.of(data, folds)
 
-        def pose(form: str) -> tuple[Design, Problem]:
-            design = Design.of(form, moments)
-            shards = make_shards(table, targets - mean, design, moments.block_entries, seed, weights, folds)
-            corrections = (1 - moments.rates).astype(np.float32) if form == "debiased" else None
-            return design, Problem(shards, design.n_features, corrections, seed)
+        # The search runs on the sample of a tall table, with the design of all its rows.
+        own = ColumnMoments.of(table) if data.population else moments
+
+        def pose(design: Design, shards: Shards | StreamedShards) -> Problem:
+            corrections = (1 - moments.rates).astype(np.float32) if design.form == "debiased" else None
+            return Problem(shards, design.n_features, corrections, seed)
+
+        def pose_held(design: Design) -> Problem:
+            return pose(
+                design, make_shards(table, data.y - mean, design, own.block_entries, seed, weights, folds)
+            )
+
+        def pose_all(design: Design) -> Problem:
+            if not data.population:
+                return pose_held(design)
+            return pose(design, StreamedShards(data.population, mean, design, moments, seed))
 
         if earlier_names is not None and self._design_.form in forms:
-            design, problem = pose(self._design_.form)
-            start = self._earlier_weights(earlier_names, design)
-            span = Span.empty(problem, NO_FOLD).with_move(problem, start)
+            design = Design.of(self._design_.form, moments)
+            problem = pose_all(design)
+            span = Span.starting_at(problem, self._earlier_weights(earlier_names, design))
             # The loss is a mean, so the same prior weighs less against more rows.
-            alpha = self.chosen_params_["alpha"] * self._n_rows_ / table.n_rows
+            alpha = self.chosen_params_["alpha"] * self._n_rows_ / moments.n_rows
         else:
             searches = (
-                self._search(*pose(form), moments, validation, rivals=len(forms) > 1) for form in forms
+                self._search(design, pose_held(design), own, validation, rivals=len(forms) > 1)
+                for design in (Design.of(form, moments) for form in forms)
             )
             _, alpha, span, design, problem = min(searches, key=lambda found: found[0])
+            if data.population:
+                start = span.weights(max(alpha, span.weakest_alpha()))
+                problem, alpha = pose_all(design), alpha * len(data) / moments.n_rows
+                span = Span.starting_at(problem, start)
         # Stronger alphas are fallbacks, in case the debiased loss is not convex at the chosen one.
         alphas = (
             np.array([self.alpha]) if self.alpha is not None else max(alpha, 1e-12) * 2.0 ** np.arange(60)
@@ -183,7 +201,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         self._keep(descent, descent.choice(alphas)[0], design, moments, mean)
         self._covariance_: np.ndarray | None = None
         if self.gradient == "debiased":
-            self._check_mcar(table, targets - mean, moments, counts)
+            self._check_mcar(data.all_rows, mean, moments)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -204,6 +222,18 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         model = tasks.broadcast((self._design_, self._weights_, self._covariance_, self._mean_))
         return features.submit("predict-linear", _predict, model)
 
+    def _measured(self, data: Dataset) -> tuple[Dataset, ColumnMoments, float]:
+        """The data with weights that count rows, and the moments and the mean target of all its rows."""
+        pinned = self.alpha is not None
+        if not (rows := data.population):
+            data = replace(data, weights=weights_as_counts(data.weights, pinned))
+            mean = float(np.average(data.y, weights=data.weights))
+            return data, ColumnMoments.of(data.table, weights=data.weights), mean
+        count, total, weighted = rows.reduce("sum-targets", _target_totals)
+        if not (pinned and total > count):
+            rows = rows.then(partial(_scale_weights, count / total))
+        return replace(data, population=rows), ColumnMoments.of_labelled(rows), float(weighted / total)
+
     def _forms(self, table: Table, moments: ColumnMoments) -> list[str]:
         """The designs worth trying."""
         if self.gradient == "debiased":
@@ -222,8 +252,10 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         if moments.n_rows < FOLDS or (self.alpha is not None and not rivals):
             return 0.0, unit, Span.empty(problem, NO_FOLD), design, problem
         alphas = unit * _NOISE_RATIOS if self.alpha is None else np.array([self.alpha])
-        settings = replace(problem, shards=replace(problem.shards, items=())), design.form, validation, alphas
-        arguments = list(problem.shards.items), *settings, self.max_iter
+        shards = problem.shards
+        assert isinstance(shards, Shards)
+        settings = replace(problem, shards=replace(shards, items=())), design.form, validation, alphas
+        arguments = list(shards.items), *settings, self.max_iter
         if moments.entries.sum() < _SMALL_SEARCH:
             loss, alpha, span = tasks.run("choose-alpha", _validate, *arguments)
         else:
@@ -262,16 +294,22 @@ class AveragedSGDRegressor(RegressorMixin, Model):
             "alpha": alpha,
         }
 
-    def _check_mcar(
-        self, table: Table, targets: np.ndarray, moments: ColumnMoments, weights: np.ndarray | None
-    ) -> None:
+    def _check_mcar(self, rows: LabelledTable, mean: float, moments: ColumnMoments) -> None:
         columns = feature_columns(self._schema_)
-        self._covariance_, dependence = check_mcar(table, targets, self._design_, moments, columns, weights)
+        self._covariance_, dependence = check_mcar(rows, mean, self._design_, moments, columns)
         if dependence:
             warn(
                 f"Entries are not missing independently and at random: {dependence}. The debiased "
                 "coefficients may be biased. To predict such rows, use gradient='observed'."
             )
+
+
+def _target_totals(examples: Examples) -> np.ndarray:
+    return np.array([len(examples), examples.weights.sum(), examples.weights @ examples.y])
+
+
+def _scale_weights(factor: float, examples: Examples) -> Examples:
+    return replace(examples, weights=examples.weights * factor)
 
 
 def _validate(
@@ -286,6 +324,7 @@ def _validate(
 
     The shards are passed apart from their problem, because Dask resolves handles only in a list.
     """
+    assert isinstance(problem.shards, Shards)
     problem = replace(problem, shards=replace(problem.shards, items=items))
     spans = [
         replace(Span.empty(problem, fold), share=share, independence=validation.independence)
@@ -294,7 +333,7 @@ def _validate(
     descent = descend(f"sgd-search-{form}", problem, spans, alphas, _SEARCH_TOLERANCE, most_rounds)
     alpha, loss = descent.choice(alphas)
     if validation.leaves_rows_out:
-        return loss, alpha, Span.empty(problem, NO_FOLD).with_move(problem, descent.spans[-1].weights(alpha))
+        return loss, alpha, Span.starting_at(problem, descent.spans[-1].weights(alpha))
     return loss, alpha, descent.spans[0].pooled()
 
 

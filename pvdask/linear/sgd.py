@@ -11,19 +11,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pvdask._loops import sgd as loops
+from pvdask.data.block import Block
 from pvdask.exceptions import RunError
 from pvdask.io.serialization import saved_as
 from pvdask.linear.design import Shard
+from pvdask.linear.streaming import StreamedShards
 from pvdask.parallel import checkpoint, progress
 from pvdask.parallel.averaging import Shards
 
 FOLDS = 5
 NO_FOLD = -1
+# Up to this many features, one pass that measures every direction costs less than the rounds of a tall table.
+_FEW_FEATURES = 512
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    shards: Shards
+    shards: Shards | StreamedShards
     n_features: int
     corrections: np.ndarray | None  # of the debiased gradient
     seed: int
@@ -50,6 +55,17 @@ class Span:
         sums = problem.shards.total("sum-targets", _target_sums, fold, problem.n_features)
         nothing = np.empty((2, 0, problem.n_features))
         return cls(fold, sums[:, 0], sums[:, 1], sums[:, 2:], nothing, nothing[0])
+
+    @classmethod
+    def starting_at(cls, problem: Problem, weights: np.ndarray) -> "Span":
+        """Of all the rows. It holds these weights."""
+        if not isinstance(problem.shards, StreamedShards) or problem.n_features > _FEW_FEATURES:
+            return cls.empty(problem, NO_FOLD).with_move(problem, weights)
+        sums, gram = problem.shards.total("sum-products", _normal_equations, problem.n_features)
+        if problem.corrections is not None:
+            gram -= np.diag(problem.corrections * gram.diagonal())
+        curvatures = np.stack([gram, np.zeros_like(gram)])
+        return cls(NO_FOLD, sums[:, 0], sums[:, 1], sums[:, 2:], curvatures, np.eye(len(gram)))
 
     def with_move(self, problem: Problem, move: np.ndarray) -> "Span":
         length = np.linalg.norm(move)
@@ -161,7 +177,7 @@ def descend(
 
 def _improved(problem: Problem, span: Span, alpha: float, round_index: int) -> Span:
     gradient = span.gradient(alpha)
-    if not gradient.any():
+    if not gradient.any() or len(span.moves) == problem.n_features:
         return span
     # The move is linear in the gradient, so only its direction matters, and that fits float32.
     anchor = (gradient / np.abs(gradient).max()).astype(np.float32)
@@ -181,7 +197,7 @@ def shard_epoch(
     alpha: float,
 ) -> np.ndarray:
     rows, _ = _fold_rows(shard, fold)
-    norm = float(shard.norms.mean()) or 1.0
+    norm = float(shard.norms.sum()) / max(len(shard.norms), 1) or 1.0
     # The debiased gradient is noisy even along directions with no curvature, so it needs shorter steps.
     step = 1 / norm if corrections is None else 1 / max(norm, np.sqrt(norm * len(rows)))
     # The rows were shuffled once. Starting anywhere varies the order and still reads memory in sequence.
@@ -202,6 +218,19 @@ def _target_sums(shard: Shard, fold: int, n_features: int) -> np.ndarray:
         count = len(rows) if shard.weights is None else shard.weights[rows].sum()
         sums.append(np.concatenate([[count, np.square(shard.targets[rows]).sum()], -gradient]))
     return np.stack(sums)
+
+
+def _normal_equations(shard: Shard, n_features: int) -> tuple[np.ndarray, np.ndarray]:
+    gram = np.zeros((n_features, n_features))
+    if shard.indices is None:
+        full = shard.values.reshape(-1, n_features)
+        for start in range(0, len(full), _ROWS_AT_ONCE):
+            rows = full[start : start + _ROWS_AT_ONCE].astype(float)
+            gram += rows.T @ rows
+    else:
+        sparse = Block(shard.indptr, shard.indices, shard.values, n_features).to_scipy().astype(float)
+        gram += (sparse.T @ sparse).toarray()
+    return _target_sums(shard, NO_FOLD, n_features), gram
 
 
 def _fold_rows(shard: Shard, fold: int) -> tuple[np.ndarray, np.ndarray]:

@@ -32,15 +32,15 @@ class Shards:
     ) -> np.ndarray:
         """One round: the mean of epoch(shard, generator, *shared), weighted by rows."""
         shared, n_rows = self._sent_once(shared), sum(self.sizes)
-        handles = [
-            tasks.submit(name, _weighted, epoch, (seed, round_index, place), size / n_rows, item, *shared)
+        calls = [
+            (epoch, (seed, round_index, place), size / n_rows, item, *shared)
             for place, (item, size) in enumerate(zip(self.items, self.sizes, strict=True))
         ]
-        return np.asarray(tasks.reduce(handles))
+        return np.asarray(tasks.reduce(tasks.submit_each(name, _weighted, calls)))
 
     def _submit(self, name: str, function: Callable[..., Any], shared: tuple[Any, ...]) -> list[tasks.Handle]:
         shared = self._sent_once(shared)
-        return [tasks.submit(name, function, item, *shared) for item in self.items]
+        return tasks.submit_each(name, function, [(item, *shared) for item in self.items])
 
     def _sent_once(self, shared: tuple[Any, ...]) -> tuple[Any, ...]:
         def is_bulky(value: Any) -> bool:

@@ -6,7 +6,9 @@ import numpy as np
 
 from pvdask._loops.rows import column_moments
 from pvdask.data.block import Block
+from pvdask.data.labelled import Examples, LabelledTable
 from pvdask.data.table import Table
+from pvdask.parallel import tasks
 from pvdask.preprocessing.weights import (
     weights_by_block,
 )
@@ -35,13 +37,24 @@ class ColumnMoments:
     ) -> "ColumnMoments":
         each = weights_by_block(table, weights)
         sums, block_entries = table.reduce("measure-columns", _measure, each=each, combine=_merged)
+        total = table.n_rows if weights is None else float(weights.sum())
+        return cls._of_sums(sums, block_entries, kinds, table.n_rows, total)
+
+    @classmethod
+    def of_labelled(cls, rows: LabelledTable) -> "ColumnMoments":
+        sums, blocks = tasks.reduce(rows.submit("measure-columns", _measure_examples), _merged)
+        return cls._of_sums(sums, blocks[:, 0], None, int(blocks[:, 1].sum()), float(blocks[:, 2].sum()))
+
+    @classmethod
+    def _of_sums(
+        cls, sums: np.ndarray, block_entries: np.ndarray, kinds: np.ndarray | None, n_rows: int, total: float
+    ) -> "ColumnMoments":
         counts, means, squares, *ends, entries = sums
         low, high = np.where(counts > 0, ends, 0)
-        kinds = np.full(table.n_columns, VALUES) if kinds is None else kinds
-        total = table.n_rows if weights is None else float(weights.sum())
+        kinds = np.full(len(counts), VALUES) if kinds is None else kinds
         # Rounding must not give a full column a gap, or any column a rate above 1.
-        counts = np.where(entries == table.n_rows, total, np.minimum(counts, total))
-        return cls(table.n_rows, block_entries, kinds, counts, means, squares, low, high, total, entries)
+        counts = np.where(entries == n_rows, total, np.minimum(counts, total))
+        return cls(n_rows, block_entries, kinds, counts, means, squares, low, high, total, entries)
 
     @property
     def rates(self) -> np.ndarray:
@@ -101,6 +114,12 @@ def _measure(block: Block, weights: np.ndarray | None) -> tuple[np.ndarray, np.n
         means = means + _over(np.bincount(columns, by_entry * (block.values - means[columns]), size), counts)
         squares = np.bincount(columns, by_entry * (block.values - means[columns]) ** 2, size)
     return np.stack([counts, means, squares, low, high, entries]), np.array([len(block.values)])
+
+
+def _measure_examples(examples: Examples) -> tuple[np.ndarray, np.ndarray]:
+    weights = examples.weights
+    sums, entries = _measure(examples.block, None if (weights == 1).all() else weights)
+    return sums, np.array([[entries[0], len(examples), weights.sum()]])
 
 
 def _merged(results: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
