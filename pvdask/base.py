@@ -89,7 +89,7 @@ class Model(BaseEstimator):
         if isinstance(X, Dataset):
             given = {"sample_weight": X.weights, "groups": X.groups, "time": X.time}
             data = self._given_rows(X.table, X.y, given)
-            data = replace(data, population=X.population, oversampling=X.oversampling)
+            data = replace(data, population=X.population, own_ids=X.own_ids, oversampling=X.oversampling)
             labels = np.arange(X.n_classes)
         else:
             table, given = as_table(X), {"sample_weight": sample_weight, "groups": groups, "time": time}

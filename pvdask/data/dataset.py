@@ -33,7 +33,7 @@ class Dataset:
     date_unit: str | None = None
     # All the rows of which these are a sample, these included.
     population: LabelledTable | None = None
-    # The ids as the population has them, if joining groups has changed `ids`.
+    # The ids as the population has them. Joining groups may change `ids`.
     own_ids: np.ndarray | None = None
     # How many times likelier than others each row was to be sampled, as its class is rare. Its weight has
     # been divided by that.

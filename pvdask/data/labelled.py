@@ -1,11 +1,13 @@
 """Labelled rows that stay with the workers, so that the driver holds nothing for each."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from dask.sizeof import sizeof
 
 from pvdask.data.block import Block
@@ -26,6 +28,8 @@ class Examples:
     find_ids: Callable[[np.ndarray], np.ndarray] | None = None
     groups: np.ndarray | None = None
     time: np.ndarray | None = None
+    # See `statistic_folds`.
+    folds: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -124,6 +128,11 @@ class LabelledTable:
         nothing = Part(Block.from_dense(np.empty((0, 1))), 0)
         source = Table((nothing,) * len(held), self.columns)
         return LabelledTable(source, tuple(held), _held, self.columns, self.n_rows)
+
+
+def hash_ids(ids: np.ndarray, salt: str) -> np.ndarray:
+    key = hashlib.sha256(salt.encode()).hexdigest()[:16]
+    return pd.util.hash_array(np.asarray(ids, dtype=object), hash_key=key, categorize=False)
 
 
 def uniform_draws(numbers: np.ndarray, seed: int) -> np.ndarray:

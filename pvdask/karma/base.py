@@ -18,10 +18,11 @@ from pvdask.exceptions import InputError, name_some
 from pvdask.karma import sizing
 from pvdask.karma.fitting import fit_predictor
 from pvdask.karma.kernel import KernelCache
-from pvdask.karma.learned.fitting import check_room, fit_learned
+from pvdask.karma.learned.fitting import check_room, fit_learned, pool_rows
 from pvdask.karma.learned.pool import Request as LearningRequest
 from pvdask.karma.learned.predictor import LearnedPredictor
 from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED
+from pvdask.karma.learned.streaming import on_all_rows
 from pvdask.karma.learned.suitability import check_learnable, suits_learning
 from pvdask.karma.params import CHOICES, MOST_DEGREE, VIEWS, KernelParams
 from pvdask.karma.predictor import KernelPredictor
@@ -103,7 +104,7 @@ class KarmaModel(Model):
         self._check_settings()
         data = self._labelled_rows(X, y, *by_row)
         if self._learns_kernel(data, cache):
-            self._fit_learned(self._with_features(data, one_hot=False), cache)
+            self._fit_learned(data, cache)
         else:
             self._fit_searched(self._with_features(data), cache)
 
@@ -120,6 +121,8 @@ class KarmaModel(Model):
         return bool(self.kernel.get(LEARNED)) if isinstance(self.kernel, dict) else self.kernel == LEARNED
 
     def _fit_learned(self, data: Dataset, cache: KernelCache) -> None:
+        earlier = getattr(self, "_schema_", None), getattr(self, "classes_", None)
+        data = self._with_features(data, one_hot=False)
         losses, C, epsilon = self._loss_choices()
         own = LOGISTIC if data.n_classes else HUBER
         loss = own if getattr(self, "loss", SQUARED) == "auto" else losses[0]
@@ -136,36 +139,58 @@ class KarmaModel(Model):
             )
         check_learnable(data)
         targets = self._encode(data).T
-        centres = self.centres or (len(data) if self.solver == "exact" else None)
-        check_room(len(data), centres, self.effort)
+        n_rows = data.n_all_rows
+        centres = self.centres or (n_rows if self.solver == "exact" else None)
+        check_room(n_rows, centres, self.effort)
         # The losses are halved, so that the ridge is alpha, or 1/(2C), over the mean weight.
-        scale = relative_weights(data.weights)[1]
+        scale = data.mean_weight
         ridges = {} if C is None else {loss: 0.5 / (C * scale)}
         request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
-        learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
-        fit = cache.get("learnt kernel", request, learn)
-        if fit.gain > 10 * self.tol:
-            message = f"The kernel solver stopped while a step still gained {fit.gain:.1%} of the objective."
-            warnings.warn(f"{message} Raise tol, or use fewer centres.", ConvergenceWarning, stacklevel=5)
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
-        self._function_: KernelPredictor | LearnedPredictor = fit.predictor(loss, limits)
-        self._choice_ = Choice(
-            KernelParams(scaling="standard", steps=1, base="laplace"),
-            Loss(loss, C or 0.5 / (fit.ridges[loss] * scale)),
-        )
-        self._searched_: tuple[Any, ...] = (LEARNED, *targets.T.shape)
-        self.column_importances_ = fit.importances(self.n_features_in_)
+        is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
+        if is_streamed and self._keeps_learnt_kernel(data, loss, C, earlier):
+            function, start_rows = replace(self._function_, limits=limits), self._searched_[2]
+        else:
+            learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
+            fit = cache.get("learnt kernel", request, learn)
+            function, start_rows = fit.predictor(loss, limits), fit.n_rows
+            steps, gap, self.column_importances_ = fit.steps, fit.gain, fit.importances(self.n_features_in_)
+            self._choice_ = Choice(
+                KernelParams(scaling="standard", steps=1, base="laplace"),
+                Loss(loss, C or 0.5 / (fit.ridges[loss] * scale)),
+            )
+        if is_streamed:
+            function, found = on_all_rows(function, data, start_rows, request, self.max_iter)
+            steps, gap = found.passes, found.gap
+        if gap > 10 * self.tol:
+            message = (
+                f"The kernel solver stopped after {steps} rounds, with about {gap:.1%} of its objective still "
+                "to gain. The model is usable, but its loss is about that much too high. Raise max_iter or tol."
+            )
+            warnings.warn(message, ConvergenceWarning, stacklevel=5)
+        self._function_: KernelPredictor | LearnedPredictor = function
+        self._searched_: tuple[Any, ...] = (LEARNED, targets.shape[1], n_rows)
         self.kernel_ = asdict(self._choice_.recipe) | {LEARNED: True}
-        self.solver_ = "exact" if len(fit.centres.rows) == len(data) else "nystrom"
-        self.n_iter_ = fit.steps
-        self.duality_gap_: float | None = fit.gain
-        settings = {
-            "kernel": self.kernel_,
-            "degree": 1,
-            "solver": self.solver_,
-            "centres": len(fit.centres.rows),
-        }
+        count = len(function.centres.rows)
+        self.solver_ = "exact" if count == n_rows else "nystrom"
+        self.n_iter_ = steps
+        self.duality_gap_: float | None = gap
+        settings = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": count}
         self.chosen_params_ = self._loss_params(self._choice_.loss) | settings
+
+    def _keeps_learnt_kernel(self, data: Dataset, loss: str, C: float | None, earlier: Any) -> bool:
+        """Whether a warm start may go on from the present function. Target statistics would be stale."""
+        if not (self.warm_start and isinstance(getattr(self, "_function_", None), LearnedPredictor)):
+            return False
+        (schema, classes), chosen = earlier, self._choice_.loss
+        return bool(
+            (schema.columns, chosen.name) == (self._schema_.columns, loss)
+            and np.array_equal(schema.seen, self._schema_.seen)
+            and np.array_equal(classes, data.classes)  # type: ignore[arg-type]
+            and C in (None, chosen.C)
+            and self.centres in (None, len(self._function_.centres.rows))
+            and not self._function_.centres.encoder.statistics.tables
+        )
 
     def _fit_searched(self, data: Dataset, cache: KernelCache) -> None:
         losses, C, epsilon = self._loss_choices()
@@ -319,7 +344,7 @@ def learns_kernel(model: KarmaModel, data: Dataset, cache: KernelCache) -> bool:
 def check_memory(model: KarmaModel, data: Dataset) -> None:
     model._check_settings()
     if model._learns_kernel(data, KernelCache()):
-        check_room(len(data), model.centres, model.effort)
+        check_room(data.n_all_rows, model.centres, model.effort)
     else:
         model._plan(ColumnMoments.of(data.table))
 

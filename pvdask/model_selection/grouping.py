@@ -24,7 +24,7 @@ def with_groups(data: Dataset, copies: np.ndarray | None) -> Dataset:
     if groups.max() + 1 == len(data):
         return replace(data, groups=None)
     ids = data.ids[np.unique(groups, return_index=True)[1]][groups]
-    return replace(data, groups=groups, ids=ids, own_ids=data.ids if data.population else None)
+    return replace(data, groups=groups, ids=ids)
 
 
 def _join(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ Whatever is chosen by a score is chosen on the sample. Solvers then stream the w
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ class Draw:
     # Its targets, and those here, are as the table codes them.
     _population: LabelledTable | None
     _y: np.ndarray
+    _own_ids: np.ndarray
     _oversampling: np.ndarray | None
 
     def rows_of(self, given: Any) -> Any:
@@ -64,7 +65,7 @@ class Draw:
         if names := data.table.columns.names:
             kept = pd.Index(population.columns.names).get_indexer(names).tolist()
             population = population.with_features(partial(Table.select, kept=kept))
-        data = replace(data, population=population)
+        data = replace(data, population=population, own_ids=self._own_ids)
         if has_classes:
             values, firsts = np.unique(self._y, return_index=True)
             data = replace(data, y=self._y).with_targets(partial(look_up, values, data.y[firsts]))
@@ -110,15 +111,15 @@ def draw_labelled(
 
     blocks = rows.submit("draw-rows", _drawn, rate, seed)
     runs = np.array_split(np.arange(len(blocks)), min(len(blocks), _MOST_TASKS))
-    joined = tasks.submit_each("join-rows", Examples.stack, [(blocks[run[0] : run[-1] + 1],) for run in runs])
-    held = tasks.submit_each("hold-rows", attrgetter("block"), [(own,) for own in joined])
-    found = tasks.run_each("read-labels", attrgetter("numbers", "y", "groups"), [(own,) for own in joined])
-    numbers, y, ids = map(np.concatenate, zip(*found, strict=True))
+    joined = tasks.submit_each("join-rows", _join, [(blocks[run[0] : run[-1] + 1],) for run in runs])
+    held = tasks.submit_each("hold-rows", itemgetter(0), [(own,) for own in joined])
+    found = tasks.run_each("read-labels", itemgetter(slice(1, None)), [(own,) for own in joined])
+    numbers, y, ids, own_ids = map(np.concatenate, zip(*found, strict=True))
     parts = tuple(Part(handle, len(own[0])) for handle, own in zip(held, found, strict=True) if len(own[0]))
     drawn = Table(parts, table.columns).regroup(block_sizes(len(y), rows_per_block(len(y), table.n_columns)))
     oversampling = rate(y) / share if np.ptp(rate(y)) else None
     population = rows.then(_named_by_group) if share < 1 else None
-    return Draw(drawn, numbers, ids, census.n_labelled, population, y, oversampling)
+    return Draw(drawn, numbers, ids, census.n_labelled, population, y, own_ids, oversampling)
 
 
 def _labelled_table(
@@ -231,8 +232,18 @@ class _Census:
         )
 
 
-def _drawn(examples: Examples, rate: Callable[[np.ndarray], np.ndarray], seed: int) -> Examples:
-    """The ids travel as the groups."""
-    examples = examples.take(examples.weights > 0)
-    examples = examples.take(uniform_draws(examples.numbers, seed) < rate(examples.y))
-    return replace(examples, groups=examples.ids, time=None, find_ids=None)
+def _drawn(examples: Examples, rate: Callable[[np.ndarray], np.ndarray], seed: int) -> tuple[Any, ...]:
+    drawn = examples.take((uniform_draws(examples.numbers, seed) < rate(examples.y)) & (examples.weights > 0))
+    ids = drawn.ids
+    return (
+        drawn.block,
+        drawn.numbers,
+        drawn.y,
+        ids,
+        ids if drawn.groups is None else _named_by_group(drawn).ids,
+    )
+
+
+def _join(parts: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    blocks, *by_row = zip(*parts, strict=True)
+    return Block.stack(blocks), *map(np.concatenate, by_row)

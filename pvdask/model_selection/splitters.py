@@ -1,6 +1,5 @@
 """Which rows, or which entries, are held out. A hash of their ids decides, so they stay put as data grows."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,6 +9,7 @@ import pandas as pd
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
+from pvdask.data.labelled import Examples, hash_ids
 from pvdask.data.table import Table
 from pvdask.model_selection.metrics import stretches
 
@@ -23,11 +23,7 @@ _ENOUGH_GROUPS = 10
 _MANY_GROUPS = 50
 # Earlier folds in time would have too little before them to say much about the final model.
 _MOST_PERIODS = 3
-
-
-def hash_ids(ids: np.ndarray, salt: str) -> np.ndarray:
-    key = hashlib.sha256(salt.encode()).hexdigest()[:16]
-    return pd.util.hash_array(np.asarray(ids, dtype=object), hash_key=key, categorize=False)
+_PROBED_ROWS = 2**17
 
 
 @dataclass(frozen=True)
@@ -39,7 +35,7 @@ class RowSplitter:
     def gate(self, data: Dataset) -> np.ndarray:
         """The rows on which a registry's versions are compared. No seed moves them."""
         hashes = hash_ids(data.ids, "gate")
-        gated = hashes % _GATE_ONE_IN == 0
+        gated = _is_gated(hashes)
         if data.groups is not None and not 0 < gated.mean() < 0.5:
             gated = hashes == hashes.min()
         if data.time is not None:
@@ -81,6 +77,22 @@ class RowSplitter:
             allowed &= ~np.isin(data.groups, data.groups[held])
         return allowed
 
+    def without(self, data: Dataset, held: np.ndarray, is_gate: bool = False) -> Dataset:
+        """The `training` rows, and the like of them in the population."""
+        training = self.training(data, held)
+        if data.population is None or data.own_ids is None:
+            return data.take(training)
+        before = np.inf if data.time is None or not held.any() else data.time[held].min()
+        by_hash = is_gate and np.array_equal(held, _is_gated(hash_ids(data.ids, "gate")))
+        barred = ~training if data.time is None else ~training & (data.time < before) | held
+        keeps = partial(_is_kept, np.unique(hash_ids(data.own_ids[barred], "gate")), before, by_hash)
+        # A held-out id may stand for one row of the population, or for many, so they are counted.
+        n_kept, n_probed = data.population.sample(_PROBED_ROWS, self.seed + 1).reduce(
+            "count-rows", _count, keeps
+        )
+        population = data.population.where(keeps, max(n_kept, 1) / max(n_probed, 1))
+        return replace(data.take(training), population=population)
+
     def _candidates(self, data: Dataset) -> list[np.ndarray]:
         numbers = self._fold_numbers(data)
         by_id = [numbers == number for number in range(N_FOLDS)]
@@ -111,6 +123,20 @@ class RowSplitter:
                 elif rows.sum() * 2 * N_FOLDS <= (numbers >= 0).sum():
                     numbers[rows] = -1  # It cannot be both learnt and tested, so it is learnt.
         return numbers
+
+
+def _is_gated(hashes: np.ndarray) -> np.ndarray:
+    return hashes % _GATE_ONE_IN == 0
+
+
+def _is_kept(barred: np.ndarray, before: float, by_hash: bool, examples: Examples) -> np.ndarray:
+    hashes = hash_ids(examples.ids, "gate")
+    kept = ~pd.Series(hashes).isin(barred).to_numpy() & ~(_is_gated(hashes) & by_hash)
+    return kept if examples.time is None else kept & (examples.time < before)
+
+
+def _count(examples: Examples, keeps: Callable[[Examples], np.ndarray]) -> tuple[int, int]:
+    return int(keeps(examples).sum()), len(examples)
 
 
 def _classes(data: Dataset) -> Iterator[np.ndarray]:

@@ -33,7 +33,7 @@ Handle = Any
 
 _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 1.0
-_FAN_IN = 16
+_FAN_IN, _LARGE_FAN_IN = 16, 2
 _this_thread = threading.local()
 
 
@@ -134,10 +134,27 @@ def reduce(handles: Sequence[Handle], combine: Callable[[list[Any]], Any] | None
     `combine` makes one result of a list. By default it adds them in float64, and tuples part by part.
     """
     combine = combine or _add
-    while len(handles) > _FAN_IN:
-        groups = [(list(handles[start : start + _FAN_IN]),) for start in range(0, len(handles), _FAN_IN)]
+    return combine(gather(_fewer(handles, combine, _FAN_IN, _FAN_IN)))
+
+
+def submit_sum(handles: Sequence[Handle]) -> Handle:
+    """The sum of large arrays in their own precision, which stays on the workers. Tuples add part by part."""
+    return _fewer(handles, _add_in_kind, _LARGE_FAN_IN, 1)[0]
+
+
+def _fewer(
+    handles: Sequence[Handle], combine: Callable[[list[Any]], Any], fan_in: int, most: int
+) -> Sequence[Handle]:
+    while len(handles) > most:
+        groups = [(list(handles[start : start + fan_in]),) for start in range(0, len(handles), fan_in)]
         handles = submit_each("reduce", combine, groups)
-    return combine(gather(handles))
+    return handles
+
+
+def _add_in_kind(results: list[Any]) -> Any:
+    if isinstance(results[0], tuple):
+        return tuple(_add_in_kind(list(parts)) for parts in zip(*results, strict=True))
+    return sum(results[1:], results[0])
 
 
 def _add(results: list[Any]) -> Any:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtri
 
+from pvdask._loops import learned as loops
+from pvdask._loops.learned import GAP, LEVEL, RAMP, VALUE
 from pvdask.io.serialization import saved_as
 from pvdask.preprocessing.imputation import GapMixture, GaussianImputer
 from pvdask.preprocessing.ranges import fences
 from pvdask.preprocessing.target_statistics import TargetStatistics
 
-# The kinds of feature.
-RAMP, VALUE, LEVEL, GAP = range(4)
 _MOST_RAMPS, _RAMP_BUDGET = 12, 1200
 _MOST_LEVELS, _LEVEL_BUDGET = 32, 300
 _FEWEST_ROWS = 3
@@ -94,10 +94,8 @@ class TableEncoder:
         """Of rows that already have their statistics."""
         assert self.imputer is not None
         assert self.gaps is not None
-        X = np.asfortranarray(X)
-        features, missing = self._observed(X), np.isnan(X)
-        is_level = self.kinds == LEVEL
-        n_levels = int(is_level.sum())
+        X, is_level = np.ascontiguousarray(X, float), self.kinds == LEVEL
+        missing, n_levels = np.isnan(X), int(is_level.sum())
         filled, variances = self.imputer.fill(self._scores(X), skipped=n_levels)
         # An indicator's variance follows from its mean, which saves most of the work on many categories.
         shares = self.means[is_level].astype(np.float32)
@@ -106,37 +104,36 @@ class TableEncoder:
             missing[:, self.owners[is_level]] * chances * (1 - chances) / (shares * (1 - shares))
         )
         variances = np.minimum(variances, 1)
-        for column in np.flatnonzero(missing.any(axis=0)).tolist():
-            gaps, own = (
-                np.flatnonzero(missing[:, column]),
-                np.flatnonzero((self.owners == column) & (self.kinds != GAP)),
-            )
-            if len(own):
-                cells = np.ix_(gaps, np.unique(self._sources[own]))
-                features[np.ix_(gaps, own)] = self._expected(column, own, filled[cells], variances[cells])
         own_gaps, lost = self.gaps.explain(missing[:, : self.gaps.rates.shape[1]])
-        features[:, self.kinds == GAP] = own_gaps[:, self.owners[self.kinds == GAP]]
-        members = np.append(self.owners[is_level], list(self.knots))[:, None] == np.arange(X.shape[1])
-        doubts = (variances @ (members / np.maximum(members.sum(axis=0), 1))).astype(np.float32)
-        return Encoded(np.subtract(features, self.means.astype(np.float32), order="C"), doubts, lost)
+        filled, own_gaps = np.ascontiguousarray(filled), np.ascontiguousarray(own_gaps)
+        features = loops.features(X, *self._tables, filled, variances, own_gaps, *self._knots[1:])
+        return Encoded(features, variances @ self._members, lost)
 
-    def _expected(
-        self, column: int, own: np.ndarray, centres: np.ndarray, variances: np.ndarray
-    ) -> np.ndarray:
-        """One column's features, from the conditional means and variances of its scores."""
-        means = np.clip(self.means[own], 1e-4, 1 - 1e-4).astype(np.float32)
-        if column not in self.knots:
-            return np.clip(means + centres * np.sqrt(means * (1 - means)), 0, 1)
-        # A ramp is nearly a step, whose threshold follows from its mean. A logistic curve stands in for Φ.
-        expected = expit((logit(means) + 1.7 * centres) / np.sqrt(variances + 0.02))
-        if self.kinds[last := own[-1]] == VALUE:
-            values, scores = self.knots[column]
-            ramp = np.clip((values - self.lows[last]) / (self.highs[last] - self.lows[last]), 0, 1)
-            # Three-point Gauss-Hermite quadrature.
-            expected[:, -1] = (
-                np.interp(centres + np.sqrt(3 * variances) * [-1, 0, 1], scores, ramp) @ [1, 4, 1] / 6
-            )
-        return expected
+    @cached_property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        """The `layout` and the `ends` of the compiled loop."""
+        logits = logit(np.clip(self.means, 1e-4, 1 - 1e-4))
+        layout = np.stack([self.owners, self.kinds, self._sources]).astype(np.int64)
+        return layout, np.stack([self.lows, self.highs, self.means, logits])
+
+    @cached_property
+    def _knots(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The numbers' columns, where their knots start, and the knots' values, scores and VALUE features."""
+        stretches = [np.empty((3, 0))]
+        for column, (values, scores) in self.knots.items():
+            own = np.flatnonzero((self.owners == column) & (self.kinds != GAP))[-1]
+            ramp = np.clip((values - self.lows[own]) / (self.highs[own] - self.lows[own]), 0, 1)
+            stretches.append(np.stack([values, scores, ramp]))
+        starts = np.cumsum([own.shape[1] for own in stretches])
+        return np.array(list(self.knots), np.int64), starts, np.ascontiguousarray(np.hstack(stretches))
+
+    @cached_property
+    def _members(self) -> np.ndarray:
+        """From the variances of `_scores` to their mean for each column."""
+        assert self.gaps is not None
+        count = self.gaps.rates.shape[1] + len(self.statistics.sources)
+        members = np.append(self.owners[self.kinds == LEVEL], list(self.knots))[:, None] == np.arange(count)
+        return (members / np.maximum(members.sum(axis=0), 1)).astype(np.float32)
 
     @cached_property
     def _sources(self) -> np.ndarray:
@@ -165,11 +162,11 @@ class TableEncoder:
 
     def _scores(self, X: np.ndarray) -> np.ndarray:
         """The categories' standardised indicators, then the numbers' normal scores."""
-        numbers = [np.interp(X[:, column], *knots) for column, knots in self.knots.items()]
+        numbers = loops.normal_scores(np.ascontiguousarray(X, float), *self._knots)
         is_level = self.kinds == LEVEL
         codes, shares = X[:, self.owners[is_level]], self.means[is_level]
         levels = ((codes == self.lows[is_level]) + 0 * codes - shares) / np.sqrt(shares * (1 - shares))
-        return np.column_stack([levels, *numbers]).astype(np.float32)
+        return np.hstack([levels, numbers], dtype=np.float32, casting="same_kind")
 
 
 def _ramps(values: np.ndarray, count: int) -> list[tuple[float, ...]]:

@@ -28,3 +28,9 @@ def usual_range(values: np.ndarray) -> tuple[float, float]:
         return float(tail[np.append(gulfs, True).argmax()])
 
     return last_before_gulf(values[values <= low][::-1], high), last_before_gulf(values[values >= high], low)
+
+
+def widened_range(values: np.ndarray) -> tuple[float, float]:
+    """From a sample: what lies beyond this in its population is past a gulf too."""
+    low, high = usual_range(values)
+    return low - GULF * (high - low), high + GULF * (high - low)

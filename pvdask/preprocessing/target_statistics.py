@@ -1,12 +1,15 @@
 """Target encoding: for a column of many categories, each category's mean target as one more number."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from pvdask.data.block import Block
-from pvdask.data.table import Table
+from pvdask.data.dataset import Dataset
+from pvdask.data.labelled import Examples, LabelledTable, hash_ids
 from pvdask.io.serialization import saved_as
+from pvdask.preprocessing.ranges import usual_range
 
 _FOLDS = 5
 # With no more categories than this, their indicators serve alone.
@@ -15,10 +18,28 @@ _MOST_OUTPUTS = 3
 _PRIOR_ROWS = 10
 
 
-def statistic_folds(n_rows: int, groups: np.ndarray | None, seed: int) -> np.ndarray:
+def statistic_folds(data: Dataset, seed: int) -> np.ndarray:
     """A training row's statistics come from the other folds, or they would give its own target away."""
-    units = np.arange(n_rows) if groups is None else np.unique(groups, return_inverse=True)[1]
+    if data.population:
+        return _by_id(np.asarray(data.own_ids), seed)
+    units = np.arange(len(data)) if data.groups is None else np.unique(data.groups, return_inverse=True)[1]
     return (np.random.default_rng((seed, 3)).permutation(units.max() + 1) % _FOLDS).astype(np.int8)[units]
+
+
+def with_statistic_folds(data: Dataset, seed: int) -> LabelledTable:
+    """All the rows, each with its fold."""
+    if data.population:
+        return data.population.then(partial(_add_folds, seed=seed))
+    by_row = {name: getattr(data, name) for name in ("y", "weights", "groups", "time")}
+    return LabelledTable.of_arrays(data.table, folds=statistic_folds(data, seed), **by_row)
+
+
+def _add_folds(examples: Examples, seed: int) -> Examples:
+    return replace(examples, folds=_by_id(examples.ids, seed))
+
+
+def _by_id(ids: np.ndarray, seed: int) -> np.ndarray:
+    return (hash_ids(ids, f"statistics {seed}") % _FOLDS).astype(np.int8)
 
 
 @saved_as("target-statistics")
@@ -28,27 +49,21 @@ class TargetStatistics:
     tables: dict[int, np.ndarray] = field(default_factory=dict)
 
     @classmethod
-    def fit(
-        cls,
-        table: Table,
-        targets: np.ndarray,
-        weights: np.ndarray,
-        folds: np.ndarray,
-        few: int = FEW_CATEGORIES,
-    ) -> "TargetStatistics":
-        """`table` holds categories' codes, and `targets` have the shape (rows, outputs)."""
-        sizes = {j: len(labels) for j, labels in table.columns.categories.items() if len(labels) > few}
+    def fit(cls, data: Dataset, seed: int, few: int = FEW_CATEGORIES) -> "TargetStatistics":
+        """From all the rows. `data.table` holds categories' codes."""
+        sizes = {j: len(labels) for j, labels in data.table.columns.categories.items() if len(labels) > few}
         if not sizes:
             return cls()
-        # Of many classes, the commonest stand for the rest.
-        targets = targets[:, np.argsort(-targets.mean(axis=0), kind="stable")[:_MOST_OUTPUTS]]
-        values = (
-            np.column_stack([np.ones(len(targets)), targets - np.average(targets, 0, weights)])
-            * weights[:, None]
-        )
-        each = list(zip(table.split(values), table.split(folds), strict=True))
+        if data.n_classes:
+            # Of many classes, the commonest stand for the rest.
+            commonest = np.argsort(-np.bincount(data.y.astype(int)), kind="stable")[:_MOST_OUTPUTS]
+            targets = partial(_indicators, np.array([1]) if data.n_classes == 2 else commonest)
+        else:
+            clipped = np.clip(data.y, *(ends := usual_range(data.y)))
+            targets = partial(_standardised, ends, clipped.mean(), clipped.std() or 1)
+        found = with_statistic_folds(data, seed).reduce("sum-categories", _sums, sizes, targets)
         tables = {}
-        for column, sums in zip(sizes, table.reduce("sum-categories", _sums, sizes, each=each), strict=True):
+        for column, sums in zip(sizes, (own / data.mean_weight for own in found), strict=True):
             others = np.concatenate([sums.sum(axis=0) - sums, sums.sum(axis=0, keepdims=True)])
             # Each fold's own mean is taken out, since it would mirror the targets that were left out.
             totals = others.sum(axis=1, keepdims=True)
@@ -78,10 +93,21 @@ class TargetStatistics:
         return np.hstack([X, *added])
 
 
-def _sums(block: Block, own: tuple[np.ndarray, np.ndarray], sizes: dict[int, int]) -> tuple[np.ndarray, ...]:
-    (values, folds), found = own, []
+def _indicators(classes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return y[:, None] == classes
+
+
+def _standardised(ends: tuple[float, float], shift: float, scale: float, y: np.ndarray) -> np.ndarray:
+    return (np.clip(y[:, None], *ends) - shift) / scale
+
+
+def _sums(
+    examples: Examples, sizes: dict[int, int], targets: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, ...]:
+    values = np.column_stack([np.ones(len(examples)), targets(examples.y)]) * examples.weights[:, None]
+    folds, found = np.asarray(examples.folds), []
     for column, size in sizes.items():
-        codes = block.column(column)
+        codes = examples.block.column(column)
         seen = ~np.isnan(codes)
         found.append(np.zeros((_FOLDS, size, values.shape[1])))
         np.add.at(found[-1], (folds[seen], codes[seen].astype(int)), values[seen])

@@ -62,12 +62,12 @@ def fit_forest(data: Dataset, targets: np.ndarray, effort: float, seed: int) -> 
     """`data.table` holds categories' codes. `targets` have a column for each of the forest's outputs."""
     n_rows, table, relative = len(data), data.table, relative_weights(data.weights)[0]
     weights, labels = np.ones(n_rows) if relative is None else relative, data.y if data.n_classes else None
-    parts = statistic_folds(n_rows, data.groups, seed)
+    parts = statistic_folds(data, seed)
     categories = list(table.columns.categories)
     most = max(min(_MOST_ROWS, _MOST_CELLS // table.n_columns), 100)
     # LightGBM wants a hundred rows on each side of a split on categories, which a small sample cannot give.
     few = FEW_CATEGORIES if min(n_rows, most) >= 300 else 12
-    statistics = TargetStatistics.fit(table, targets, weights, parts, few)
+    statistics = TargetStatistics.fit(data, seed, few)
 
     def draw(count: int, number: int) -> np.ndarray:
         return draw_sample(n_rows, min(count, most), seed + number, data.groups, labels)

@@ -1,13 +1,8 @@
-"""From labelled rows to functions with the learnt kernel: the pool's tasks, then passes over all rows."""
+"""From labelled rows to functions with the learnt kernel, by the tasks that work on a pool of them."""
 
-import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
-from scipy.linalg import solve_triangular
-from scipy.optimize import Bounds, minimize
 from scipy.stats import rankdata
 
 from pvdask.data.block import Block
@@ -16,21 +11,22 @@ from pvdask.io.serialization import saved_as
 from pvdask.karma import sizing
 from pvdask.karma.learned.evidence import Dependence
 from pvdask.karma.learned.pool import THIN, Design, Pool, Request, Validation, stack_levels
-from pvdask.karma.learned.predictor import Centres, LearnedPredictor, slabs
-from pvdask.karma.learned.primal import SQUARED, PrimalLoss, Solution
+from pvdask.karma.learned.predictor import Centres, LearnedPredictor, Objective
+from pvdask.karma.learned.primal import HUBER, SQUARED, Solution
+from pvdask.karma.learned.streaming import grown_centres
 from pvdask.model_selection.folds import Folds, draw_sample, inner_folds
-from pvdask.parallel import progress, tasks
+from pvdask.parallel import tasks
 from pvdask.preprocessing.encoding import TableEncoder
 from pvdask.preprocessing.ranges import usual_range
 from pvdask.preprocessing.target_statistics import TargetStatistics, statistic_folds
-from pvdask.preprocessing.weights import relative_weights, take_rows
+from pvdask.preprocessing.weights import take_rows
 
 _CHAINS = 3
 # Below this many rows the kernel's own weights overfit, so each chain is judged with its own kernel.
 _FEW_ROWS = 1500
-_POOL_ROWS = 65_536
+# Up to the first many rows are all in the pool. Of more, the second are, and the rest are streamed.
+_POOL_ROWS, _SAMPLED_ROWS = 65_536, 24_576
 _ALL_CENTRES, _MOST_CENTRES, _CHAIN_CENTRES = 4608, 2560, 640
-_MOST_PASSES = 5
 
 
 @saved_as("karma-learned-fit")
@@ -47,6 +43,7 @@ class LearnedFit:
     baseline: np.ndarray
     steps: int
     gain: float
+    n_rows: int
     # The targets' mean and deviation.
     shift: float = 0.0
     scale: float = 1.0
@@ -55,7 +52,12 @@ class LearnedFit:
         weights, intercepts = self.stacks[loss]
         coefficients = np.einsum("lf,fco->clo", weights, np.stack(list(self.functions.values())))
         intercepts, baseline = (self.shift + self.scale * own for own in (intercepts, self.baseline))
-        return LearnedPredictor(self.centres, self.scale * coefficients, intercepts, baseline, limits)
+        # On many rows one function is enough. Huber's loss is biased by skewed noise, so it must earn its place.
+        name = SQUARED if loss == HUBER and weights[0, 0] > weights[0, 1] else loss
+        shares = np.minimum(weights[:, :2].sum(axis=1) / (weights[0, :2].sum() or 1), 1)
+        objective = Objective(name, self.ridges[name], self.shift, self.scale, np.append(1, shares[1:]))
+        coefficients = self.scale * coefficients
+        return LearnedPredictor(self.centres, coefficients, intercepts, baseline, objective, limits)
 
     def importances(self, n_columns: int) -> np.ndarray:
         sources = self.centres.encoder.statistics.sources
@@ -71,28 +73,31 @@ def most_centres(n_rows: int, effort: float) -> int:
 
 
 def check_room(n_rows: int, centres: int | None, effort: float) -> None:
-    pool = min(n_rows, pool_rows(effort))
-    centres = min(centres or most_centres(pool, effort), pool)
-    sizing.require_room("nystrom", 4 * (pool * (centres + 1500) + 5 * centres**2))
+    pool = min(max(pool_rows(n_rows, effort), centres or 0), n_rows)
+    first = min(centres or most_centres(pool, effort), pool)
+    last = centres or grown_centres(first, pool, n_rows)
+    sizing.require_room(
+        "nystrom", 4 * max(pool * (first + 1500) + 5 * first**2, 9 * last**2 * (pool < n_rows))
+    )
 
 
-def pool_rows(effort: float) -> int:
-    return round(_POOL_ROWS * min(effort, 1) ** 0.5)
+def pool_rows(n_rows: int, effort: float) -> int:
+    scale = min(effort, 1) ** 0.5
+    return n_rows if n_rows <= _POOL_ROWS * scale else round(_SAMPLED_ROWS * scale)
 
 
 def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> LearnedFit:
     """`data.table` holds categories' codes. `targets` are rows × outputs, and ±1 for classes."""
-    weights = relative_weights(data.weights)[0]
-    weights, shift, scale = np.ones(len(data)) if weights is None else weights, 0.0, 1.0
+    weights, shift, scale = data.row_weights / data.row_weights.mean(), 0.0, 1.0
     labels = data.y if data.n_classes else None
-    drawn = draw_sample(len(data), pool_rows(request.effort), request.seed, data.groups, labels)
+    count = max(pool_rows(data.n_all_rows, request.effort), request.centres or 0)
+    drawn = draw_sample(len(data), count, request.seed, data.groups, labels)
     if not data.n_classes:
         targets = np.clip(targets, *usual_range(targets[:, 0]))
         shift = float(np.average(targets[:, 0], weights=weights))
         scale = float(np.sqrt(np.average((targets[:, 0] - shift) ** 2, weights=weights))) or 1.0
         targets = (targets - shift) / scale
-    parts = statistic_folds(len(data), data.groups, request.seed)
-    statistics = TargetStatistics.fit(data.table, targets, weights, parts)
+    statistics, parts = TargetStatistics.fit(data, request.seed), statistic_folds(data, request.seed)
 
     order = np.random.default_rng(request.seed).permutation(drawn.sum())
     rows = np.flatnonzero(drawn)[order]
@@ -111,11 +116,8 @@ def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> Learned
     ]
     logs, found = zip(*tasks.run_each("learn-kernel", _chain, calls), strict=True)
     averaged = {name: np.mean([own[name] for own in logs], axis=0) for name in logs[0]}
-    growth = weights.sum() / weights[rows].sum() if len(rows) < len(data) else None
     validations = [own for own in found if own is not None]
-    fit, start = tasks.run("solve-kernel", _solve, pool, averaged, folds, validations, growth)
-    if start:
-        fit = _on_all_rows(fit, start, data, targets, weights, parts, request.tolerance)
+    fit = tasks.run("solve-kernel", _solve, pool, averaged, folds, validations)
     return replace(fit, shift=shift, scale=scale)
 
 
@@ -143,22 +145,11 @@ def _chain(
     return logs, None if held is None else Design(pool, logs, _CHAIN_CENTRES).validate(train, held)
 
 
-@dataclass(frozen=True, eq=False)
-class _Start:
-    """Where the passes over all rows begin, for one function."""
-
-    loss: PrimalLoss
-    weights: np.ndarray
-    # The Cholesky factors of the centres' kernel, and of the expected Hessian.
-    whitener: np.ndarray
-    preconditioner: np.ndarray
-
-
 def _solve(
-    pool: Pool, logs: dict[str, np.ndarray], folds: Folds, validations: list[Validation], growth: float | None
-) -> tuple[LearnedFit, dict[str, _Start]]:
+    pool: Pool, logs: dict[str, np.ndarray], folds: Folds, validations: list[Validation]
+) -> LearnedFit:
     # The less noise there is, and the more rows, the finer the function that can be learnt.
-    n_rows, effort = len(pool.rows) * (growth or 1), pool.request.effort
+    n_rows, effort = len(pool.rows), pool.request.effort
     wanted = round(
         450 * effort**0.5 * (n_rows / 2000) ** 0.25 / replace(pool.kernel, logs=logs).noise ** 0.75
     )
@@ -183,80 +174,5 @@ def _solve(
     }
     functions = {name: design.centres.unwhiten(own.coefficients) for name, own in solutions.items()}
     steps, gain = max(own.steps for own in solutions.values()), max(own.gain for own in solutions.values())
-    starts = {}
-    for name in pool.names[:2] if growth else ():
-        weights = solutions[name].coefficients
-        preconditioner = design.preconditioner(name, ridges[name], weights, growth or 1)
-        starts[name] = _Start(design.loss(name), weights, design.centres.factor, preconditioner)
     centres = replace(design.centres)  # This drops what it has cached.
-    return LearnedFit(centres, ridges, functions, stacks, pool.judge.offset, steps, gain), starts
-
-
-def _on_all_rows(
-    fit: LearnedFit,
-    starts: dict[str, _Start],
-    data: Dataset,
-    targets: np.ndarray,
-    weights: np.ndarray,
-    parts: np.ndarray,
-    tolerance: float,
-) -> LearnedFit:
-    """L-BFGS from the pool's solution and with its Hessian, so that the passes do not grow with the rows."""
-    each = list(zip(*map(data.table.split, (targets, weights, parts)), strict=True))
-    shared = tasks.broadcast((fit.centres, [start.loss for start in starts.values()]))
-    shape, history = (len(starts), *fit.functions[SQUARED].shape), []
-    divide = partial(solve_triangular, lower=True, check_finite=False)
-
-    def unpack(point: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        pairs = zip(starts.values(), point.reshape(shape), strict=True)
-        whitened = [start.weights + divide(start.preconditioner, own, trans="T") for start, own in pairs]
-        return whitened, [
-            divide(s.whitener, own, trans="T") for s, own in zip(starts.values(), whitened, strict=True)
-        ]
-
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        started, (whitened, coefficients) = time.perf_counter(), unpack(point)
-        value, sums = data.table.reduce(
-            "kernel-gradient", _gradient, shared, np.stack(coefficients), each=each
-        )
-        gradients = []
-        for (name, start), own, total in zip(starts.items(), whitened, sums, strict=True):
-            value += fit.ridges[name] * np.vdot(own, own) / 2
-            gradients.append(
-                divide(start.preconditioner, divide(start.whitener, total) + fit.ridges[name] * own)
-            )
-        # In these coordinates the Hessian is nearly 1, so this is what is left to gain.
-        history.append((value, float(np.square(gradients).sum() / 2 / value), point.copy()))
-        speed = len(data) / (time.perf_counter() - started)
-        progress.end_round(
-            progress.Round("kernel", len(history), "relative gap", history[-1][1], speed, tolerance)
-        )
-        if history[-1][1] <= tolerance or len(history) >= _MOST_PASSES:
-            raise StopIteration
-        return value, np.ravel(gradients)
-
-    with suppress(StopIteration):
-        # Only with bounds does SciPy take the whole first step, which here is Newton's.
-        bounds = Bounds(np.full(np.prod(shape), -1e30), 1e30)
-        minimize(objective, np.zeros(np.prod(shape)), jac=True, method="L-BFGS-B", bounds=bounds)
-    _, gain, best = min(history, key=lambda entry: entry[0])
-    functions = fit.functions | dict(zip(starts, unpack(best)[1], strict=True))
-    return replace(fit, functions=functions, steps=len(history), gain=gain)
-
-
-def _gradient(
-    block: Block,
-    own: tuple[np.ndarray, ...],
-    shared: tuple[Centres, list[PrimalLoss]],
-    coefficients: np.ndarray,
-) -> tuple[float, np.ndarray]:
-    """The losses' sum, and its gradient by the coefficients."""
-    (centres, losses), value, sums = shared, 0.0, np.zeros(coefficients.shape)
-    for rows, X in slabs(block):
-        targets, weights, parts = (values[rows] for values in own)
-        for tile_rows, tile in centres.tiles(centres.encoder.transform(X, parts)):
-            tile, truth = tile.astype(float), targets[tile_rows]
-            for loss, total, scores in zip(losses, sums, tile @ coefficients, strict=True):
-                value += weights[tile_rows] @ loss.values(scores, truth)
-                total += tile.T @ (loss.slopes(scores, truth) * weights[tile_rows, None])
-    return value, sums
+    return LearnedFit(centres, ridges, functions, stacks, pool.judge.offset, steps, gain, len(pool.rows))

@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 
+from pvdask._loops.learned import GAP, RAMP, VALUE
 from pvdask.io.serialization import saved_as
-from pvdask.preprocessing.encoding import GAP, RAMP, VALUE, Encoded, TableEncoder
+from pvdask.preprocessing.encoding import Encoded, TableEncoder
 
 # The prior deviation of each kind of log weight. A feature's log weight is the sum of five of them.
 PRIORS = {"amplitudes": 3.0, "term": 2.0, "kind": 1.0, "column": 0.6, "column by term": 0.35, "feature": 0.4}
@@ -100,18 +100,19 @@ class LearnedKernel:
         total = logs["term"] + logs["kind"][:, self.kinds] + by_column + logs["feature"]
         return (self.units * np.exp(total)).astype(np.float32)
 
+    @cached_property
+    def summing(self) -> np.ndarray:
+        """From features to the warp's coordinates."""
+        return self.weights[2][:, None] * (self.coordinates[:, None] == np.arange(self._width))
+
+    def variances(self, rows: Encoded) -> np.ndarray:
+        """What each row's gaps leave in the warp."""
+        return rows.doubts[:, : len(self._column_variances)] @ self._column_variances
+
     def embed(self, rows: Encoded) -> Embedded:
-        linear, forest, warp = self.weights
-        variances = rows.doubts @ self._by_column(warp * self._covariances(warp) * (self.kinds != GAP), rows)
-        summing = scipy.sparse.csc_array(
-            (warp, (np.arange(len(warp)), self.coordinates)), (len(warp), self._width)
-        )
-        embedded = (
-            rows.features * linear,
-            rows.features * forest,
-            np.ascontiguousarray(rows.features @ summing),
-        )
-        return Embedded(*embedded, variances * self.amplitudes[3])
+        linear, forest, _ = self.weights
+        scaled = rows.features * linear, rows.features * forest, rows.features @ self.summing
+        return Embedded(*scaled, self.variances(rows))
 
     def terms(self, x: Embedded, z: Embedded) -> Terms:
         """Given one side twice, a row is at no distance from itself, whatever its gaps."""
@@ -181,8 +182,11 @@ class LearnedKernel:
             found[lag:] += self.bands[:-lag, lag] * weights[:-lag]
         return found
 
-    def _by_column(self, amounts: np.ndarray, rows: Encoded) -> np.ndarray:
-        return np.bincount(self.owners, amounts, rows.doubts.shape[1]).astype(np.float32)
+    @cached_property
+    def _column_variances(self) -> np.ndarray:
+        warp = self.weights[2]
+        amounts = warp * self._covariances(warp) * (self.kinds != GAP) * self.amplitudes[3]
+        return np.bincount(self.owners, amounts).astype(np.float32)
 
 
 def _numbered(keys: np.ndarray) -> np.ndarray:

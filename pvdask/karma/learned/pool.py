@@ -11,7 +11,7 @@ import numpy as np
 from dask.sizeof import sizeof
 from scipy.optimize import minimize
 
-from pvdask.karma.learned.evidence import Dependence, cholesky, learn_weights
+from pvdask.karma.learned.evidence import Dependence, learn_weights
 from pvdask.karma.learned.kernel import LearnedKernel
 from pvdask.karma.learned.predictor import Centres
 from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED, Primal, PrimalLoss, Solution
@@ -22,6 +22,7 @@ from pvdask.preprocessing.ranges import fences
 
 THIN = "thin"
 _STEPS = 32
+_COMPRESSED_ROWS = 8192
 _THIN_CENTRES, _THIN_ROWS, _MOST_COPIES = 512, 3072, 5
 # The precision of the prior on stacking weights.
 _PRIOR_STRENGTH = 3.0
@@ -130,6 +131,8 @@ class Design:
     def __init__(self, pool: Pool, logs: dict[str, np.ndarray], count: int) -> None:
         self._pool, count = pool, min(count, len(pool.rows))
         self.centres = Centres(replace(pool.kernel, logs=logs), pool.rows[:count], pool.encoder)
+        if len(pool.rows) > _COMPRESSED_ROWS:
+            self.centres = self.centres.compressed()
         features = np.empty((len(pool.rows), count), np.float32)
         features[:count] = self.centres.factor
         if count < len(features):
@@ -155,7 +158,7 @@ class Design:
             pool.encoder.statistics.hide(pool.rows[probed.ravel()], rates, generator)
         )
         rows, encoded = np.append(held, probed), pool.encoded.take(held).then(masked)
-        entries = np.vstack([tile for _, tile in self.centres.tiles(encoded)])
+        entries = self.centres.entries(encoded, np.empty((len(rows), len(self.centres.rows)), np.float32))
         whole, thin = self.problems
         parts = (
             replace(whole, weights=whole.weights * train),
@@ -177,13 +180,6 @@ class Design:
 
     def loss(self, name: str) -> PrimalLoss:
         return self._pool.loss(name, self.centres.kernel.noise)
-
-    def preconditioner(self, name: str, ridge: float, weights: np.ndarray, growth: float) -> np.ndarray:
-        """The Cholesky factor of the Hessian that `growth` times as many rows would have."""
-        problem = self.problems[0]
-        curvatures = self.loss(name).curvatures(problem.scores(weights), problem.targets).mean(axis=1)
-        gram = problem.gram if name == SQUARED else problem.weighted_gram(problem.weights * curvatures)
-        return cholesky(gram * np.float32(growth), ridge)
 
     def _likely_ridge(self, name: str) -> float:
         kernel = self.centres.kernel

@@ -1,24 +1,40 @@
 """A function fitted with the learnt kernel, and its values on new rows."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from pvdask._loops import learned as loops
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.karma.learned.evidence import cholesky
-from pvdask.karma.learned.kernel import Embedded, LearnedKernel
+from pvdask.karma.learned.kernel import LearnedKernel
 from pvdask.parallel import tasks
 from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.imputation import level_weights
 
 # So many kernel entries at a time stay in the processor's cache.
-_TILE_ENTRIES = 2**19
-_SLAB_ROWS = 8192
+_TILE_ENTRIES = 2**18
+_SLAB_ROWS = 4096
+# The shares of the forest's and the warp's variance that `Centres.compressed` may leave out of products.
+_LEFT_OUT = (0.02, 0.002)
+
+
+class _Points(NamedTuple):
+    """Rows as the kernel's three terms see them. `norms` has a row for each of the last two."""
+
+    linear: np.ndarray
+    forest: np.ndarray
+    warp: np.ndarray
+    norms: np.ndarray
+
+    def take(self, rows: slice) -> "_Points":
+        return _Points(*(part[rows] for part in self[:3]), np.ascontiguousarray(self.norms[:, rows]))
 
 
 @saved_as("karma-centres")
@@ -30,35 +46,43 @@ class Centres:
     # As given, since their features would be many times as large.
     rows: np.ndarray
     encoder: TableEncoder
+    # The principal axes of the forest and of the warp. Off them, two rows count as unrelated.
+    axes: tuple[np.ndarray, np.ndarray] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {"kernel": self.kernel, "rows": self.rows, "encoder": self.encoder}
+        return {own.name: getattr(self, own.name) for own in fields(self)}
 
-    @cached_property
-    def embedded(self) -> Embedded:
-        return self.kernel.embed(self.encoder.encode(self.rows))
+    def compressed(self) -> "Centres":
+        """Most of a learnt metric lies in a few directions, and products cost as many."""
+        axes = []
+        for points, share in zip(self._centres[1:3], _LEFT_OUT, strict=True):
+            variances, directions = np.linalg.eigh((points.T @ points).astype(float))
+            dropped = np.searchsorted(np.cumsum(variances), share * variances.sum())
+            axes.append(directions[:, dropped:].astype(np.float32))
+        return replace(self, axes=(axes[0], axes[1]))
 
     @cached_property
     def factor(self) -> np.ndarray:
         """The Cholesky factor of their kernel matrix, whose rows are their own features."""
-        gram = self.kernel.terms(self.embedded, self.embedded).total()
+        centres, features = self._centres, self._encoded.features
+        gram = self._nonlinear(centres, centres)
+        # A row is at no distance from itself, whatever its gaps.
+        np.fill_diagonal(gram, self.kernel.amplitudes[1:3].sum())
+        gram += features @ centres.linear.T + np.float32(1)
         return cholesky(gram, 1e-4 * float(gram.diagonal().mean()))
 
-    def tiles(self, rows: Encoded, count: int | None = None) -> Iterator[tuple[slice, np.ndarray]]:
-        """K(rows, the first `count` centres), some rows at a time, in the precision of the rows."""
-        centres = Embedded(*(part[:count].astype(rows.features.dtype, copy=False) for part in self.embedded))
-        height = max(_TILE_ENTRIES // len(centres.linear), 256)
-        for start in range(0, len(rows.lost), height):
-            own = slice(start, start + height)
-            yield own, self.kernel.terms(self.kernel.embed(rows.take(own)), centres).total()
+    def entries(self, rows: Encoded, out: np.ndarray) -> np.ndarray:
+        """Fill `out` with K(rows, as many centres as it has columns)."""
+        centres = self._centres.take(slice(out.shape[1]))
+        np.matmul(rows.features, centres.linear.T, out=out)
+        for own, tile in self._tiles(rows, centres):
+            out[own] += tile + np.float32(1)
+        return out
 
     def features(self, rows: Encoded, out: np.ndarray) -> np.ndarray:
         """Fill `out` with Nyström features, on as many centres as it has columns."""
         count = out.shape[1]
-        for own, tile in self.tiles(rows, count):
-            out[own] = tile
-        factor = np.asfortranarray(self.factor[:count, :count])
-        return solve_triangular(factor, out.T, lower=True, overwrite_b=True, check_finite=False).T
+        return whiten(np.asfortranarray(self.factor[:count, :count]), self.entries(rows, out))
 
     def unwhiten(self, weights: np.ndarray) -> np.ndarray:
         """From weights on the features, with the shape (at most the centres, outputs), to coefficients."""
@@ -67,8 +91,85 @@ class Centres:
 
     def multiply(self, rows: Encoded, coefficients: np.ndarray) -> np.ndarray:
         # In float64, so that a row's prediction does not depend on the rows beside it.
-        rows = Encoded(*(part.astype(float) for part in rows))
-        return np.vstack([tile @ coefficients for _, tile in self.tiles(rows)])
+        rows, centres = Encoded(*(part.astype(float) for part in rows)), self._precise_centres
+        sums = rows.features @ (centres.linear.T @ coefficients) + coefficients.sum(axis=0)
+        for own, tile in self._tiles(rows, centres):
+            sums[own] += tile @ coefficients
+        return sums
+
+    def gradient(
+        self, rows: Encoded, coefficients: np.ndarray, slopes: Callable[[slice, np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Kᵀ·slopes(K·coefficients), with each entry computed once. The function gets some rows' scores."""
+        linear, single = self._precise_centres.linear, coefficients.astype(np.float32)
+        scores = rows.features @ (linear.T @ single).astype(np.float32) + single.sum(axis=0, dtype=float)
+        total, found = np.zeros(coefficients.shape), np.empty(scores.shape, np.float32)
+        for own, tile in self._tiles(rows, self._centres):
+            found[own] = slopes(own, scores[own] + _narrow_product(tile, single))
+            total += _narrow_product(tile.T, found[own])
+        return total + linear @ (rows.features.T @ found) + found.sum(axis=0, dtype=float)
+
+    @cached_property
+    def _encoded(self) -> Encoded:
+        return self.encoder.encode(self.rows)
+
+    @cached_property
+    def _centres(self) -> _Points:
+        """They carry the linear term's weights for both sides."""
+        points = self._points(self._encoded)
+        return points._replace(
+            linear=points.linear * (self.kernel.amplitudes[0] * self.kernel.weights[0] ** 2)
+        )
+
+    @cached_property
+    def _precise_centres(self) -> _Points:
+        return _Points(*(part.astype(float) for part in self._centres))
+
+    def _points(self, rows: Encoded) -> _Points:
+        forest, warp = rows.features * self.kernel.weights[1], rows.features @ self.kernel.summing
+        norms = np.stack([np.vecdot(forest, forest), np.vecdot(warp, warp) + self.kernel.variances(rows)])
+        if self.axes:
+            forest, warp = forest @ self.axes[0], warp @ self.axes[1]
+        return _Points(rows.features, forest, warp, norms)
+
+    def _tiles(self, rows: Encoded, centres: _Points) -> Iterator[tuple[slice, np.ndarray]]:
+        """The nonlinear terms, some rows at a time, in the precision of the rows."""
+        # With many axes the products cost more than the cache saves, and they want taller tiles.
+        height = max(_TILE_ENTRIES // len(centres.linear), 64, min(2 * centres.forest.shape[1], 256))
+        for first in range(0, len(rows.lost), _SLAB_ROWS):
+            points = self._points(rows.take(slice(first, first + _SLAB_ROWS)))
+            for start in range(0, len(points.linear), height):
+                tile = self._nonlinear(points.take(slice(start, start + height)), centres)
+                yield slice(first + start, first + start + len(tile)), tile
+
+    def _nonlinear(self, x: _Points, z: _Points) -> np.ndarray:
+        tile = x.forest @ z.forest.T
+        loops.entries(tile, x.warp @ z.warp.T, x.norms, z.norms, self.kernel.amplitudes.astype(tile.dtype))
+        return tile
+
+
+def whiten(factor: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """From entries against the centres to Nyström features, in place."""
+    return solve_triangular(factor, entries.T, lower=True, overwrite_b=True, check_finite=False).T
+
+
+def _narrow_product(matrix: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """BLAS multiplies a vector without first copying the matrix."""
+    return (matrix @ columns[:, 0])[:, None] if columns.shape[1] == 1 else matrix @ columns
+
+
+@saved_as("karma-learned-objective")
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """What the function for rows as they come should minimise, if it gets more rows."""
+
+    loss: str
+    ridge: float
+    # The targets' mean and deviation, which the loss takes out.
+    shift: float
+    scale: float
+    # How much of that function is in each level's.
+    shares: np.ndarray
 
 
 @saved_as("karma-learned-predictor")
@@ -82,6 +183,7 @@ class LearnedPredictor:
     intercepts: np.ndarray
     # What a row with no entries gets.
     baseline: np.ndarray
+    objective: Objective
     limits: tuple[float, float] = (-np.inf, np.inf)
 
     def covers(self, other: object) -> bool:
