@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.svm import SVC, SVR
 
 from pvdask import InputError, KarmaRidge, KarmaSVC, KarmaSVR
-from pvdask.karma import base, exact, fitting, nystrom, sizing
+from pvdask.karma import base, exact, fitting, primal, sizing
 from pvdask.karma.kernel import KernelCache
 from pvdask.parallel import progress
 from tests.support import worker_cluster
@@ -78,7 +78,7 @@ def test_the_cheaper_solvers_come_close():
                 )
 
 
-@pytest.mark.parametrize(("solver", "module"), [("exact", exact), ("nystrom", nystrom)])
+@pytest.mark.parametrize(("solver", "module"), [("exact", exact), ("nystrom", sizing)])
 def test_kept_and_recomputed_blocks_give_the_same_bits(distributed, monkeypatch, solver, module):
     model, results = KarmaSVR(C=0.02, epsilon=0.2, solver=solver, centres=100, **PAPER), {}
     for room in (0, 2**22, 2**32):
@@ -106,6 +106,7 @@ def test_models_on_the_same_rows_share_a_kernel_and_stay_the_same(distributed, m
     apart = [clone(model).fit(X, y).predict(X_TEST) for model in models]
     base.fit_with_cache(models[0], X, y, cache := KernelCache())
     monkeypatch.setattr(fitting, "sketch", lambda *_: 1 / 0)
+    monkeypatch.setattr(primal, "feature_rows", lambda *_: 1 / 0)
     base.fit_with_cache(models[1], X, y, cache)
     np.testing.assert_array_equal(models[1].predict(X_TEST), apart[1])
     monkeypatch.setattr(base.KarmaModel, "_scores", lambda *_: 1 / 0)
