@@ -1,17 +1,19 @@
 """Which rows, or which entries, are held out. A hash of their ids decides, so they stay put as data grows."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
-from pvdask.data.table import Table
+from pvdask.data.table import Part, Table
 from pvdask.model_selection.metrics import stretches
+from pvdask.parallel import tasks
 
 N_FOLDS = 5
 _GATE_ONE_IN = 10
@@ -139,46 +141,50 @@ def draw_rows(n_rows: int, count: int, seed: int) -> np.ndarray:
     return np.random.default_rng(seed).permutation(n_rows) < count
 
 
-_GATE = 0.05
 # Each share, and the number of ratings at which it stops growing.
-_HOLDOUT, _VALIDATION = (0.1, 1_000_000), (0.05, 200_000)
+_GATE, _HOLDOUT, _VALIDATION = (0.05, 200_000), (0.1, 1_000_000), (0.05, 200_000)
 
 _Choice = Callable[[Block, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
 class EntrySplitter:
-    """Each method returns the entries that it takes, and the table that is left."""
+    """Each method returns a table of the entries that it takes, and one of those left. Workers hold both."""
 
-    users: np.ndarray
+    # For each block, a function that loads its rows' ids.
+    users: Sequence[Callable[[], pa.Array]]
     items: np.ndarray
     n_ratings: int
 
-    def gate(self, table: Table) -> tuple[Block, Table]:
-        """Neither a seed nor more data moves a pair into it or out."""
-        return self._split(table, "gate", partial(_below, share=_GATE))
+    def gate(self, table: Table) -> tuple[Table, Table]:
+        """Neither a seed nor more data moves a pair into it or out. Of a large gate, a sample is returned."""
+        sample, whole = (partial(_below, share=share) for share in (self._share(*_GATE), _GATE[0]))
+        return self._split(table, "gate", sample, whole)
 
-    def holdout(self, table: Table, seed: int) -> tuple[Block, Table]:
-        return self._split(table, f"holdout {seed}", partial(_of_each_user, share=self._share(*_HOLDOUT)))
+    def holdout(self, table: Table, seed: int) -> tuple[Table, Table]:
+        choose = partial(_of_each_user, share=self._share(*_HOLDOUT))
+        return self._split(table, f"holdout {seed}", choose, choose)
 
-    def validation(self, table: Table, seed: int) -> tuple[Block, Table]:
+    def validation(self, table: Table, seed: int) -> tuple[Table, Table]:
         choose = partial(_below_but_one, share=self._share(*_VALIDATION))
-        return self._split(table, f"validation {seed}", choose)
+        return self._split(table, f"validation {seed}", choose, choose)
 
     def _share(self, share: float, most: int) -> float:
         return min(share, most / max(self.n_ratings, 1))
 
-    def _split(self, table: Table, salt: str, choose: _Choice) -> tuple[Block, Table]:
-        users, items = (
-            table.split(hash_ids(self.users, f"users {salt}")),
-            hash_ids(self.items, f"items {salt}"),
-        )
+    def _split(self, table: Table, salt: str, take: _Choice, hide: _Choice) -> tuple[Table, Table]:
+        table, items = table.persist(), tasks.broadcast(hash_ids(self.items, f"items {salt}"))
+        users = tasks.submit_each("hash-ids", _hash_users, ((own, f"users {salt}") for own in self.users))
 
-        def side(taken: bool) -> Table:
-            steps = (partial(_keep, users=own, items=items, choose=choose, taken=taken) for own in users)
-            return table.then_each(steps)
+        def side(choose: _Choice, taken: bool) -> Table:
+            blocks = table.submit("split-ratings", _keep, items, choose, taken, each=users)
+            return Table(tuple(map(Part, blocks, (part.n_rows for part in table.parts))), table.columns)
 
-        return side(True).collect(), side(False).persist()
+        return side(take, True), side(hide, False)
+
+
+def _hash_users(load: Callable[[], pa.Array], salt: str) -> np.ndarray:
+    return hash_ids(load().to_numpy(zero_copy_only=False), salt)
 
 
 def _keep(block: Block, users: np.ndarray, items: np.ndarray, choose: _Choice, taken: bool) -> Block:

@@ -14,7 +14,7 @@ from pvdask._loops.recommender import UNKNOWNS, add_pair_scores, solve_rows
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.recommender.ratings import Ratings, with_values
+from pvdask.recommender.ratings import Ratings, total, with_values
 
 _DIRECTIONS = 96
 _POWER_STEPS = 3
@@ -33,8 +33,12 @@ class Activity:
     most: float
 
     @classmethod
-    def of(cls, counts: np.ndarray) -> "Activity":
-        least, most = np.log1p(np.quantile(counts, [0.002, 0.998]))
+    def of(cls, frequencies: np.ndarray) -> "Activity":
+        """From how often each count occurs."""
+        counts = np.arange(len(frequencies))
+        least, most = np.log1p(
+            np.quantile(counts, [0.002, 0.998], weights=frequencies, method="inverted_cdf")
+        )
         return cls(float(least), float(most))
 
     def traits(self, counts: np.ndarray) -> np.ndarray:
@@ -62,15 +66,15 @@ def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
     image = np.random.default_rng(seed).normal(size=(len(counts), size))
     for _ in range(_POWER_STEPS + 1):
         projection = damping * np.linalg.qr(damping * image)[0]
-        image = table.reduce("project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
+        image = total(table, "project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
     # Whitened, so that users' traits have a mean square of 1 and no correlation.
     energies, turn = np.linalg.eigh(projection.T @ image / table.n_rows)
     kept = energies > 1e-4 * energies.max()
     whitening = turn[:, kept] / np.sqrt(energies[kept])
     own = image @ whitening / np.sqrt(np.maximum(counts, 1))[:, None]
     own /= np.sqrt(np.median((own**2).mean(axis=0)))
-    users = UserTraits(Activity.of(ratings.user_counts), (projection @ whitening).astype(np.float32))
-    return users, np.hstack([Activity.of(counts).traits(counts), own.astype(np.float32)])
+    users = UserTraits(Activity.of(ratings.count_frequencies), (projection @ whitening).astype(np.float32))
+    return users, np.hstack([Activity.of(np.bincount(counts)).traits(counts), own.astype(np.float32)])
 
 
 def _unit_mask(block: Block) -> scipy.sparse.csr_array:

@@ -10,18 +10,20 @@ import numpy as np
 from scipy.optimize import nnls
 
 from pvdask.data.block import Block
-from pvdask.data.table import Table
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.recommender.gibbs import Schedule, sample_factors
 from pvdask.recommender.predictor import FACTORS, KARMA, Predictor, map_pairs
 from pvdask.recommender.ratings import Ratings, fit_item_biases, less_item_biases, user_biases
 from pvdask.recommender.ridges import Pool, RidgeParams, Ridges, fit_ridges
+from pvdask.recommender.scoring import RatedPairs
 
 _POOL, _MOST_RATERS = 4096, 768
 _DEGREES, _ALPHAS = (1, 2), (0.1, 0.25, 0.6, 1.5, 4.0)
 _DEFAULT_PARAMS = RidgeParams(2, 0.6)
 # The search fits about this many coefficients for each setting, and looks at this many users.
 _SEARCHED_COEFFICIENTS, _SEARCHED_USERS = 25_000, 8192
+# The blend is fitted on the validation pairs of at most this many users.
+_BLENDED_USERS = 16_384
 # The blend's weights are shrunk toward these, by a ridge of this strength in standard units.
 _PRIOR_WEIGHTS, _PRIOR_STRENGTH = {KARMA: 0.25, FACTORS: 0.8}, 10.0
 # Below this many ratings sweeps are cheap and draws differ more, so only every other one is kept.
@@ -52,26 +54,27 @@ class Options:
 
 
 @dataclass(frozen=True, eq=False)
-class RatedPairs:
-    rows: np.ndarray
-    items: np.ndarray
-    ratings: np.ndarray
-
-
-@dataclass(frozen=True, eq=False)
 class Fitted:
     predictor: Predictor
     seconds: dict[str, float]
 
 
-def tune(table: Table, validation: RatedPairs, options: Options) -> Fitted:
-    """`table` must lack the validation pairs: through a user's bias they would leak into every residual."""
+def tune(ratings: Ratings, validation: RatedPairs, options: Options, *, final: bool = False) -> Fitted:
+    """`ratings` must lack the validation pairs: through a user's bias they would leak into every residual.
+
+    A `final` fit is one that no refit follows, so its chain is longer.
+    """
     schedule = Schedule(options.scaled(12, 0.5), options.scaled(20, 0.5))
-    fitted = _fit(table, options, schedule, None, partial(_search, validation, options))
+    if final:
+        schedule = Schedule(options.scaled(16, 0.5), options.scaled(16, 0.5), 2)
+    fitted = _fit(ratings, options, schedule, None, partial(_search, validation, options))
     predictor = fitted.predictor
     if not predictor.factors:
         return fitted
-    scores = predictor.pair_scores(table, validation.rows, validation.items)
+    validation = _of_few_users(validation, _BLENDED_USERS)
+    # These ratings are standardised already.
+    standard = replace(predictor, scale=replace(predictor.scale, mean=0.0, spread=1.0))
+    scores = standard.pair_scores(ratings.by_user, validation.rows, validation.items)
     truth = (validation.ratings - predictor.scale.mean) / predictor.scale.spread - scores.biases
     usual, prior = np.array(list(_PRIOR_WEIGHTS.values())), _PRIOR_STRENGTH**0.5
     design = np.column_stack([scores.departures[name] for name in _PRIOR_WEIGHTS])
@@ -80,16 +83,22 @@ def tune(table: Table, validation: RatedPairs, options: Options) -> Fitted:
     return replace(fitted, predictor=replace(predictor, weights=weights))
 
 
-def refit(table: Table, tuned: Predictor, options: Options) -> Fitted:
+def refit(ratings: Ratings, tuned: Predictor, options: Options) -> Fitted:
     """Fit with the hyperparameters and blend of `tuned`, on more ratings of the same users and items."""
     stride = options.scaled(8, 0.5) // 4 if tuned.item_counts.sum() < _FEW_RATINGS else 1
     schedule = Schedule(options.scaled(6, 0.5), options.scaled(32, 0.5), stride)
-    fitted = _fit(table, options, schedule, tuned, lambda *_: tuned.ridges.setting)
+    fitted = _fit(ratings, options, schedule, tuned, lambda *_: tuned.ridges.setting)
     return replace(fitted, predictor=replace(fitted.predictor, weights=tuned.weights))
 
 
+def _of_few_users(pairs: RatedPairs, most: int) -> RatedPairs:
+    """The cost of predicting lies in the users, and hardly in their pairs."""
+    users = np.unique(pairs.rows, return_inverse=True)[1]
+    return pairs.take(users % (users.max(initial=0) // most + 1) == 0)
+
+
 def _fit(
-    table: Table,
+    ratings: Ratings,
     options: Options,
     schedule: Schedule,
     start: Predictor | None,
@@ -110,8 +119,7 @@ def _fit(
         setting = choose(ratings, biases, pool, compared)
         return pool, fit_ridges(pool, compared, [setting], options.most_raters, ratings.item_counts > 0)[0]
 
-    ratings, factors = Ratings.of(table), None
-    biases = fit_item_biases(ratings)
+    biases, factors = fit_item_biases(ratings), None
     with timed(KARMA):
         pool, ridges = checkpoint.step(KARMA, fit_karma)
     if options.with_factors:
@@ -143,15 +151,14 @@ def _search(
     sizes = np.minimum(ratings.item_counts[order], options.most_raters)
     sampled = np.zeros(len(biases), bool)
     sampled[order[np.cumsum(sizes) - sizes < _SEARCHED_COEFFICIENTS * options.effort]] = True
-    used = sampled[validation.items] & (validation.rows % -(-ratings.by_user.n_rows // _SEARCHED_USERS) == 0)
-    if len(settings) == 1 or not used.any():
+    used = _of_few_users(validation.take(sampled[validation.items]), _SEARCHED_USERS)
+    if len(settings) == 1 or not len(used.rows):
         return RidgeParams(options.degree or _DEFAULT_PARAMS.degree, options.alpha or _DEFAULT_PARAMS.alpha)
     candidates = fit_ridges(pool, compared, settings, options.most_raters, sampled)
-    rows, items = validation.rows[used], validation.items[used]
     scores = map_pairs(
-        ratings.by_user, rows, items, _candidate_scores, (biases, pool, candidates), len(settings)
+        ratings.by_user, used.rows, used.items, _candidate_scores, (biases, pool, candidates), len(settings)
     )
-    errors = ((ratings.scale.restore(scores) - validation.ratings[used]) ** 2).sum(axis=1)
+    errors = ((ratings.scale.restore(scores) - used.ratings) ** 2).sum(axis=1)
     return settings[int(errors.argmin())]
 
 

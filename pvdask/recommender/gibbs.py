@@ -4,10 +4,14 @@
 
 and items likewise. Given the items all users are independent, and the reverse, so each half of a sweep is one
 task a part. B, Λ, the noise and each trait's shrinkage are sampled too, which leaves nothing to search.
+
+The users' factors go from worker to worker. The items' return to the driver after every sweep, so a lost
+worker costs that sweep alone.
 """
 
 import time
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -20,7 +24,7 @@ from pvdask.io.serialization import saved_as
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.parallel.tasks import one_blas_thread
 from pvdask.recommender.bpmf import BPMF, Draw, Prior, UserTraits, fit_traits
-from pvdask.recommender.ratings import Ratings
+from pvdask.recommender.ratings import Ratings, combined
 
 _FIRST_SPREAD = 0.1
 # Keeps float32 solves well conditioned on ratings that the factors explain fully.
@@ -62,24 +66,26 @@ class _Side:
 
     @classmethod
     def of(cls, table: Table, traits: list[tasks.Handle]) -> "_Side":
-        return cls(table, traits, tasks.reduce([tasks.submit("sum-traits", _gram, own) for own in traits]))
+        grams = tasks.submit_each("sum-traits", _gram, zip(traits))
+        return cls(table, traits, tasks.gather([combined(grams, sum)])[0])
 
     def first_prior(self) -> Prior:
         return Prior(np.zeros((len(self.gram), UNKNOWNS)), np.eye(UNKNOWNS) / _FIRST_SPREAD)
 
     def draw(
-        self, others: np.ndarray, prior: Prior, noise: float, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Prior, float]:
-        """Draw this side's vectors and then its prior. Return both, and the squared error."""
-        shared, seeds = tasks.broadcast((others, prior, noise)), rng.integers(2**63, size=len(self.traits))
-        handles = [
-            tasks.submit("draw-factors", _draw_part, part.source, traits, shared, int(seed))
+        self, others: tasks.Handle, prior: Prior, noise: float, rng: np.random.Generator
+    ) -> tuple[tasks.Handle, tasks.Handle]:
+        """Start to draw this side's vectors. The second handle has the sums of `_draw_part`."""
+        shared, seeds = tasks.broadcast((prior, noise)), rng.integers(2**63, size=len(self.traits)).tolist()
+        calls = (
+            (part.source, traits, others, shared, seed)
             for part, traits, seed in zip(self.table.parts, self.traits, seeds, strict=True)
-        ]
-        vectors, crossed, squares, error = tasks.reduce(handles, _joined)
-        return vectors, self._draw_prior(prior, crossed, squares, rng), error
+        )
+        drawn = combined(tasks.submit_each("draw-factors", _draw_part, calls), _joined)
+        vectors, sums = (tasks.submit("pick-factors", itemgetter(own), drawn) for own in (0, slice(1, None)))
+        return vectors, sums
 
-    def _draw_prior(
+    def draw_prior(
         self, last: Prior, crossed: np.ndarray, squares: np.ndarray, rng: np.random.Generator
     ) -> Prior:
         sizes = np.einsum("ta,ab,tb->t", last.slopes, last.precision, last.slopes)
@@ -107,8 +113,11 @@ def sample_factors(ratings: Ratings, schedule: Schedule, seed: int, start: BPMF 
     while chain.sweep < schedule.sweeps:
         started, sweep, last = time.perf_counter(), chain.sweep + 1, chain.latest
         rng = np.random.default_rng([seed, start is None, sweep])
-        user_vectors, user_prior, _ = users.draw(last.items, last.user_prior, last.noise, rng)
-        item_vectors, item_prior, error = items.draw(user_vectors, chain.item_prior, last.noise, rng)
+        user_vectors, user_sums = users.draw(tasks.broadcast(last.items), last.user_prior, last.noise, rng)
+        drawn = items.draw(user_vectors, chain.item_prior, last.noise, rng)
+        user_sums, item_vectors, item_sums = tasks.gather([user_sums, *drawn])
+        user_prior = users.draw_prior(last.user_prior, user_sums[0], user_sums[1], rng)
+        item_prior, error = items.draw_prior(chain.item_prior, item_sums[0], item_sums[1], rng), item_sums[2]
         noise = max((error + 1) / 2 / rng.gamma((ratings.count + 2) / 2), _LEAST_NOISE)
         latest = Draw(item_vectors, user_prior, float(noise))
         chain = _Chain(sweep, latest, item_prior, chain.kept + (latest,) * schedule.keeps(sweep))
@@ -131,9 +140,10 @@ def _first_state(users: _Side, items: _Side, seed: int, start: BPMF | None) -> _
 
 
 def _draw_part(
-    block: Block, traits: np.ndarray, shared: tuple[np.ndarray, Prior, float], seed: int
+    block: Block, traits: np.ndarray, others: np.ndarray, shared: tuple[Prior, float], seed: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    others, prior, noise = shared
+    """The rows' vectors, their products with the traits and with themselves, and the squared error."""
+    prior, noise = shared
     normals = np.random.default_rng(seed).standard_normal((block.n_rows, UNKNOWNS), np.float32)
     vectors, error = prior.solve(block, traits, others, noise, normals)
     wide = vectors[:, :UNKNOWNS].astype(float)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
 
@@ -16,8 +17,9 @@ from pvdask.data.schema import align, name_columns
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.inputs import as_table
-from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, as_lines
+from pvdask.io.predictions import RECOMMENDATION_SCHEMA
 from pvdask.io.serialization import saved_as
+from pvdask.recommender.lines import IdLoaders, LineFormat
 from pvdask.recommender.predictor import UNKNOWN, Predictor
 from pvdask.recommender.ranking import best_items, prediction_matrix
 
@@ -55,28 +57,22 @@ class FittedItems:
         scores = self.predictor.pair_scores(table, rows, items)
         return self.predictor.scale.restore(scores.blended(self.predictor.weights)), scores.fallback
 
+    @cached_property
+    def line_format(self) -> LineFormat:
+        items, titles = (pa.array(own, pa.string()) for own in (self.items, self.titles))
+        return LineFormat(items, titles, self.predictor.scale, self.interval)
+
     def lines(
         self, users: np.ndarray, items: np.ndarray, predictions: np.ndarray, fallback: np.ndarray
     ) -> Iterator[pa.Table]:
-        columns = {"row": users, "target": items} | self._columns(predictions, fallback)
+        """Of pairs that the driver holds, by their ids."""
         for start in range(0, len(users), _SLICE_LINES):
-            yield as_lines(
-                {name: own[start : start + _SLICE_LINES] for name, own in columns.items()}, RATING_SCHEMA
-            )
+            own = slice(start, start + _SLICE_LINES)
+            ids = pa.array(users[own]), pa.array(items[own])
+            yield self.line_format.ratings(*ids, predictions[own], fallback[own])
 
-    def recommendations(self, table: Table, seen: Table, users: np.ndarray, top: int) -> Iterator[pa.Table]:
-        ids, items, titles = (pa.array(own, pa.string()) for own in (users, self.items, self.titles))
-        for ranked in best_items(self.predictor, table, seen, top):
-            about = {"row": ids.take(ranked.rows), "target": items.take(ranked.items)}
-            place = {"rank": ranked.ranks, "title": titles.take(ranked.items)}
-            yield as_lines(
-                about | self._columns(ranked.predictions, ranked.fallback) | place, RECOMMENDATION_SCHEMA
-            )
-
-    def _columns(self, predictions: np.ndarray, fallback: np.ndarray) -> dict[str, np.ndarray]:
-        scale = self.predictor.scale
-        lower, upper = (np.clip(predictions + end, scale.low, scale.high) for end in self.interval)
-        return {"prediction": predictions, "lower": lower, "upper": upper, "fallback": fallback}
+    def recommendations(self, table: Table, seen: Table, ids: IdLoaders, top: int) -> Iterator[pa.Table]:
+        return best_items(self.predictor, table, seen, ids, self.line_format, top)
 
 
 @saved_as("items-view")
@@ -121,7 +117,10 @@ class ItemsModel:
         X = self._as_rows(X)
         table = self._table_of(X).persist()
         labels = X.index if isinstance(X, pd.DataFrame) else range(table.n_rows)
-        slices = self._fitted.recommendations(table, table, np.array(list(map(str, labels)), object), top)
+        ids = [
+            partial(pa.array, own, pa.string()) for own in table.split(np.array([*map(str, labels)], object))
+        ]
+        slices = self._fitted.recommendations(table, table, ids, top)
         return pa.concat_tables([RECOMMENDATION_SCHEMA.empty_table(), *slices]).to_pandas()
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:

@@ -1,6 +1,6 @@
 """The biases, the kernel ridges, BPMF and their blend, applied to any users from their ratings alone."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +19,8 @@ UNKNOWN = -1
 
 # One task holds at most this many cells of users × items, or of users × pool.
 _CELLS_AT_ONCE = 2**24
+# What `_pair_terms` finds for a pair.
+_TERMS = 5
 
 
 @saved_as("items-predictor")
@@ -48,11 +50,22 @@ class Predictor:
 
     def pair_scores(self, table: Table, rows: np.ndarray, items: np.ndarray) -> "Scores":
         """Score pairs of a row and an item, either of which may be UNKNOWN."""
-        items = np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
-        user, karma, factors, informed = map_pairs(table, rows, items, _pair_terms, self, 4)
+        items = self._learnt(items)
+        return self._scores(map_pairs(table, rows, items, _pair_terms, self, _TERMS), items)
+
+    def block_scores(self, block: Block, rows: np.ndarray, items: np.ndarray) -> "Scores":
+        """`pair_scores` inside a task. The rows ascend, and none is UNKNOWN."""
+        items = self._learnt(items)
+        return self._scores(_in_runs(block, (rows, items), self, _pair_terms, _TERMS), items)
+
+    def _learnt(self, items: np.ndarray) -> np.ndarray:
+        return np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
+
+    def _scores(self, terms: np.ndarray, items: np.ndarray) -> "Scores":
+        user, karma, factors, informed, observed = terms
         biases = user + np.where(items == UNKNOWN, 0, self.item_biases[items])
         departures = {KARMA: karma} | ({FACTORS: (factors - biases) * informed} if self.factors else {})
-        return Scores(biases, departures, informed == 0)
+        return Scores(biases, departures, informed == 0, observed.astype(np.int64))
 
     def all_scores(self, block: Block) -> np.ndarray:
         """Rows × items, for at most `rows_at_once` prepared rows."""
@@ -81,6 +94,8 @@ class Scores:
     biases: np.ndarray
     departures: dict[str, np.ndarray]
     fallback: np.ndarray
+    # How many ratings of the pair's user the models saw.
+    observed: np.ndarray
 
     def blended(self, weights: dict[str, float]) -> np.ndarray:
         return self.biases + sum(weights[name] * own for name, own in self.departures.items())
@@ -107,9 +122,8 @@ def map_pairs(
     asked = [number for number, own in enumerate(places) if len(own)]
     each = [(rows[places[n]] - table.offsets[n], items[places[n]]) for n in asked]
     parts = Table(tuple(table.parts[number] for number in asked), table.columns)
-    found = parts.map(
-        "predict-pairs", partial(_in_runs, function=function), tasks.broadcast(shared), each=each
-    )
+    in_runs = partial(_in_runs, function=function, n_outputs=n_outputs)
+    found = parts.map("predict-pairs", in_runs, tasks.broadcast(shared), each=each)
     results = np.zeros((n_outputs, len(rows)))
     for number, own in zip(asked, found, strict=True):
         results[:, places[number]] = own
@@ -117,19 +131,23 @@ def map_pairs(
 
 
 def _in_runs(
-    block: Block, pairs: tuple[np.ndarray, np.ndarray], shared: object, function: Callable[..., np.ndarray]
+    block: Block,
+    pairs: tuple[np.ndarray, np.ndarray],
+    shared: object,
+    function: Callable[..., np.ndarray],
+    n_outputs: int,
 ) -> np.ndarray:
-    def results() -> Iterator[np.ndarray]:
-        for run in batches(len(users), 2048):
-            own = slice(*np.searchsorted(rows, [run[0], run[-1] + 1]))
-            yield function(block.take(users[run]), rows[own] - run[0], pairs[1][own], shared)
-
     users, rows = np.unique(pairs[0], return_inverse=True)
-    return np.hstack(list(results()))
+    results = np.empty((n_outputs, len(rows)))
+    for run in batches(len(users), 2048):
+        own = slice(*np.searchsorted(rows, [run[0], run[-1] + 1]))
+        results[:, own] = function(block.take(users[run]), rows[own] - run[0], pairs[1][own], shared)
+    return results
 
 
 def _pair_terms(block: Block, rows: np.ndarray, items: np.ndarray, predictor: Predictor) -> np.ndarray:
-    block, terms = predictor.prepare(block), np.zeros((4, len(rows)), np.float32)
+    terms = np.zeros((_TERMS, len(rows)), np.float32)
+    terms[4], block = block.row_counts[rows], predictor.prepare(block)
     terms[0] = user_biases(block, predictor.item_biases)[rows]
     terms[3] = informed = (items != UNKNOWN) & (block.row_counts[rows] > 0)
     rows, items = rows[informed], items[informed]

@@ -1,47 +1,34 @@
 """Scoring and ranking every item for many users, in bounded memory."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from pvdask.data.block import Block
 from pvdask.data.table import Table
-from pvdask.parallel import progress, tasks
+from pvdask.parallel import tasks
+from pvdask.recommender.lines import IdLoaders, LineFormat, load_ids
 from pvdask.recommender.predictor import Predictor
 from pvdask.recommender.ridges import batches
 
 _RECOMMENDATIONS_A_TASK = 2**19
 
 
-@dataclass(frozen=True, eq=False)
-class Ranked:
-    """Recommendations, sorted by row and then by rank."""
-
-    rows: np.ndarray
-    items: np.ndarray
-    ranks: np.ndarray
-    predictions: np.ndarray
-    fallback: np.ndarray
-
-
-def best_items(predictor: Predictor, table: Table, seen: Table, count: int) -> Iterator[Ranked]:
+def best_items(
+    predictor: Predictor, table: Table, seen: Table, ids: IdLoaders, form: LineFormat, count: int
+) -> Iterator[pa.Table]:
     """For each row, its `count` best items among those that `seen`, which is cut like `table`, lacks."""
     count = min(count, table.n_columns)
     size = min(predictor.rows_at_once, max(_RECOMMENDATIONS_A_TASK // count, 1))
-    shared = tasks.broadcast(predictor)
+    shared, blocks = tasks.broadcast((predictor, form)), table.handles()
+    by_block = zip(blocks, blocks if seen is table else seen.handles(), load_ids(ids), strict=True)
     calls = (
-        (block, known, rows, int(first), count, shared)
-        for block, known, first, part in zip(
-            table.handles(), seen.handles(), table.offsets, table.parts, strict=False
-        )
-        for rows in batches(part.n_rows, size)
+        (*own, start, min(start + size, part.n_rows), count, shared)
+        for own, part in zip(by_block, table.parts, strict=True)
+        for start in range(0, part.n_rows, size)
     )
-    n_calls = sum(-(-part.n_rows // size) for part in table.parts)
-    for done, ranked in enumerate(_in_turn("rank-items", _rank, calls), 1):
-        progress.advance("rank items", done, n_calls)
-        yield ranked
+    return tasks.stream("rank-items", _rank, calls)
 
 
 def prediction_matrix(predictor: Predictor, table: Table, items: np.ndarray) -> np.ndarray:
@@ -49,32 +36,33 @@ def prediction_matrix(predictor: Predictor, table: Table, items: np.ndarray) -> 
     return np.vstack(table.map("predict-items", _predict, items, tasks.broadcast(predictor)))
 
 
-def _in_turn(name: str, function: Callable[..., Ranked], calls: Iterator[tuple]) -> Iterator[Ranked]:
-    """Yield results in order, with few tasks in flight, so a slow consumer cannot fill the memory."""
-    waiting: deque[tasks.Handle] = deque()
-    window = 2 * sum(worker.threads for worker in tasks.workers())
-    for arguments in calls:
-        waiting.append(tasks.submit(name, function, *arguments))
-        if len(waiting) > window:
-            yield from tasks.gather([waiting.popleft()])
-    while waiting:
-        yield from tasks.gather([waiting.popleft()])
-
-
 def _rank(
-    block: Block, seen: Block, rows: np.ndarray, first: int, count: int, predictor: Predictor
-) -> Ranked:
-    block, seen = predictor.prepare(block.take(rows)), seen.take(rows)
+    block: Block,
+    seen: Block,
+    ids: pa.Array,
+    start: int,
+    stop: int,
+    count: int,
+    shared: tuple[Predictor, LineFormat],
+) -> pa.Table:
+    predictor, form = shared
+    block = predictor.prepare(block.rows(start, stop))
     # Scores are ranked before they are clipped to the scale, which would tie the best.
     scores = predictor.all_scores(block)
-    scores[seen.entry_rows, seen.indices], scores[:, predictor.item_counts == 0] = -np.inf, -np.inf
-    items = np.stack([_highest(row, count) for row in scores])
-    best = np.take_along_axis(scores, items, axis=1)
-    users, ranks = np.nonzero(best > -np.inf)
-    predictions = predictor.scale.restore(best[users, ranks])
-    return Ranked(
-        first + rows[users], items[users, ranks], ranks + 1, predictions, block.row_counts[users] == 0
+    scores[:, predictor.item_counts == 0] = -np.inf
+    users, items, ranks = highest_unseen(scores, seen.rows(start, stop), count)
+    predictions = predictor.scale.restore(scores[users, items])
+    return form.recommendations(
+        ids.take(start + users), items, ranks, predictions, block.row_counts[users] == 0
     )
+
+
+def highest_unseen(scores: np.ndarray, seen: Block, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows, items and ranks, sorted by row and rank. Seen items' scores become −∞, which is never listed."""
+    scores[seen.entry_rows, seen.indices] = -np.inf
+    items = np.stack([_highest(row, count) for row in scores])
+    rows, places = np.nonzero(np.take_along_axis(scores, items, axis=1) > -np.inf)
+    return rows, items[rows, places], places + 1
 
 
 def _highest(scores: np.ndarray, count: int) -> np.ndarray:

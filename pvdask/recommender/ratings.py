@@ -1,8 +1,9 @@
 """Training ratings, standardised and held by user and by item, and the biases fitted to them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -13,7 +14,11 @@ from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
 
-_ENTRIES_A_GROUP, _MOST_GROUPS = 250_000, 64
+_ENTRIES_A_GROUP, _MOST_GROUPS = 250_000, 128
+# Groups of users are cut from at most this many runs of rows, so that the driver holds nothing for a user.
+_MOST_RUNS = 2048
+# How many results one task combines, and into how many bands of items the ratings are first transposed.
+_FAN = 16
 # A bias is shrunk as if it had this many more ratings, all at the mean.
 _BIAS_PRIOR = 5.0
 _BIAS_ROUNDS = 4
@@ -48,42 +53,74 @@ class Ratings:
     # A row for each user, or for each item, in parts with about equally many entries.
     by_user: Table
     by_item: Table
-    user_counts: np.ndarray
+    # How many users have no rating, one, two and so on.
+    count_frequencies: np.ndarray
     item_counts: np.ndarray
 
     @classmethod
     def of(cls, table: Table) -> "Ratings":
         table = table.persist()
-        items, user_counts = ColumnMoments.of(table), table.row_counts()
+        items = ColumnMoments.of(table)
         scale, item_counts = Scale.of(items), items.counts.astype(np.int64)
-        by_user = table.then(scale.standardise).regroup(group_sizes(user_counts))
+        runs = table.map("measure-runs", _runs, -(-table.n_rows // _MOST_RUNS))
+        by_user = table.then(scale.standardise).regroup(group_sizes(*np.hstack(runs)))
         by_user = Table(by_user.parts, Columns(table.n_columns))
-        return cls(scale, by_user, _transposed(by_user, group_sizes(item_counts)), user_counts, item_counts)
+        by_item = _transposed(by_user, group_sizes(np.ones_like(item_counts), item_counts))
+        return cls(scale, by_user, by_item, total(by_user, "count-users", _count_frequencies), item_counts)
 
     @property
     def count(self) -> int:
-        return int(self.user_counts.sum())
+        return int(self.item_counts.sum())
+
+
+def combined(handles: Sequence[tasks.Handle], combine: Callable[[list[Any]], Any]) -> tasks.Handle:
+    """Like `tasks.reduce`, but the last step too is a worker's, and its result stays there."""
+    while len(handles) > 1:
+        groups = ((list(handles[start : start + _FAN]),) for start in range(0, len(handles), _FAN))
+        handles = tasks.submit_each("reduce", combine, groups)
+    return handles[0]
+
+
+def total(table: Table, name: str, function: Callable[..., np.ndarray], *shared: Any) -> np.ndarray:
+    """The sum of function(block, *shared) over the blocks. The driver receives one array, however many."""
+    return tasks.gather([combined(table.submit(name, function, *shared), sum)])[0]
+
+
+def _runs(block: Block, length: int) -> np.ndarray:
+    """The rows and the entries of each run of this many rows."""
+    borders = np.append(np.arange(0, block.n_rows, length), block.n_rows)
+    return np.diff([borders, block.indptr[borders]])
+
+
+def _count_frequencies(block: Block) -> np.ndarray:
+    return np.bincount(block.row_counts, minlength=block.n_columns + 1)
 
 
 def with_values(block: Block, values: np.ndarray) -> Block:
     return Block(block.indptr, block.indices, values.astype(np.float32), block.n_columns)
 
 
-def group_sizes(counts: np.ndarray) -> list[int]:
-    """How many consecutive rows go into each task. It follows from the data alone."""
-    work = np.cumsum(counts + 1)
+def group_sizes(rows: np.ndarray, entries: np.ndarray) -> list[int]:
+    """How many consecutive rows go into each task, from the rows and entries of runs that stay whole."""
+    work = np.cumsum(entries + rows)
     n_groups = int(np.clip(round(work[-1] / _ENTRIES_A_GROUP / 2) * 2, 1, _MOST_GROUPS))
-    return np.unique((work - 1) * n_groups // work[-1], return_counts=True)[1].tolist()
+    sizes = np.bincount((work - 1) * n_groups // work[-1], rows).astype(int)
+    return sizes[sizes > 0].tolist()
 
 
 def _transposed(table: Table, sizes: Sequence[int]) -> Table:
-    flipped, stops = table.submit("transpose-ratings", transpose), np.cumsum(sizes)
-    parts = []
-    for size, stop in zip(sizes, stops, strict=True):
-        cut = partial(Block.take, rows=np.arange(stop - size, stop))
-        pieces = [tasks.submit("cut-raters", cut, handle) for handle in flipped]
-        parts.append(Part(tasks.submit("join-raters", _side_by_side, pieces), size))
-    return Table(tuple(parts), Columns(table.n_rows))
+    """By way of a few bands of items, since a task for each pair of groups would make too many."""
+    flipped, offsets = table.submit("transpose-ratings", transpose), np.cumsum([0, *sizes]).tolist()
+    bands = []
+    for start, stop in pairwise([*offsets[: -1 : -(-len(sizes) // _FAN)], offsets[-1]]):
+        pieces = tasks.submit_each("cut-raters", _cut, ((own, start, stop) for own in flipped))
+        bands.append(Part(tasks.submit("join-raters", _side_by_side, pieces), stop - start))
+    return Table(tuple(bands), Columns(table.n_rows)).regroup(sizes)
+
+
+def _cut(block: Block, start: int, stop: int) -> Block:
+    """A copy, since a view would keep the whole block alive."""
+    return block.take(np.arange(start, stop))
 
 
 def transpose(block: Block) -> Block:
@@ -98,7 +135,7 @@ def fit_item_biases(ratings: Ratings) -> np.ndarray:
     """Users' biases are not kept: they follow from these and the user's ratings."""
     biases = np.zeros(len(ratings.item_counts))
     for number in range(_BIAS_ROUNDS):
-        excess = ratings.by_user.reduce("sum-biases", _excess, tasks.broadcast(biases), number > 0)
+        excess = total(ratings.by_user, "sum-biases", _excess, tasks.broadcast(biases), number > 0)
         biases = excess / (ratings.item_counts + _BIAS_PRIOR)
     return biases
 

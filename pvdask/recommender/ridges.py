@@ -15,6 +15,7 @@ from scipy.linalg.lapack import sposv
 from pvdask._loops.panels import Panel
 from pvdask._loops.recommender import expand_all, expand_pairs, without_item
 from pvdask.data.block import Block
+from pvdask.data.table import Part, Table
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.serialization import saved_as
 from pvdask.karma.kernel import Kernel
@@ -22,7 +23,7 @@ from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
-from pvdask.recommender.ratings import Ratings, less_item_biases, transpose, with_values
+from pvdask.recommender.ratings import Ratings, combined, less_item_biases, transpose, with_values
 
 # Rows come less their items' biases, so centring them leaves the residuals from both biases.
 _KERNEL_PARAMS = KernelParams(
@@ -60,11 +61,13 @@ class Pool:
     @classmethod
     def of(cls, ratings: Ratings, item_biases: np.ndarray, size: int) -> "Pool":
         _check_room(min(size, ratings.by_user.n_rows))
-        table = ratings.by_user.then(partial(less_item_biases, item_biases=item_biases))
-        chosen = np.zeros(table.n_rows, bool)
-        chosen[np.argsort(-ratings.user_counts, kind="stable")[:size]] = True
-        users = table.take(chosen).collect()
-        users = users.take(np.argsort(-users.row_counts, kind="stable"))
+        residuals = ratings.by_user.submit("less-biases", less_item_biases, tasks.broadcast(item_biases))
+        sizes = (part.n_rows for part in ratings.by_user.parts)
+        table = Table(tuple(map(Part, residuals, sizes)), ratings.by_user.columns)
+        # No one with fewer ratings than this can be among the most active.
+        least = max(int((np.cumsum(ratings.count_frequencies[::-1]) >= size).sum()) - 1, 0)
+        active = table.submit("find-active", _most_active, size, least)
+        [users] = tasks.gather([combined(active, partial(_most_active_of, size=size))])
         scaling = Scaling.of(_KERNEL_PARAMS, ColumnMoments.of(table))
         return cls(users, scaling.apply(users, _DTYPE)[1], scaling)
 
@@ -100,6 +103,16 @@ class Pool:
 
 def batches(n_rows: int, size: int = _ROWS_AT_ONCE) -> Iterator[np.ndarray]:
     return (np.arange(start, min(start + size, n_rows)) for start in range(0, n_rows, size))
+
+
+def _most_active(block: Block, size: int, least: int = 0) -> Block:
+    """Ties go to the earlier user."""
+    order = np.argsort(-block.row_counts, kind="stable")[:size]
+    return block.take(order[block.row_counts[order] >= least])
+
+
+def _most_active_of(blocks: list[Block], size: int) -> Block:
+    return _most_active(Block.stack(blocks), size)
 
 
 def _check_room(size: int) -> None:

@@ -163,22 +163,22 @@ def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: i
             f"The source was read as a table with the columns {name_some(store.columns.names or ())}, "
             "none of which is an item of the model. If its lines are user,item,rating, add --format ratings."
         )
-    users = store.row_ids()
     if top:
         table = model.aligned(store.table()).persist()
-        return write_slices(model.recommendations(table, table, users, top), RECOMMENDATION_SCHEMA, file)
+        best = model.recommendations(table, table, store.id_loaders(), top)
+        return write_slices(best, RECOMMENDATION_SCHEMA, file)
     if pairs:
         probe = Probe.hidden_in(store, pairs)
         table, rows, ids = store.table(probe.layers), probe.rows, (pairs.users, pairs.items)
     else:
         targets = np.array(model.targets, object)
-        if len(users) * len(targets) > _MOST_UNASKED_PAIRS:
+        if store.n_rows * len(targets) > _MOST_UNASKED_PAIRS:
             raise InputError(
-                f"{len(users):,} users × {len(targets):,} items are too many to write unasked. "
+                f"{store.n_rows:,} users × {len(targets):,} items are too many to write unasked. "
                 "Give --top N for each user's best, or --probe FILE for the pairs that you need."
             )
-        table, rows = store.table(), np.repeat(np.arange(len(users)), len(targets))
-        ids = users[rows], np.tile(targets, len(users))
+        table, rows = store.table(), np.repeat(np.arange(store.n_rows), len(targets))
+        ids = store.row_ids()[rows], np.tile(targets, store.n_rows)
     predictions, fallback = model.predict_pairs(model.aligned(table), rows, positions(ids[1], model.items))
     return write_slices(model.lines(*ids, predictions, fallback), RATING_SCHEMA, file)
 

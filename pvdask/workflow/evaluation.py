@@ -205,9 +205,9 @@ def _as_number(text: str) -> float | str:
 def _score_holdout(model: FittedItems, store: Store) -> tuple[int, Scores]:
     """A rating cannot be its own evidence, so some of each user's are hidden and predicted from the rest."""
     names = store.columns.names or ()
-    hidden, rest = EntrySplitter(store.row_ids(), np.array(names, object), store.n_entries).holdout(
-        store.table(), 0
-    )
+    splitter = EntrySplitter(store.id_loaders(), np.array(names, object), store.n_entries)
+    held, rest = splitter.holdout(store.table(), 0)
+    hidden = held.collect()
     progress.note("A tenth of each user's ratings are hidden, and predicted from the others.")
     return len(hidden.values), _score_ratings(model, rest, hidden, names)
 

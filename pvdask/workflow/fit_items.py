@@ -1,12 +1,11 @@
-"""A run on every item: set ratings aside, tune, score, refit, then predict and recommend."""
+"""A run on every item: set ratings aside, fit and score, then predict and recommend."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pvdask.data.block import Block
 from pvdask.data.names import positions
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
@@ -14,13 +13,14 @@ from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, write_sl
 from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
 from pvdask.karma.params import MOST_DEGREE
-from pvdask.model_selection.held_out import HeldOut
 from pvdask.model_selection.metrics import RMSE, Scorer
 from pvdask.model_selection.splitters import EntrySplitter
 from pvdask.parallel import checkpoint, progress
-from pvdask.recommender.fitting import Fitted, Options, RatedPairs, refit, tune
+from pvdask.recommender.fitting import Fitted, Options, refit, tune
 from pvdask.recommender.model import FittedItems
-from pvdask.recommender.predictor import BLEND, FACTORS, KARMA, UNKNOWN, Predictor
+from pvdask.recommender.predictor import BLEND, FACTORS, KARMA, Predictor
+from pvdask.recommender.ratings import Ratings
+from pvdask.recommender.scoring import Holdout, Predicted, RatedPairs, count_entries
 from pvdask.workflow import output
 from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import Probe
@@ -29,68 +29,81 @@ from pvdask.workflow.settings import CLASSIFICATION, EVERY_ITEM, ModelSettings, 
 
 _MODELS = ("auto", "karma-ridge")
 _USED_SETTINGS = ("models", "alpha", "degree", "centres", "effort", "seed")
+# Past this many ratings the holdout stops growing, and the model that it scores is the one that is saved.
+_MOST_REFITTED = 10_000_000
 
 
 def learn_items(
     store: Store, settings: RunSettings, pairs: Pairs | None, current: object, folder: Path
 ) -> Outcome:
     """Writes the result files into `folder`. `pairs` are the probe's, and `current` is a registry's model."""
-    options, users, items = _options(settings.model), store.row_ids(), np.array(store.columns.names, object)
+    options, ids, items = _options(settings.model), store.id_loaders(), np.array(store.columns.names, object)
     with progress.stage("set ratings aside"):
         probe = Probe.hidden_in(store, pairs) if pairs else None
-        known = store.table(probe.layers if probe else ()).persist()
-        splitter = EntrySplitter(users, items, int(known.row_counts().sum()))
+        known = store.table(probe.layers if probe else ())
+        splitter = EntrySplitter(ids, items, count_entries(known) if probe else store.n_entries)
         gate, training = splitter.gate(known) if settings.registry else (None, known)
         hidden, rest = splitter.holdout(training, options.seed)
-        validation, tuning = splitter.validation(rest, options.seed)
-    holdout = _pairs(hidden)
-    if not len(holdout.rows):
-        outside = " outside the probe" if probe else ""
-        raise InputError(
-            f"No user has two ratings{outside}, so there is nothing to learn from. Give more ratings."
-        )
+        if not count_entries(hidden):
+            outside = " outside the probe" if probe else ""
+            raise InputError(
+                f"No user has two ratings{outside}, so there is nothing to learn from. Give more ratings."
+            )
 
+    refits = splitter.n_ratings <= _MOST_REFITTED
     with progress.stage("tune"), checkpoint.within("tune"):
-        tuned = tune(tuning, _pairs(validation), options)
+        fitted = tune(*_for_tuning(splitter, rest, options.seed), options, final=not refits)
     with progress.stage("score the holdout"):
-        held_out = Predicted.of(tuned.predictor, rest, holdout)
-    del tuning, rest
-    with progress.stage("refit"), checkpoint.within("refit"):
-        fitted = refit(training, tuned.predictor, options)
+        holdout = Holdout.of(fitted.predictor, rest, hidden)
+    del rest
+    if refits:
+        with progress.stage("refit"), checkpoint.within("refit"):
+            fitted = refit(Ratings.of(training), fitted.predictor, options)
     titles = tuple(store.titles.get(item) for item in items)
     reading = store.options.to_dict() | ({} if store.columns.ratings else {"format": "table"})
-    model = FittedItems(
-        fitted.predictor, tuple(items), titles, held_out.held_out().residual_interval(), reading
-    )
+    interval = holdout.sample.held_out().residual_interval()
+    model = FittedItems(fitted.predictor, tuple(items), titles, interval, reading)
 
     with progress.stage("predict"):
         if probe:
-            predicted = Predicted.of(
-                fitted.predictor, known, RatedPairs(probe.rows, probe.columns, probe.truth)
-            )
-            ids = probe.pairs.users, probe.pairs.items
+            scored = _predict_probe(model, known, probe, folder)
+            counts = {"predicted": len(scored.fallback), "fallbacks": int(scored.fallback.sum())}
         else:
-            predicted, ids = held_out, (users[holdout.rows], items[holdout.items])
-        lines = model.lines(*ids, predicted.predictions, predicted.fallback)
-        write_slices(lines, RATING_SCHEMA, folder / output.PREDICTIONS)
-        if pairs and pairs.is_qualifying:
-            write_submission(pairs.items, predicted.predictions, folder / output.SUBMISSION)
-        verdicts = {EVERY_ITEM: _judge(model, current, training, _pairs(gate))} if gate else {}
+            write_slices(holdout.lines(ids, model.line_format), RATING_SCHEMA, folder / output.PREDICTIONS)
+            scored, counts = holdout.sample, {"predicted": holdout.count, "fallbacks": holdout.fallbacks}
+        verdicts = {EVERY_ITEM: _judge(model, current, training, gate)} if gate else {}
     if settings.top:
         with progress.stage("recommend"):
-            best = model.recommendations(known, store.table(), users, settings.top)
+            best = model.recommendations(known, store.table() if probe else known, ids, settings.top)
             write_slices(best, RECOMMENDATION_SCHEMA, folder / output.RECOMMENDATIONS)
 
-    scored = predicted if predicted.rated.any() else held_out
-    counts = {
-        "labelled": splitter.n_ratings,
-        "predicted": len(predicted.fallback),
-        "fallbacks": int(predicted.fallback.sum()),
-        "scored_on": "holdout" if scored is held_out else "probe",
-    }
-    if probe and scored is held_out:
+    if np.isnan(scored.ratings).all():
         progress.note("No pair of the probe has a known rating, so the scores are those of a holdout.")
-    return Outcome(model, {EVERY_ITEM: _summary(scored, fitted, model.interval) | counts}, verdicts)
+        scored = holdout.sample
+    on_holdout = scored is holdout.sample
+    if on_holdout and refits:
+        progress.note("The scores are from before the refit: the saved model has learnt the holdout as well.")
+    about = {
+        "labelled": splitter.n_ratings,
+        "scored_on": "holdout" if on_holdout else "probe",
+        "scored_before_refit": on_holdout and refits,
+    }
+    return Outcome(model, {EVERY_ITEM: _summary(scored, fitted, interval) | counts | about}, verdicts)
+
+
+def _for_tuning(splitter: EntrySplitter, table: Table, seed: int) -> tuple[Ratings, RatedPairs]:
+    validation, tuning = splitter.validation(table, seed)
+    return Ratings.of(tuning), RatedPairs.collect(validation)
+
+
+def _predict_probe(model: FittedItems, known: Table, probe: Probe, folder: Path) -> Predicted:
+    scores, pairs = model.predictor.pair_scores(known, probe.rows, probe.columns), probe.pairs
+    predicted = Predicted.of(model.predictor, scores, probe.truth)
+    lines = model.lines(pairs.users, pairs.items, predicted.predictions, predicted.fallback)
+    write_slices(lines, RATING_SCHEMA, folder / output.PREDICTIONS)
+    if pairs.is_qualifying:
+        write_submission(pairs.items, predicted.predictions, folder / output.SUBMISSION)
+    return predicted
 
 
 def _options(settings: ModelSettings) -> Options:
@@ -102,7 +115,9 @@ def _options(settings: ModelSettings) -> Options:
     )
 
 
-def _judge(candidate: FittedItems, current: object, table: Table, gate: RatedPairs) -> Verdict:
+def _judge(candidate: FittedItems, current: object, table: Table, gated: Table) -> Verdict:
+    gate = RatedPairs.collect(gated)
+
     def outputs(model: FittedItems) -> np.ndarray:
         items = positions(candidate.items, model.items)[gate.items]
         predictions, _ = model.predict_pairs(model.aligned(table), gate.rows, items)
@@ -168,37 +183,6 @@ def _unused_flags(settings: RunSettings) -> list[str]:
     ]
 
 
-@dataclass(frozen=True, eq=False)
-class Predicted:
-    """Some pairs with every model's predictions. A pair's rating is NaN where it is not known."""
-
-    pairs: RatedPairs
-    by_model: dict[str, np.ndarray]
-    chosen: str
-    fallback: np.ndarray
-    # How many ratings of the pair's user the models saw.
-    observed: np.ndarray
-
-    @classmethod
-    def of(cls, predictor: Predictor, table: Table, pairs: RatedPairs) -> "Predicted":
-        scores = predictor.pair_scores(table, pairs.rows, pairs.items)
-        observed = np.where(pairs.rows == UNKNOWN, 0, table.row_counts()[pairs.rows])
-        return cls(pairs, scores.predictions(predictor), predictor.chosen, scores.fallback, observed)
-
-    @property
-    def predictions(self) -> np.ndarray:
-        return self.by_model[self.chosen]
-
-    @property
-    def rated(self) -> np.ndarray:
-        return ~np.isnan(self.pairs.ratings)
-
-    def held_out(self) -> HeldOut:
-        outputs = {name: own[self.rated, None] for name, own in self.by_model.items()}
-        scorer = Scorer.unweighted(self.pairs.ratings[self.rated, None])
-        return HeldOut(outputs, self.chosen, scorer, self.observed[self.rated])
-
-
 def _summary(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -> dict[str, Any]:
     summary = scored.held_out().summary(RMSE, RMSE, interval)
     for name, parameters in _parameters(fitted.predictor).items():
@@ -206,10 +190,6 @@ def _summary(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -
     for name, seconds in fitted.seconds.items():
         summary["models"][name]["seconds"] = seconds
     return summary
-
-
-def _pairs(entries: Block) -> RatedPairs:
-    return RatedPairs(entries.entry_rows, entries.indices.astype(np.int64), entries.values.astype(float))
 
 
 def _parameters(predictor: Predictor) -> dict[str, dict[str, Any]]:

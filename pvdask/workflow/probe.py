@@ -1,11 +1,14 @@
 """The pairs of `--probe`: where they lie in a store, how they are hidden, and their true ratings."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from pvdask._loops.regroup import find_entries
 from pvdask.data.block import Block
@@ -15,7 +18,7 @@ from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs, read_pairs
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
-from pvdask.parallel import progress
+from pvdask.parallel import progress, tasks
 from pvdask.recommender.predictor import UNKNOWN, map_pairs
 
 _LAYER = "probe"
@@ -40,10 +43,7 @@ class Probe:
     @classmethod
     def hidden_in(cls, store: Store, pairs: Pairs) -> "Probe":
         """Afterwards store.table(probe.layers) lacks the pairs."""
-        rows, columns = (
-            positions(pairs.users, store.row_ids()),
-            positions(pairs.items, store.columns.names or ()),
-        )
+        rows, columns = _rows_of(pairs.users, store), positions(pairs.items, store.columns.names or ())
         probe = cls(pairs, store, rows, columns)
         if probe.layers:
             store.add_layer(_LAYER, rows[probe.inside], columns[probe.inside])
@@ -73,6 +73,22 @@ class Probe:
         )
         stored, given = np.where(found, stored, np.nan), self.pairs.ratings
         return stored if given is None else np.where(np.isnan(given), stored, given)
+
+
+def _rows_of(users: np.ndarray, store: Store) -> np.ndarray:
+    """Workers look the ids up, so that the driver holds those of the probe alone."""
+    codes, distinct = pd.factorize(users)
+    wanted, rows = tasks.broadcast(pa.array(distinct, pa.string())), np.full(len(distinct), UNKNOWN)
+    found = tasks.run_each("find-users", _find, ((load, wanted) for load in store.id_loaders()))
+    for first, (own, places) in zip(store.table().offsets[:-1], found, strict=True):
+        rows[places] = first + own
+    return rows[codes]
+
+
+def _find(load: Callable[[], pa.Array], wanted: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """A block's rows whose ids are wanted, and the places of those ids."""
+    places = pc.index_in(load(), wanted).fill_null(UNKNOWN).to_numpy()
+    return np.flatnonzero(places != UNKNOWN), places[places != UNKNOWN]
 
 
 def _stored(block: Block, rows: np.ndarray, columns: np.ndarray, _: None) -> np.ndarray:

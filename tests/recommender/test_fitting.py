@@ -1,5 +1,8 @@
+from functools import partial
+
 import dask
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from pvdask import InputError
@@ -8,12 +11,14 @@ from pvdask.data.table import Table
 from pvdask.io.location import Location
 from pvdask.parallel import checkpoint, progress
 from pvdask.recommender import ratings as ratings_module
-from pvdask.recommender.fitting import Options, RatedPairs, refit, tune
+from pvdask.recommender.fitting import Options, refit, tune
 from pvdask.recommender.gibbs import Schedule, sample_factors
+from pvdask.recommender.lines import LineFormat
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.recommender.ranking import best_items, prediction_matrix
 from pvdask.recommender.ratings import Ratings, fit_item_biases
 from pvdask.recommender.ridges import Pool, RidgeParams, fit_ridges
+from pvdask.recommender.scoring import RatedPairs
 from tests.rigs.tastes import NOISE, tastes
 
 QUICK = Options(effort=0.25, pool=200)
@@ -29,8 +34,9 @@ def table_of(dense):
 
 def fit(dense, options=QUICK):
     held = ~np.isnan(dense) & (np.random.default_rng(1).random(dense.shape) < 0.1)
-    tuned = tune(table_of(np.where(held, np.nan, dense)), RatedPairs(*np.nonzero(held), dense[held]), options)
-    return refit(table_of(dense), tuned.predictor, options).predictor
+    tuning = Ratings.of(table_of(np.where(held, np.nan, dense)))
+    tuned = tune(tuning, RatedPairs(*np.nonzero(held), dense[held]), options)
+    return refit(Ratings.of(table_of(dense)), tuned.predictor, options).predictor
 
 
 def matrix(predictor, dense):
@@ -102,16 +108,15 @@ def test_pairs_in_any_order_agree_with_the_matrix_and_fall_back_to_the_biases(pr
 @pytest.mark.parametrize("count", [3, 100])
 def test_the_best_items_are_the_highest_unseen(predictor, count):
     table = table_of(SEEN)
-    found = list(best_items(predictor, table, table, count))
-    rows, items, ranks, predictions = (
-        np.concatenate([getattr(own, name) for own in found])
-        for name in ("rows", "items", "ranks", "predictions")
-    )
+    ids, names = [partial(pa.array, own) for own in table.split(np.arange(2200))], pa.array(np.arange(30))
+    form = LineFormat(names, names, predictor.scale, (0, 0))
+    found = pa.concat_tables(best_items(predictor, table, table, ids, form, count)).to_pandas()
+    rows, items, ranks = (found[name].to_numpy(int) for name in ("row", "target", "rank"))
     eligible = np.isnan(SEEN) & (np.arange(30) != 7)
     assert eligible[rows, items].all()
     np.testing.assert_array_equal(np.bincount(rows), np.minimum(eligible.sum(axis=1), count))
     descending = -np.sort(-np.where(eligible, matrix(predictor, SEEN), 0), axis=1)
-    np.testing.assert_allclose(predictions, descending[rows, ranks - 1], atol=1e-4)
+    np.testing.assert_allclose(found.prediction, descending[rows, ranks - 1], atol=1e-4)
 
 
 def test_workers_change_nothing(predictor, client):
