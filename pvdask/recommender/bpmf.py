@@ -6,6 +6,7 @@ or item's traits summarise who rated what, and set the mean of its prior.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse
@@ -20,8 +21,6 @@ _DIRECTIONS = 96
 _POWER_STEPS = 3
 # A mask is shrunk as if it had this many more ratings, since a short one says little.
 _FEW = 10.0
-# Draws whose factors go through one matrix product.
-_STACKED = 8
 
 
 @saved_as("items-activity")
@@ -127,13 +126,19 @@ class BPMF:
         return scores / len(self.draws)
 
     def all_scores(self, block: Block) -> np.ndarray:
-        users = np.stack(list(self._users(block)), axis=1)
-        scores = users[:, :, 0].sum(axis=1, keepdims=True) + sum(draw.items[:, 0] for draw in self.draws)
-        for start in range(0, len(self.draws), _STACKED):
-            items = np.hstack([draw.items[:, 1:UNKNOWNS] for draw in self.draws[start : start + _STACKED]])
-            scores += users[:, start : start + _STACKED, 1:UNKNOWNS].reshape(block.n_rows, -1) @ items.T
-        scores /= len(self.draws)
-        return scores
+        users = list(self._users(block))
+        biases = sum(own[:, :1] for own in users)
+        left = np.hstack(
+            [*(own[:, 1:UNKNOWNS] for own in users), biases, np.ones((block.n_rows, 1), np.float32)]
+        )
+        return (left / len(users)) @ self._stacked_items.T
+
+    @cached_property
+    def _stacked_items(self) -> np.ndarray:
+        """Every draw's factors, then 1 and the sum of the biases, so that one product gives all scores."""
+        items = [draw.items for draw in self.draws]
+        biases = sum(own[:, :1] for own in items)
+        return np.hstack([*(own[:, 1:UNKNOWNS] for own in items), np.ones_like(biases), biases])
 
     @property
     def parameters(self) -> dict[str, int]:

@@ -26,6 +26,8 @@ _SEARCHED_COEFFICIENTS, _SEARCHED_USERS = 25_000, 8192
 _BLENDED_USERS = 16_384
 # The blend's weights are shrunk toward these, by a ridge of this strength in standard units.
 _PRIOR_WEIGHTS, _PRIOR_STRENGTH = {KARMA: 0.25, FACTORS: 0.8}, 10.0
+# The kernel more than doubles the cost of lists, so on many ratings it must save this share of squared error.
+_LEAST_GAIN = 5e-4
 # Below this many ratings sweeps are cheap and draws differ more, so only every other one is kept.
 _FEW_RATINGS = 3_000_000
 
@@ -76,11 +78,21 @@ def tune(ratings: Ratings, validation: RatedPairs, options: Options, *, final: b
     standard = replace(predictor, scale=replace(predictor.scale, mean=0.0, spread=1.0))
     scores = standard.pair_scores(ratings.by_user, validation.rows, validation.items)
     truth = (validation.ratings - predictor.scale.mean) / predictor.scale.spread - scores.biases
-    usual, prior = np.array(list(_PRIOR_WEIGHTS.values())), _PRIOR_STRENGTH**0.5
-    design = np.column_stack([scores.departures[name] for name in _PRIOR_WEIGHTS])
-    weights = nnls(np.vstack([design, prior * np.eye(len(usual))]), np.append(truth, prior * usual))[0]
-    weights = dict(zip(_PRIOR_WEIGHTS, weights.round(3).tolist(), strict=True))
+    weights, error = _blend(scores.departures, truth)
+    if final:
+        alone, own_error = _blend({FACTORS: scores.departures[FACTORS]}, truth)
+        if error > (1 - _LEAST_GAIN) * own_error:
+            weights = {KARMA: 0.0} | alone
     return replace(fitted, predictor=replace(predictor, weights=weights))
+
+
+def _blend(departures: dict[str, np.ndarray], truth: np.ndarray) -> tuple[dict[str, float], float]:
+    """Weights by non-negative least squares, and their squared error."""
+    usual, prior = np.array([_PRIOR_WEIGHTS[name] for name in departures]), _PRIOR_STRENGTH**0.5
+    design = np.column_stack(list(departures.values()))
+    weights = nnls(np.vstack([design, prior * np.eye(len(usual))]), np.append(truth, prior * usual))[0]
+    error = float(((design @ weights - truth) ** 2).sum())
+    return dict(zip(departures, weights.round(3).tolist(), strict=True)), error
 
 
 def refit(ratings: Ratings, tuned: Predictor, options: Options) -> Fitted:

@@ -69,17 +69,24 @@ class Predictor:
 
     def all_scores(self, block: Block) -> np.ndarray:
         """Rows × items, for at most `rows_at_once` prepared rows."""
-        biases = user_biases(block, self.item_biases).astype(np.float32)[:, None]
-        biases = biases + self.item_biases.astype(np.float32)
-        scores = self.ridges.all_scores(self.kernel_entries(block))
-        scores *= self.weights[KARMA]
+        users, items = (
+            user_biases(block, self.item_biases).astype(np.float32),
+            self.item_biases.astype(np.float32),
+        )
         if self.factors:
-            departures = self.factors.all_scores(block)
-            departures -= biases
-            departures *= self.weights[FACTORS]
+            scores = self.factors.all_scores(block)
+            scores -= users[:, None]
+            scores -= items
+            scores *= self.weights[FACTORS]
+        else:
+            scores = np.zeros((block.n_rows, len(items)), np.float32)
+        if self.weights[KARMA]:
+            departures = self.ridges.all_scores(self.kernel_entries(block))
+            departures *= self.weights[KARMA]
             scores += departures
         scores[block.row_counts == 0], scores[:, self.item_counts == 0] = 0, 0
-        scores += biases
+        scores += users[:, None]
+        scores += items
         return scores
 
     def kernel_entries(self, block: Block) -> np.ndarray:

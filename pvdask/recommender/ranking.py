@@ -13,6 +13,8 @@ from pvdask.recommender.predictor import Predictor
 from pvdask.recommender.ridges import batches
 
 _RECOMMENDATIONS_A_TASK = 2**19
+# With this many sets of items for each place in a list, few items besides the best pass the first bound.
+_SETS_A_PLACE = 32
 
 
 def best_items(
@@ -60,14 +62,18 @@ def _rank(
 def highest_unseen(scores: np.ndarray, seen: Block, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows, items and ranks, sorted by row and rank. Seen items' scores become −∞, which is never listed."""
     scores[seen.entry_rows, seen.indices] = -np.inf
-    items = np.stack([_highest(row, count) for row in scores])
+    # At least `count` items reach the count-th highest of some disjoint sets' maxima.
+    n_sets = min(_SETS_A_PLACE * count, scores.shape[1])
+    maxima = scores[:, : scores.shape[1] // n_sets * n_sets].reshape(len(scores), -1, n_sets).max(axis=1)
+    bounds = np.partition(maxima, -count)[:, -count]
+    items = np.stack([_highest(row, bound, count) for row, bound in zip(scores, bounds, strict=True)])
     rows, places = np.nonzero(np.take_along_axis(scores, items, axis=1) > -np.inf)
     return rows, items[rows, places], places + 1
 
 
-def _highest(scores: np.ndarray, count: int) -> np.ndarray:
+def _highest(scores: np.ndarray, bound: float, count: int) -> np.ndarray:
     """Ties go to the earlier item."""
-    candidates = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    candidates = np.flatnonzero(scores >= bound)
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
