@@ -1,7 +1,7 @@
-"""`--target all` beside Surprise's SVD and myFM, and on a tenth of a simulated Netflix set.
+"""`--target all` beside Surprise's SVD and myFM, and on a simulated Netflix set.
 
 python -m benchmarks.every_film accuracy [--fold N] [--no-peers]
-python -m benchmarks.every_film scale [--share X]
+python -m benchmarks.every_film scale [--scale X] [--folder KEPT]
 """
 
 import json
@@ -10,19 +10,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import click
 import numpy as np
 import pandas as pd
+import psutil
+from distributed.comm import tcp
+from distributed.utils import nbytes
 from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.common import data_folder, print_table, timed
 from benchmarks.datasets import movielens_ratings
+from pipelines.netflix import netflix
+from pvdask.parallel import progress
 
 _COLUMNS = ["user", "film", "rating"]
 _NETFLIX = {"rows": 480_189, "columns": 17_770, "ratings": 100_480_507}
@@ -126,32 +134,87 @@ def accuracy(fold: int, peers: bool) -> None:
     print_table(["data", "method", "RMSE", "seconds", "processor seconds"], rows())
 
 
+class Meter(progress.Listener):
+    """By stage: processor seconds, and bytes through the sockets of this process and its local scheduler."""
+
+    def __init__(self) -> None:
+        self.stages: dict[str, Counter[str]] = defaultdict(Counter)
+        self.traffic: Counter[str] = Counter()
+        self._before: list[dict[str, float]] = []
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        pack, unpack = tcp.to_frames, tcp.from_frames
+
+        async def sent(*arguments: Any, **options: Any) -> Any:
+            frames = await pack(*arguments, **options)
+            self.traffic["sent"] += sum(map(nbytes, frames))
+            return frames
+
+        async def received(frames: Any, **options: Any) -> Any:
+            self.traffic["received"] += sum(map(nbytes, frames))
+            return await unpack(frames, **options)
+
+        with patch.multiple(tcp, to_frames=sent, from_frames=received), progress.listening(self):
+            yield
+
+    def stage_started(self, name: str) -> None:
+        self._before.append(self._totals())
+
+    def stage_ended(self, name: str, seconds: float) -> None:
+        before = self._before.pop()
+        if not self._before:
+            self.stages[name].update({key: now - before.get(key, 0) for key, now in self._totals().items()})
+
+    def _totals(self) -> dict[str, float]:
+        workers = sum(sum(own.cpu_times()[:2]) for own in psutil.Process().children(recursive=True))
+        return {"driver": time.process_time(), "workers": workers, **self.traffic}
+
+
 @main.command()
 @click.option(
-    "--share", type=click.FloatRange(0.001, 1), default=0.1, help="Of the Prize's customers and ratings."
+    "--scale",
+    "--share",
+    "share",
+    type=click.FloatRange(0.001, 1),
+    default=0.1,
+    help="Of the Prize's customers and ratings.",
 )
-def scale(share: float) -> None:
+@click.option("--folder", type=Path, help="Keep the simulated files here, or use those of an earlier run.")
+def scale(share: float, folder: Path | None) -> None:
     sizes = _NETFLIX | {name: round(_NETFLIX[name] * share) for name in ("rows", "ratings")}
     with tempfile.TemporaryDirectory() as scratch:
-        source, out = Path(scratch) / "simulated", Path(scratch) / "out"
-        command("pvdask", "simulate", source, *(f"--{name}={size}" for name, size in sizes.items()))
-        before = processor_seconds()
-        command(
-            "pipelines.netflix", "--source", source, "--target", "all", "--top", 10, "--out", out, *_WORKERS
-        )
+        source, out = (folder or Path(scratch)) / f"simulated-{share:g}", Path(scratch) / "out"
+        if not source.exists():
+            command("pvdask", "simulate", source, *(f"--{name}={size}" for name, size in sizes.items()))
+        flags = "--source", source, "--target", "all", "--top", 10, "--out", out, *_WORKERS, "--quiet"
+        meter, before = Meter(), processor_seconds()
+        with meter.counting():
+            netflix.main(list(map(str, flags)), standalone_mode=False)
         used = processor_seconds() - before
         metrics = json.loads((out / "metrics.json").read_text())
         saved = sum(file.stat().st_size for file in (out / "model").rglob("*"))
-    peaks = ("driver_peak_bytes", "worker_peak_bytes")
-    stages = (
-        [own["stage"], f"{own['seconds']:.0f}", *(f"{own[peak] / 1e9:.2f}" for peak in peaks)]
-        for own in metrics["timings"]
-    )
-    print_table(["stage", "seconds", "driver's peak, GB", "a worker's peak, GB"], stages)
+
+    def row(stage: dict[str, Any]) -> list[str]:
+        own = meter.stages[stage["stage"]]
+        peaks = stage["driver_peak_bytes"], stage["worker_peak_bytes"]
+        return [
+            stage["stage"],
+            *(f"{seconds:.0f}" for seconds in (stage["seconds"], own["driver"], own["workers"])),
+            *(f"{size / 1e6:.0f}" for size in (*peaks, own["sent"], own["received"])),
+        ]
+
+    times = "seconds", "driver's processor seconds", "workers' processor seconds"
+    sizes_in_mb = "driver's peak, MB", "a worker's peak, MB", "driver sent, MB", "driver received, MB"
+    print_table(["stage", *times, *sizes_in_mb], map(row, metrics["timings"]))
     models = metrics["targets"]["all"]["models"]
     print(f"\nSimulated: {sizes}. The model takes {saved / 1e6:.0f} MB.")
     print("Holdout RMSE:", ", ".join(f"{name} {own['score']:.4f}" for name, own in models.items()))
-    print(f"Processor time: {used:.0f} s. Projected for the whole set: {used / share / 60:.0f} min.")
+    print("Weights:", models["blend"]["parameters"])
+    print("The driver", " and ".join(f"{way} {size / 1e6:.0f} MB" for way, size in meter.traffic.items()))
+    print(f"Processor time of driver and workers: {used / 60:.1f} min.")
+    if share < 1:
+        print(f"Projected for the whole set, as if no cost were fixed: {used / share / 60:.0f} min.")
 
 
 if __name__ == "__main__":
