@@ -205,6 +205,26 @@ def copy_vector(typing_context: Any, vectors: Any, index: Any, out: Any, place: 
 
 
 @intrinsic
+def prefetch_vector(typing_context: Any, vectors: Any, index: Any) -> Any:
+    """Start to bring vectors[index] into the cache. Unaligned, it may lie in three lines."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        source, index_ = _unpack(context, builder, signature.args, arguments)
+        first, flag = (
+            builder.bitcast(_row_at(builder, source, index_, _VECTOR), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in (0, 2 * WIDTH, 4 * WIDTH - 1):
+            # The flags mean: to be read, soon, as data.
+            builder.call(prefetch, [builder.gep(first, [cgutils.intp_t(offset)]), flag(0), flag(2), flag(1)])
+        return context.get_dummy_value()
+
+    return types.void(vectors, types.intp), generate
+
+
+@intrinsic
 def sum_vectors(
     typing_context: Any, vectors: Any, picks: Any, weights: Any, start: Any, stop: Any, out: Any
 ) -> Any:

@@ -5,13 +5,23 @@ In BPMF, a user or item is a float32 vector of WIDTH numbers: its bias, its fact
 
 import numpy as np
 
-from pvdask._loops.intrinsics import TILE_HEIGHT, TILE_WIDTH, WIDTH, add_tile, copy_vector, sum_vectors
+from pvdask._loops.intrinsics import (
+    TILE_HEIGHT,
+    TILE_WIDTH,
+    WIDTH,
+    add_tile,
+    copy_vector,
+    prefetch_vector,
+    sum_vectors,
+)
 from pvdask._loops.jit import jit
 
 # The bias and the factors. While a row is solved, the spare place holds the right-hand side.
 UNKNOWNS = WIDTH - 1
 # Entries are gathered this many at a time, so that they stay in the first cache.
 _GATHERED = 128
+# A large side's vectors are in no cache, so this many of the next are fetched during each tile.
+_AHEAD = 11
 
 
 @jit
@@ -43,8 +53,12 @@ def solve_rows(
                 column = indices[start + n]
                 copy_vector(others, column, gathered, n)
                 gathered[n, 0], gathered[n, UNKNOWNS] = 1, values[start + n] - others[column, 0]
+            ahead = start + count
             for a in range(0, WIDTH, TILE_HEIGHT):
                 for b in range(a - a % TILE_WIDTH, WIDTH, TILE_WIDTH):
+                    for entry in range(ahead, min(ahead + _AHEAD, len(indices))):
+                        prefetch_vector(others, indices[entry])
+                    ahead += _AHEAD
                     add_tile(gathered, count, a, b, gram)
 
         # Cholesky, row by row. The last column comes out as U⁻ᵀb; what lies below the diagonal is never used.

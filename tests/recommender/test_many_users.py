@@ -70,7 +70,6 @@ def test_ten_times_the_users_take_no_more_tasks_or_bytes_on_the_driver(client, t
     monkeypatch.setattr(Client, "map", submitting)
     monkeypatch.setattr(tasks, "gather", gathering)
     few, many = measure(800), measure(8000)
-    print(few, many)
     assert many["tasks"] <= few["tasks"] + 2
     # Less than four bytes for each added user, where one sweep's factors would be 128.
     assert many["sent"] - few["sent"] < 4 * 7200 < few["sent"]
