@@ -148,8 +148,8 @@ class KarmaModel(Model):
         request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
         is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
-        if is_streamed and self._keeps_learnt_kernel(data, loss, C, earlier):
-            function, start_rows = replace(self._function_, limits=limits), self._searched_[2]
+        if is_streamed and (kept := self._warm_function(data, loss, C, earlier)):
+            function, start_rows = replace(kept, limits=limits), self._searched_[2]
         else:
             learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
             fit = cache.get("learnt kernel", request, learn)
@@ -164,8 +164,9 @@ class KarmaModel(Model):
             steps, gap = found.passes, found.gap
         if gap > 10 * self.tol:
             message = (
-                f"The kernel solver stopped after {steps} rounds, with about {gap:.1%} of its objective still "
-                "to gain. The model is usable, but its loss is about that much too high. Raise max_iter or tol."
+                f"The kernel solver stopped after {steps} rounds, with about {gap:.1%} of its objective "
+                "still to gain. The model is usable, but its loss is about that much too high. "
+                "Raise max_iter or tol."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=5)
         self._function_: KernelPredictor | LearnedPredictor = function
@@ -178,19 +179,23 @@ class KarmaModel(Model):
         settings = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": count}
         self.chosen_params_ = self._loss_params(self._choice_.loss) | settings
 
-    def _keeps_learnt_kernel(self, data: Dataset, loss: str, C: float | None, earlier: Any) -> bool:
-        """Whether a warm start may go on from the present function. Target statistics would be stale."""
-        if not (self.warm_start and isinstance(getattr(self, "_function_", None), LearnedPredictor)):
-            return False
+    def _warm_function(
+        self, data: Dataset, loss: str, C: float | None, earlier: Any
+    ) -> LearnedPredictor | None:
+        """The present function, if a warm start may go on from it. Target statistics would be stale."""
+        function = getattr(self, "_function_", None)
+        if not (self.warm_start and isinstance(function, LearnedPredictor)):
+            return None
         (schema, classes), chosen = earlier, self._choice_.loss
-        return bool(
+        fits = (
             (schema.columns, chosen.name) == (self._schema_.columns, loss)
             and np.array_equal(schema.seen, self._schema_.seen)
             and np.array_equal(classes, data.classes)  # type: ignore[arg-type]
             and C in (None, chosen.C)
-            and self.centres in (None, len(self._function_.centres.rows))
-            and not self._function_.centres.encoder.statistics.tables
+            and self.centres in (None, len(function.centres.rows))
+            and not function.centres.encoder.statistics.tables
         )
+        return function if fits else None
 
     def _fit_searched(self, data: Dataset, cache: KernelCache) -> None:
         losses, C, epsilon = self._loss_choices()

@@ -34,7 +34,8 @@ class _Points(NamedTuple):
     norms: np.ndarray
 
     def take(self, rows: slice) -> "_Points":
-        return _Points(*(part[rows] for part in self[:3]), np.ascontiguousarray(self.norms[:, rows]))
+        norms = np.ascontiguousarray(self.norms[:, rows])
+        return _Points(self.linear[rows], self.forest[rows], self.warp[rows], norms)
 
 
 @saved_as("karma-centres")

@@ -218,7 +218,7 @@ def _slopes(
 def _link(
     examples: Examples, shared: tuple[Centres, _Task], coefficients: np.ndarray
 ) -> tuple[float, np.ndarray]:
-    """The slope and intercepts that make logits of scores. With so many rows a centre, these are not overfitted."""
+    """The slope and intercepts that make logits of scores. So many rows a centre leave no overfit."""
     centres, task = shared
     found = [(centres.multiply(rows, coefficients), *rest) for rows, *rest in task.slabs(examples, centres)]
     scores, targets, weights = map(np.concatenate, zip(*found, strict=True))
