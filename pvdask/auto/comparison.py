@@ -47,9 +47,16 @@ class Comparison:
 
 
 def compare(
-    validation: CrossValidation, objective: Objective, with_constant: bool, frugal: bool = False
+    validation: CrossValidation,
+    objective: Objective,
+    with_constant: bool,
+    frugal: bool = False,
+    among: list[str] | None = None,
 ) -> Comparison:
-    """`frugal` is for when a refit is dear: then a family's second learner must clearly add something."""
+    """`frugal` is for when a refit is dear: then a family's second learner must clearly add something.
+
+    Learners that are not `among` these are only scored.
+    """
     data, transform, metric = validation.data, validation.transform, objective.metric
     folds = validation.folds[: len(validation.results)]
     rows = np.concatenate([np.flatnonzero(held) for _, held in folds])
@@ -69,7 +76,7 @@ def compare(
 
     # A proper scoring rule breaks ties, and decides where the metric is undefined.
     proper = LOG_LOSS if data.n_classes else RMSE
-    names = list(by_name)
+    names = among or list(by_name)
     if frugal:
         quickest = {family_of(own): own.name for own in reversed(validation.learners)}.values()
         fewer = [name for name in names if name in quickest]

@@ -16,9 +16,12 @@ from pvdask.io.serialization import saved_as
 from pvdask.model_selection.learner import FittedLearner, Learner
 from pvdask.model_selection.splitters import RowSplitter
 from pvdask.parallel import checkpoint, tasks
+from pvdask.parallel.side_by_side import side_by_side
 
 # Up to here a fold is one task, since folds in parallel beat the small steps of one fold in parallel.
 _ONE_TASK_ROWS = 2000
+# Folds, and targets, run side by side where each can have this many workers.
+WORKERS_A_FIT = 4
 
 
 @saved_as("run-attempt")
@@ -56,10 +59,11 @@ class CrossValidation:
         splitter: RowSplitter,
         most_rows: float = np.inf,
     ) -> "CrossValidation":
-        positions, n_rows = np.arange(len(data)), len(data)
+        positions, n_rows, data = np.arange(len(data)), data.n_all_rows, replace(data, population=None)
         if n_rows > (dear_rows := min(learner.comparison_rows for learner in learners)):
             learners = [learner.on_sample() for learner in learners]
-        if n_rows > (most_rows := min(most_rows, dear_rows)):
+        # A sample saves nothing unless it is much the smaller, as the winners are then fitted once more.
+        if len(data) > (most_rows := min(most_rows, dear_rows if n_rows > 2 * dear_rows else n_rows)):
             sampled = splitter.sample(data, int(most_rows))
             data, positions = data.take(sampled), positions[sampled]
         folds = splitter.folds(data)[: None if all(learner.can_refit for learner in learners) else 1]
@@ -91,7 +95,8 @@ class CrossValidation:
                 "all folds", partial(tasks.run_each, "validate-fold", _fold_in_task, calls)
             )
         else:
-            results = [self.fold(number, self.learners) for number in range(len(self.folds))]
+            folds = [partial(self.fold, number, self.learners) for number in range(len(self.folds))]
+            results = side_by_side(folds, WORKERS_A_FIT)
         return replace(self, results=results)
 
     def fold(self, number: int, learners: list[Learner]) -> list[FoldResult]:
@@ -108,11 +113,20 @@ def _fold(
     label: str,
 ) -> list[FoldResult]:
     fitted = fit_learners(learners, data.take(training).persist(), label)
-    copies = masked_copies(data.table, masked, learners[0].seed).parts if masked.any() else ()
-    outputs = outputs_of(list(fitted), Table((*data.table.take(held).parts, *copies), data.table.columns))
+    return score_fold([fitted], data.table, held, masked, learners[0].seed)
+
+
+def score_fold(
+    batches: list[dict[FittedLearner, float]], table: Table, held: np.ndarray, masked: np.ndarray, seed: int
+) -> list[FoldResult]:
+    """Each batch is of members that were fitted on the same rows, with their seconds."""
+    copies = masked_copies(table, masked, seed).parts if masked.any() else ()
+    rows = Table((*table.take(held).parts, *copies), table.columns)
+    outputs = side_by_side([partial(outputs_of, list(fitted), rows) for fitted in batches], 1)
     return [
         FoldResult(member, own[: held.sum()], seconds, own[held.sum() :])
-        for (member, seconds), own in zip(fitted.items(), outputs, strict=True)
+        for fitted, found in zip(batches, outputs, strict=True)
+        for (member, seconds), own in zip(fitted.items(), found, strict=True)
     ]
 
 

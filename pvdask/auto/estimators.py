@@ -29,6 +29,7 @@ from pvdask.io.inputs import as_table, id_loaders, row_ids
 from pvdask.io.location import Location
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.metrics import METRICS
+from pvdask.model_selection.population import check_driver_room
 from pvdask.model_selection.splitters import RowSplitter
 from pvdask.parallel import deadline, progress
 from pvdask.parallel.progress_display import show_progress
@@ -191,6 +192,7 @@ class _Auto(Model):
         if not (isinstance(y, str) or is_classifier(self)) and (days := as_days(y)) is not None:
             is_dates, y = True, days
         draw = None
+        check_driver_room(table.n_rows, can_stream(self.models))
         if can_stream(self.models) and y is not None:
             y = y.compute() if hasattr(y, "compute") else y
             draw = draw_for(self, table, y, given, partial(id_loaders, X, table))

@@ -26,6 +26,7 @@ from pvdask.model_selection.learner import (
 from pvdask.model_selection.metrics import MAE, Metric, weighted_quantile
 from pvdask.noisy.estimator import NoisyKernelRegressor
 from pvdask.parallel import checkpoint, progress
+from pvdask.parallel.side_by_side import side_by_side
 from pvdask.trees.learner import TreesLearner
 from pvdask.validation import check_choice, check_number
 
@@ -143,7 +144,6 @@ def fit_learners(
     learners: Sequence[Learner], data: Dataset, label: str, earlier: Mapping[str, FittedLearner] | None = None
 ) -> dict[FittedLearner, float]:
     """Each fitted learner, with its seconds. `earlier` holds them on other rows, for a warm start."""
-    fitted: dict[FittedLearner, float] = {}
     # The first fold in time may have rows of one time or one group alone, which no inner fold can split.
     for name in ("groups", "time"):
         if (values := getattr(data, name)) is not None and not np.ptp(values):
@@ -152,22 +152,23 @@ def fit_learners(
     has_one_class = data.n_classes and np.count_nonzero(constant) == 1
     warm = {name: own.estimator for name, own in (earlier or {}).items()}
 
-    def timed_fit(learner: Learner, cache: Any) -> tuple[FittedLearner, float]:
+    def timed_fit(learner: Learner, peers: list[FittedLearner], cache: Any) -> tuple[FittedLearner, float]:
         started = time.perf_counter()
-        context = FitContext(list(fitted), cache, warm.get(learner.name))
+        context = FitContext(peers, cache, warm.get(learner.name))
         estimator = None if has_one_class else learner.fit(data, context)
         needs_link = data.n_classes and learner.sees_rows and not hasattr(estimator, "predict_proba")
         link = (1.0, 0.0) if needs_link and estimator is not None else None
         return FittedLearner(learner.name, estimator, constant, link), time.perf_counter() - started
 
-    for _, family in groupby(learners, family_of):
-        first, *others = family
-        # The last family's cache goes here, before this one needs the room.
-        cache = first.new_cache()
-        for learner in (first, *others):
+    def fit_family(family: list[Learner]) -> dict[FittedLearner, float]:
+        cache, fitted = family[0].new_cache(), dict[FittedLearner, float]()
+        for learner in family:
             with progress.stage(step := f"{learner.name}, {label}"):
-                fitted.update([checkpoint.step(step, partial(timed_fit, learner, cache))])
-    return fitted
+                fitted.update([checkpoint.step(step, partial(timed_fit, learner, list(fitted), cache))])
+        return fitted
+
+    works = [partial(fit_family, list(family)) for _, family in groupby(learners, family_of)]
+    return {member: seconds for own in side_by_side(works, 1) for member, seconds in own.items()}
 
 
 def fit_constant(data: Dataset, metric: Metric | None = None) -> FittedLearner:

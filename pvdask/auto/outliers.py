@@ -1,12 +1,13 @@
 """Values so far from the rest of their column that one of them could decide a fit or a prediction."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
+from pvdask.data.labelled import Examples
 from pvdask.data.names import label_text
 from pvdask.data.schema import align
 from pvdask.data.table import Columns, Table
@@ -14,7 +15,7 @@ from pvdask.exceptions import warn
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
-from pvdask.preprocessing.ranges import GULF, usual_range
+from pvdask.preprocessing.ranges import GULF, usual_range, widened_range
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**22
 # In widths of a column's usual range: the room for new rows.
@@ -60,7 +61,8 @@ def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
                 f"The target {data.name!r} is {data.y[row]:.6g} in {_place(data, row)}, far from its usual "
                 f"{low:.4g} to {high:.4g}{_others(count)}. Such rows are left out of the fit and its scores."
             )
-            data = data.take(beyond <= 0)
+        # A heavy tail goes on beyond its sample, so the rest of a population gets more room.
+        data = data.take(beyond <= 0, partial(_is_within, *widened_range(data.y)))
     limits = Fences.fit(data.table)
     cells = data.table.map("find-outliers", _farthest, limits.low, limits.high)
     if count := sum(own[0] for own in cells):
@@ -71,7 +73,7 @@ def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
             f"{_place(data, data.table.offsets[block] + row)}, far from its other values{_others(count)}. "
             "The models see such values clipped."
         )
-    return replace(data, table=limits.clip(data.table)).persist(), limits, found
+    return data.with_features(limits.clip).persist(), limits, found
 
 
 def warn_of_outlying(count: int) -> None:
@@ -80,6 +82,10 @@ def warn_of_outlying(count: int) -> None:
             f"{count:,} of the rows to predict {'has' if count == 1 else 'have'} a value far outside the "
             "training range, which was clipped. A predictions file marks such rows as 'outlying'."
         )
+
+
+def _is_within(low: float, high: float, examples: Examples) -> np.ndarray:
+    return (low <= examples.y) & (examples.y <= high)
 
 
 def _place(data: Dataset, row: int) -> str:

@@ -42,6 +42,9 @@ class TimeLimit:
     cuts: list[str] = field(default_factory=list)
     # By learner: the `Learner.cost` and the seconds of its latest fit.
     _measured: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # The training rows of the first fold and, by a family's first learner, of its latest refit.
+    _fold_rows: int = 0
+    _fitted_rows: dict[str, int] = field(default_factory=dict)
 
     @property
     def left(self) -> float:
@@ -80,7 +83,8 @@ class TimeLimit:
             if len(trial.learners) < len(best.learners):
                 break
             best, size = trial, larger[-1]
-        best = self._other_folds(best, len(data))
+        best = self._other_folds(best, data.n_all_rows)
+        self._fold_rows = int(best.folds[0][0].sum())
 
         if left_out := [
             own.name for own in whole.learners if own.name not in {b.name for b in best.learners}
@@ -99,33 +103,35 @@ class TimeLimit:
         learners: list[Learner],
         data: Dataset,
         splitter: RowSplitter,
-        validation: CrossValidation,
+        earlier: dict[str, FittedLearner],
         warm: bool,
-    ) -> list[FittedLearner]:
-        """Each family on as many rows as there is time for. Failing that, it stays as in the first fold."""
-        members = {own.member.name: own.member for own in validation.results[0]}
-        fold_rows = int(validation.folds[0][0].sum())
-        families = _families(learners)
+    ) -> dict[FittedLearner, float]:
+        """Each family on as many rows as there is time for. Failing that, it stays as it was `earlier`."""
+        members, families = {name: (own, 0.0) for name, own in earlier.items()}, _families(learners)
+        n_rows = data.n_all_rows
         for place, family in enumerate(families):
             # What a cheap family does not use goes to the dearer ones.
-            fitted_rows, end = fold_rows, deadline.now() + self.left / (len(families) - place)
+            end, names = deadline.now() + self.left / (len(families) - place), [own.name for own in family]
+            fitted_rows = self._fitted_rows.get(names[0], self._fold_rows)
             # Each refit sharpens the estimate, which may then allow a larger one.
-            while (rows := self._affordable_rows(family, len(data), end - deadline.now())) > fitted_rows:
-                if rows < len(data) and rows < 1.25 * fitted_rows:
+            while (rows := self._affordable_rows(family, n_rows, end - deadline.now())) > fitted_rows:
+                if rows < n_rows and rows < 1.25 * fitted_rows:
                     break
-                own = data if rows == len(data) else data.take(splitter.sample(data, rows))
-                refit = partial(fit_learners, family, own, f"{rows:,} rows", members if warm else None)
+                start = {name: own for name, (own, _) in members.items()} if warm else None
+                refit = partial(fit_learners, family, splitter.fewer(data, rows), f"{rows:,} rows", start)
                 with checkpoint.within(f"effort {family[0].effort}"):
                     started = deadline.now()
                     fitted = self.attempt(refit, rows / (rows + self.rows_to_predict // 4))
                 if not fitted:
                     break
                 self._record(family, rows, deadline.now() - started, list(fitted.values()))
-                members, fitted_rows = members | {member.name: member for member in fitted}, rows
-            if fitted_rows < len(data):
-                names = ", ".join(own.name for own in family)
-                self.cuts.append(f"fitted {names} on {fitted_rows:,} of {len(data):,} rows")
-        return [members[own.name] for own in learners]
+                members |= {own.name: (own, seconds) for own, seconds in fitted.items()}
+                fitted_rows = self._fitted_rows[names[0]] = rows
+            told = f"fitted {', '.join(names)} on "
+            self.cuts = [own for own in self.cuts if not own.startswith(told)]
+            if fitted_rows < n_rows:
+                self.cuts.append(f"{told}{fitted_rows:,} of {n_rows:,} rows")
+        return dict(members[own.name] for own in learners)
 
     def _first_fold(self, validation: CrossValidation, share: float) -> CrossValidation:
         """With those of the learners that finish within this share of the time."""

@@ -14,6 +14,7 @@ from pvdask.auto.level_stacking import stack_levels
 from pvdask.auto.masking import Gauge
 from pvdask.auto.objective import Objective
 from pvdask.auto.outliers import Fences, screened
+from pvdask.auto.scaling_up import scale_up, winners
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.transform import Transform
 from pvdask.data.dataset import Dataset
@@ -26,9 +27,9 @@ from pvdask.model_selection.leakage import find_leaks
 from pvdask.model_selection.learner import FittedLearner, Learner
 from pvdask.model_selection.metrics import Scorer
 from pvdask.model_selection.splitters import RowSplitter
-from pvdask.parallel import progress
+from pvdask.parallel import checkpoint, progress
 
-_ALL_ROWS = "all rows"
+_ALL_ROWS, _MOST_ROWS = "all rows", "all but the held-out rows"
 _COLUMNS_NAMED = 20
 # With fewer rows in the gate, the earlier model's interval is the better estimate.
 _LEAST_INTERVAL_ROWS = 200
@@ -56,30 +57,44 @@ def train(
             validation = limit.cross_validate(data, learners, transform, splitter)
         else:
             validation = CrossValidation.plan(data, learners, transform, splitter)
-            if len(validation.data) < len(data):
+            if len(validation.data) < data.n_all_rows:
                 progress.note(
-                    f"Comparing models on {len(validation.data):,} of the {len(data):,} labelled rows"
+                    f"Comparing models on {len(validation.data):,} of the {data.n_all_rows:,} labelled rows"
                 )
             validation = validation.run()
         with_constant = any(learner.name == CONSTANT for learner in learners)
-        comparison = compare(validation, objective, with_constant, frugal=len(validation.data) < len(data))
+        is_sample, compared_on = len(validation.data) < data.n_all_rows, len(validation.data)
+        comparison = compare(validation, objective, with_constant, frugal=is_sample)
+    with progress.stage(f"refit {data.name}"):
+        refit = partial(_refit, splitter=splitter, screening=validation, limit=limit)
+        scaled, is_final = [], False
+        if _is_tall(data, validation):
+            best = {own.name for own in winners(validation, comparison)}
+            scaled = [own for own in learners if own.name in best]
+            others = {family_of(own) for own in validation.learners} - set(map(family_of, scaled))
+            among = [own.name for own in validation.learners if own.name in best or family_of(own) in others]
+            validation, is_final = scale_up(validation, scaled, data, splitter, partial(refit, _MOST_ROWS))
+            comparison = compare(validation, objective, with_constant, among=among)
         constant, levels, curve = fit_constant(data, objective.metric), None, None
         if validation.masks:
             gauge = Gauge.fit(data.table, data.weights)
             levels, curve = stack_levels(validation, comparison, objective.metric, gauge, constant.constant)
-    with progress.stage(f"refit {data.name}"):
         if comparison.chosen == CONSTANT:
             members, transform, levels = [constant], Transform(), None
         else:
             needed = levels.names if levels else set(comparison.weights)
-            kept = [learner for learner in learners if learner.name in needed]
-            members = _refit(kept, transform.apply(data), validation, splitter, limit)
-            members = [replace(own, link=comparison.links.get(own.name, own.link)) for own in members]
+            fitted = {own.member.name: own.member for own in validation.results[0]}
+            if stale := [own for own in scaled or learners if own.name in needed and not is_final]:
+                refitted = refit(_ALL_ROWS, stale, transform.apply(data), earlier=fitted)
+                fitted |= {own.name: own for own in refitted}
+            members = [
+                replace(own, link=comparison.links.get(name, own.link))
+                for name, own in fitted.items()
+                if name in needed
+            ]
 
     rows = comparison.held_out
-    held_out = HeldOut(
-        comparison.outputs, comparison.chosen, comparison.scorer, data.table.row_counts()[rows], data.classes
-    )
+    held_out = HeldOut.of(comparison.outputs, comparison.chosen, comparison.scorer, data, rows)
     ensemble = Ensemble(
         data.name,
         data.classes,
@@ -87,7 +102,7 @@ def train(
         tuple(comparison.weights.get(member.name, 0.0) for member in members),
         None if data.n_classes else held_out.residual_interval(),
         _limits(data, learners, transform),
-        len(data),
+        data.n_all_rows,
         transform=transform,
         corrections=tuple(comparison.corrections.get(member.name, 0.0) for member in members),
         cutoffs=objective.cutoffs,
@@ -96,7 +111,9 @@ def train(
         levels=levels,
     )
     metrics = _metrics(ensemble, data, held_out, objective)
-    metrics |= {"compared_on": len(validation.data), "warnings": cautions, "transform": trial}
+    metrics |= {"compared_on": compared_on, "warnings": cautions, "transform": trial}
+    if is_sample:
+        metrics["scaled_up"] = {"models": [own.name for own in scaled], "shipped_as_scored": is_final}
     if curve:
         metrics["by_hidden"] = curve
     for name, member in (comparison.members | {member.name: member for member in members}).items():
@@ -141,24 +158,36 @@ def _transform(
     return quick
 
 
+def _is_tall(data: Dataset, screening: CrossValidation) -> bool:
+    """Whether one fold of a sample chose the models, and there are many more rows."""
+    is_one_fold = len(screening.folds) == 1 and all(own.can_refit for own in screening.learners)
+    enough = 2 * min((own.comparison_rows for own in screening.learners), default=np.inf)
+    is_many = data.population is not None or len(data) > enough
+    return is_many and is_one_fold and bool(screening.learners) and len(screening.data) < data.n_all_rows
+
+
 def _refit(
+    label: str,
     learners: list[Learner],
     data: Dataset,
-    validation: CrossValidation,
     splitter: RowSplitter,
+    screening: CrossValidation,
     limit: TimeLimit | None,
-) -> list[FittedLearner]:
-    first = {own.member.name: own.member for own in validation.results[0]}
+    earlier: dict[str, FittedLearner] | None = None,
+) -> dict[FittedLearner, float]:
+    """`earlier` are the learners on fewer rows. By default they are those of the screening's first fold."""
+    earlier = earlier or {own.member.name: own.member for own in screening.results[0]}
     if not learners[0].can_refit:
-        return [first[learners[0].name]]
-    effort = validation.learners[0].effort
+        return {earlier[learners[0].name]: 0.0}
+    effort = screening.learners[0].effort
     # A search that saw a full sample would only repeat itself. On fewer rows, the held-out ones add much.
-    warm = len(validation.data) * 0.8 >= sample_rows(effort)
+    warm = len(screening.data) * 0.8 >= sample_rows(effort)
     if limit:
-        return limit.refit(
-            [replace(own, effort=effort) for own in learners], data, splitter, validation, warm
-        )
-    return list(fit_learners(learners, data, _ALL_ROWS, first if warm else None))
+        with checkpoint.within(label):
+            return limit.refit(
+                [replace(own, effort=effort) for own in learners], data, splitter, earlier, warm
+            )
+    return fit_learners(learners, data, label, earlier if warm else None)
 
 
 def can_warm_start(earlier: Ensemble, data: Dataset, learners: list[Learner]) -> bool:
@@ -171,7 +200,7 @@ def can_warm_start(earlier: Ensemble, data: Dataset, learners: list[Learner]) ->
         same_classes
         and learnt
         and in_domain
-        and 1 / STALE_FACTOR <= len(data) / earlier.compared_rows <= STALE_FACTOR
+        and 1 / STALE_FACTOR <= data.n_all_rows / earlier.compared_rows <= STALE_FACTOR
     )
 
 
@@ -208,7 +237,7 @@ def warm_start(
         CONSTANT: outputs_of([constant], gate.table)[0],
     }
     scorer = Scorer.of(gate, cutoffs=objective.cutoffs)
-    held_out = HeldOut(outputs, chosen, scorer, gate.table.row_counts(), data.classes)
+    held_out = HeldOut.of(outputs, chosen, scorer, gate)
     if ensemble.interval and len(gate) >= _LEAST_INTERVAL_ROWS:
         ensemble = replace(ensemble, interval=held_out.residual_interval())
     metrics: dict[str, Any] = _metrics(ensemble, data, held_out, objective) | {"warm_start": True}
@@ -232,11 +261,16 @@ def _metrics(ensemble: Ensemble, data: Dataset, held_out: HeldOut, objective: Ob
         if shares[place] > 0
     ]
     metrics = held_out.summary(objective.measure, objective.metric, ensemble.interval)
-    metrics |= {"labelled": len(data), "predicted": 0, "columns": columns, "dates": bool(data.date_unit)}
+    metrics |= {
+        "labelled": data.n_all_rows,
+        "predicted": 0,
+        "columns": columns,
+        "dates": bool(data.date_unit),
+    }
     metrics["validation"] = {
         "groups": None if data.groups is None else len(np.unique(data.groups)),
         "time": data.time is not None,
-        "weighted": data.weights is not None,
+        "weighted": data.is_weighted,
         "class_weighted": objective.class_weights is not None,
     }
     if data.n_classes:

@@ -22,6 +22,9 @@ from pvdask.parallel.cluster.settings import ClusterSettings
     metavar="N",
     help="With a model of all items, write each user's N best unseen items.",
 )
+@click.option(
+    "--parts", is_flag=True, help="Make --out a folder of Parquet files, which the workers write themselves."
+)
 @threshold_option
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier output.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
@@ -34,6 +37,7 @@ def predict(
     out: str,
     probe: str | None,
     top: int | None,
+    parts: bool,
     threshold: float | None,
     overwrite: bool,
     quiet: bool,
@@ -59,4 +63,6 @@ def predict(
 
     with show_progress(quiet):
         located = locate(source, catalog, data_dir)
-        apply_model(model, located, Location.of(out), reading, cluster, overwrite, probe, top, threshold)
+        apply_model(
+            model, located, Location.of(out), reading, cluster, overwrite, probe, top, threshold, parts
+        )

@@ -57,6 +57,13 @@ class Dataset:
         return np.ones(len(self)) if self.weights is None else self.weights
 
     @property
+    def is_weighted(self) -> bool:
+        """By the user, and not merely to make up for oversampling."""
+        if self.weights is None or self.oversampling is None:
+            return self.weights is not None
+        return not np.allclose(self.weights * self.oversampling, 1)
+
+    @property
     def n_all_rows(self) -> int:
         return self.population.n_rows if self.population else len(self)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from pvdask.data.dataset import Dataset
 from pvdask.model_selection.curves import describe_class
 from pvdask.model_selection.metrics import (
     AUC,
@@ -30,6 +31,20 @@ class HeldOut:
     # How many entries each row has.
     observed: np.ndarray
     classes: np.ndarray | None = None
+    # See `Dataset.oversampling`.
+    oversampling: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        outputs: dict[str, np.ndarray],
+        chosen: str,
+        scorer: Scorer,
+        data: Dataset,
+        rows: np.ndarray | slice = slice(None),
+    ) -> "HeldOut":
+        oversampling = None if data.oversampling is None else data.oversampling[rows]
+        return cls(outputs, chosen, scorer, data.table.row_counts()[rows], data.classes, oversampling)
 
     def residual_interval(self) -> tuple[float, float]:
         """What to add to a prediction for its interval: the conformal quantiles of the residuals."""
@@ -70,9 +85,12 @@ class HeldOut:
             shown = slice(None, None, -(-len(outputs) // _MOST_POINTS))
             points = {"actual": truth[shown, 0].tolist(), "predicted": outputs[shown, 0].tolist()}
             return summary | {"predicted_vs_actual": points}
-        counts = np.zeros((len(self.classes), len(self.classes)), int)
-        np.add.at(counts, (truth.argmax(axis=1), decisions(outputs, self.scorer.cutoffs)), 1)
-        return summary | {"confusion": {"classes": list(map(str, self.classes)), "counts": counts.tolist()}}
+        counts = np.zeros((len(self.classes), len(self.classes)))
+        # Rare classes were drawn more often, and must not look commoner than they are.
+        each = 1 if self.oversampling is None else 1 / self.oversampling
+        np.add.at(counts, (truth.argmax(axis=1), decisions(outputs, self.scorer.cutoffs)), each)
+        confusion = {"classes": list(map(str, self.classes)), "counts": counts.round().astype(int).tolist()}
+        return summary | {"confusion": confusion}
 
     def curves(self, weights: np.ndarray, threshold: float | None) -> list[dict[str, Any]]:
         """Of two classes the last, and the first too if it is much the rarer. Of more, the commonest."""

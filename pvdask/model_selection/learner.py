@@ -55,7 +55,7 @@ class FittedLearner:
 class FitContext:
     """What a fit may build on."""
 
-    # Those already fitted on the same rows.
+    # Those of its family that are already fitted on the same rows.
     peers: Sequence[FittedLearner]
     # From `Learner.new_cache`. Learners of one family share it.
     cache: Any

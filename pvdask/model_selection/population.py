@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.utils import format_bytes
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
@@ -27,6 +28,8 @@ MOST_ROWS = 2**18
 # A rare class gets this share of the sample. Each value of a target that has few gets these rows.
 _RARE_SHARE, _FEWEST_ROWS = 1 / 32, 12
 _MOST_TASKS = 64
+# The driver with its libraries and a local scheduler, and what it holds for a row.
+_IDLE_BYTES, _ROW_BYTES = 350 * 2**20, 400
 
 IdLoader = Callable[[], pa.Array]
 # The values are the rows' ids.
@@ -72,6 +75,30 @@ class Draw:
         if self._oversampling is None:
             return data
         return replace(data, weights=data.row_weights / self._oversampling, oversampling=self._oversampling)
+
+
+def numbers_or_text(ids: np.ndarray) -> np.ndarray:
+    numbers = pd.to_numeric(ids, errors="coerce")
+    return ids if np.isnan(numbers).any() else numbers
+
+
+def check_driver_room(n_rows: int, streams: bool) -> None:
+    """Call it before the driver reads any ids or targets. If the models stream, it reads a sample's."""
+    from distributed.system import MEMORY_LIMIT
+
+    n_rows = min(n_rows, MOST_ROWS) if streams else n_rows
+    if (needed := _IDLE_BYTES + _ROW_BYTES * n_rows) > MEMORY_LIMIT:
+        cause = (
+            f"The driver needs about {format_bytes(needed)} for {n_rows:,} rows, and has "
+            f"{format_bytes(MEMORY_LIMIT)}."
+        )
+        if n_rows <= MOST_ROWS:
+            raise InputError(f"{cause} Give its machine or container more memory.")
+        raise InputError(
+            f"{cause} Budgets and noisy copies keep some numbers there for every row.",
+            "Give it more memory, or choose other models.",
+            "Give it more memory, or leave out --budget and --copies.",
+        )
 
 
 def look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -171,6 +198,8 @@ def _label(positions: dict[str, Any], labels: dict[str, np.ndarray], block: Bloc
     found = dict(place.arrays)
     for role, position in positions.items():
         found[role] = place.ids(numbers) if position == IDS else block.column(position)
+        if position == IDS and role != "groups":
+            found[role] = numbers_or_text(found[role])
         if role in labels:
             found[role] = labels[role][np.nan_to_num(found[role], nan=-1).astype(int)]
     weights = pd.to_numeric(found.pop("weights", np.ones(block.n_rows)), errors="coerce").astype(float)

@@ -60,6 +60,12 @@ class RowSplitter:
             sampled[order[members[order]][:N_FOLDS]] = True
         return sampled
 
+    def fewer(self, data: Dataset, count: int) -> Dataset:
+        """About `count` of all the rows."""
+        if data.population and count > len(data):
+            return replace(data, population=data.population.sample(count, self.seed))
+        return data if count >= data.n_all_rows else data.take(self.sample(data, count))
+
     def folds(self, data: Dataset) -> list[np.ndarray]:
         """For each fold, which rows it holds out. Every fold leaves some to train on."""
         folds: list[np.ndarray] = []

@@ -1,12 +1,14 @@
 """A time by which work must stop. The driver checks it whenever it starts tasks or waits for them."""
 
 import math
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 _end: ContextVar[float] = ContextVar("deadline", default=math.inf)
+_stops: ContextVar[tuple[threading.Event, ...]] = ContextVar("stops", default=())
 
 
 class OutOfTimeError(Exception):
@@ -27,6 +29,20 @@ def until(end: float) -> Iterator[None]:
         _end.reset(token)
 
 
+@contextmanager
+def unless(stop: threading.Event) -> Iterator[None]:
+    """Time is also up once another thread sets `stop`."""
+    token = _stops.set((*_stops.get(), stop))
+    try:
+        yield
+    finally:
+        _stops.reset(token)
+
+
+def is_set() -> bool:
+    return _end.get() < math.inf
+
+
 def check() -> None:
-    if _end.get() < math.inf and now() > _end.get():
+    if (is_set() and now() > _end.get()) or any(stop.is_set() for stop in _stops.get()):
         raise OutOfTimeError

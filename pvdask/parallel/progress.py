@@ -1,10 +1,12 @@
 """What a run tells about itself. Solvers announce; the terminal, dashboard and report listen."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from operator import methodcaller
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,56 @@ class Rounds(Listener, list[Round]):
 
 
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+
+
+class Relay(Listener):
+    """Holds back what another thread announces, until it is that thread's turn to be heard."""
+
+    def __init__(self) -> None:
+        self._listeners, self._lock = _listeners.get(), threading.Lock()
+        self._held: list[methodcaller] | None = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """In place of the listeners that there were when it was made."""
+        token = _listeners.set((self,))
+        try:
+            yield
+        finally:
+            _listeners.reset(token)
+
+    def open(self) -> None:
+        with self._lock:
+            held, self._held = self._held or [], None
+            for event in held:
+                self._tell(event)
+
+    def stage_started(self, name: str) -> None:
+        self._relay(methodcaller("stage_started", name))
+
+    def stage_ended(self, name: str, seconds: float) -> None:
+        self._relay(methodcaller("stage_ended", name, seconds))
+
+    def advanced(self, label: str, done: float, total: float) -> None:
+        if self._held is None:  # Only the present is worth showing.
+            self._relay(methodcaller("advanced", label, done, total))
+
+    def round_ended(self, result: Round) -> None:
+        self._relay(methodcaller("round_ended", result))
+
+    def noted(self, text: str) -> None:
+        self._relay(methodcaller("noted", text))
+
+    def _relay(self, event: methodcaller) -> None:
+        with self._lock:
+            if self._held is None:
+                self._tell(event)
+            else:
+                self._held.append(event)
+
+    def _tell(self, event: methodcaller) -> None:
+        for listener in self._listeners:
+            event(listener)
 
 
 @contextmanager

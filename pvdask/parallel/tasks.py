@@ -35,6 +35,8 @@ _POLL_SECONDS = 0.25
 _ROLL_CALL_SECONDS = 1.0
 _FAN_IN, _LARGE_FAN_IN = 16, 2
 _this_thread = threading.local()
+# Warning filters are the whole process's, so threads take turns at changing them.
+_submitting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def submit_each(
     placement = {"workers": [near], "allow_other_workers": True} if near else {}
     keys = [f"{name}-{uuid.uuid4().hex}" for _ in calls]
     arguments = zip(*calls, strict=True)
-    with warnings.catch_warnings():
+    with _submitting, warnings.catch_warnings():
         # Data travels inside its task on purpose: unlike a scatter, it then survives its worker.
         warnings.filterwarnings("ignore", "Sending large graph")
         return client.map(_run, [function] * len(calls), *arguments, key=keys, pure=False, **placement)

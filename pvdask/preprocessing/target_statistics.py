@@ -57,10 +57,10 @@ class TargetStatistics:
         if data.n_classes:
             # Of many classes, the commonest stand for the rest.
             commonest = np.argsort(-np.bincount(data.y.astype(int)), kind="stable")[:_MOST_OUTPUTS]
-            targets = partial(_indicators, np.array([1]) if data.n_classes == 2 else commonest)
+            targets = partial(indicators, np.array([1]) if data.n_classes == 2 else commonest)
         else:
             clipped = np.clip(data.y, *(ends := usual_range(data.y)))
-            targets = partial(_standardised, ends, clipped.mean(), clipped.std() or 1)
+            targets = partial(standardised, ends, clipped.mean(), clipped.std() or 1)
         found = with_statistic_folds(data, seed).reduce("sum-categories", _sums, sizes, targets)
         tables = {}
         for column, sums in zip(sizes, (own / data.mean_weight for own in found), strict=True):
@@ -93,11 +93,11 @@ class TargetStatistics:
         return np.hstack([X, *added])
 
 
-def _indicators(classes: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return y[:, None] == classes
+def indicators(classes: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return (y[:, None] == classes).astype(float)
 
 
-def _standardised(ends: tuple[float, float], shift: float, scale: float, y: np.ndarray) -> np.ndarray:
+def standardised(ends: tuple[float, float], shift: float, scale: float, y: np.ndarray) -> np.ndarray:
     return (np.clip(y[:, None], *ends) - shift) / scale
 
 

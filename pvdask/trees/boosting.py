@@ -1,5 +1,6 @@
 """From labelled rows to a forest. Each task uses one thread, so the number of workers changes nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -8,9 +9,15 @@ import numpy as np
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
+from pvdask.data.labelled import Examples
 from pvdask.model_selection.folds import draw_sample, inner_folds
 from pvdask.parallel import tasks
-from pvdask.preprocessing.target_statistics import FEW_CATEGORIES, TargetStatistics, statistic_folds
+from pvdask.preprocessing.target_statistics import (
+    FEW_CATEGORIES,
+    TargetStatistics,
+    statistic_folds,
+    with_statistic_folds,
+)
 from pvdask.preprocessing.weights import relative_weights, take_rows
 from pvdask.trees.features import TreeFeatures
 from pvdask.trees.forest import Booster, Forest
@@ -22,6 +29,8 @@ _MOST_SAMPLES = 8
 _FEATURE_ROWS = 4096
 # The model of masked copies sees about this many rows, and each at most three times.
 _MASKED_ROWS, _MOST_COPIES = 8000, 3
+
+Encode = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,19 +67,18 @@ def settings(n_rows: int, n_classes: int, effort: float) -> dict[str, Any]:
     }
 
 
-def fit_forest(data: Dataset, targets: np.ndarray, effort: float, seed: int) -> Forest:
-    """`data.table` holds categories' codes. `targets` have a column for each of the forest's outputs."""
-    n_rows, table, relative = len(data), data.table, relative_weights(data.weights)[0]
-    weights, labels = np.ones(n_rows) if relative is None else relative, data.y if data.n_classes else None
-    parts = statistic_folds(data, seed)
-    categories = list(table.columns.categories)
+def fit_forest(data: Dataset, encode: Encode, effort: float, seed: int) -> Forest:
+    """`data.table` holds categories' codes. `encode` gives targets a column for each output."""
+    n_rows, table, relative = data.n_all_rows, data.table, relative_weights(data.weights)[0]
+    weights, labels = np.ones(len(data)) if relative is None else relative, data.y if data.n_classes else None
+    targets, parts, categories = encode(data.y), statistic_folds(data, seed), list(table.columns.categories)
     most = max(min(_MOST_ROWS, _MOST_CELLS // table.n_columns), 100)
     # LightGBM wants a hundred rows on each side of a split on categories, which a small sample cannot give.
     few = FEW_CATEGORIES if min(n_rows, most) >= 300 else 12
     statistics = TargetStatistics.fit(data, seed, few)
 
     def draw(count: int, number: int) -> np.ndarray:
-        return draw_sample(n_rows, min(count, most), seed + number, data.groups, labels)
+        return draw_sample(len(data), min(count, most), seed + number, data.groups, labels)
 
     def submit(drawn: np.ndarray, number: int, params: dict[str, Any], copies: int) -> tasks.Handle:
         by_row = (take_rows(own, drawn) for own in (data.groups, data.time, labels))
@@ -81,6 +89,14 @@ def fit_forest(data: Dataset, targets: np.ndarray, effort: float, seed: int) -> 
         rows, params = table.take(drawn).handles(), params | {"seed": (seed + number) % 2**31}
         return tasks.submit("boost-trees", _boost, rows, features, sample, categories, params, copies)
 
+    def submit_member(number: int) -> tasks.Handle:
+        # The driver's sample has more of the rare classes than any other would.
+        if not data.population or (number == 0 and data.oversampling is not None):
+            return submit(draw(n_rows, number), number, params, 0)
+        rows = with_statistic_folds(data, seed).sample(most, seed + number)
+        shared = encode, features, categories, params | {"seed": (seed + number) % 2**31}
+        return rows.submit("boost-trees", _boost_examples, *shared, most_tasks=1)[0]
+
     drawn = draw(_FEATURE_ROWS, 0)
     features = tasks.submit(
         "tree-features", _fit_features, table.take(drawn).handles(), categories, statistics, parts[drawn]
@@ -89,10 +105,10 @@ def fit_forest(data: Dataset, targets: np.ndarray, effort: float, seed: int) -> 
     # Past one sample's size, more models see more of the rows.
     count = int(np.clip(max(count, n_rows // most), 1, _MOST_SAMPLES))
     params = settings(min(n_rows, most), data.n_classes, effort)
-    bag = [submit(draw(n_rows, number), number, params, 0) for number in range(count)]
+    bag = [submit_member(number) for number in range(count)]
     drawn = draw(round(max(_MASKED_ROWS, n_rows / 5) * min(effort, 1) ** 0.5), count)
-    params = settings(int(drawn.sum()), data.n_classes, effort / 2) | {"min_data_in_leaf": 20, "max_bin": 63}
-    masked = submit(drawn, count, params, int(np.clip(_MASKED_ROWS // drawn.sum(), 1, _MOST_COPIES)))
+    quicker = settings(int(drawn.sum()), data.n_classes, effort / 2) | {"min_data_in_leaf": 20, "max_bin": 63}
+    masked = submit(drawn, count, quicker, int(np.clip(_MASKED_ROWS // drawn.sum(), 1, _MOST_COPIES)))
     *pairs, (robust,), fitted = tasks.gather([*bag, masked, features], "boost trees")
     return Forest(fitted, tuple(chain(*pairs)), robust, np.average(targets, 0, weights))
 
@@ -106,6 +122,16 @@ def _fit_features(
 ) -> TreeFeatures:
     X = _dense(blocks, statistics, parts)
     return TreeFeatures.fit(np.random.default_rng(0).permutation(X), categories, statistics)
+
+
+def _boost_examples(
+    examples: Examples, encode: Encode, features: TreeFeatures, categories: list[int], params: dict[str, Any]
+) -> list[Booster]:
+    """The folds of the statistics keep groups whole, so one of them serves to stop on."""
+    parts, time = np.asarray(examples.folds), examples.time
+    held = parts == parts[0] if time is None else time >= np.quantile(time, 0.8)
+    sample = _Sample(encode(examples.y), examples.weights / examples.weights.mean(), parts, ~held, held)
+    return _boost([examples.block], features, sample, categories, params, 0)
 
 
 def _boost(

@@ -1,5 +1,6 @@
 """Bagged boosted trees, as the estimators that `Auto` compares."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +12,16 @@ from pvdask.data.dataset import Dataset
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.preprocessing.ranges import usual_range
-from pvdask.trees.boosting import fit_forest
+from pvdask.preprocessing.ranges import usual_range, widened_range
+from pvdask.preprocessing.target_statistics import indicators, standardised
+from pvdask.trees.boosting import Encode, fit_forest
 from pvdask.trees.forest import Forest
 
 
 @parameters(kw_only=True)
 class _Trees(Model):
+    _streams = True
+
     effort: float = 1.0
     random_state: Any = None
 
@@ -25,7 +29,7 @@ class _Trees(Model):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, time: Any = None) -> Self:
         data = self._labelled_rows(X, y, sample_weight, groups, time)
         data = self._with_features(data, merge=False, one_hot=False).persist()
-        self._forest_ = fit_forest(data, self._targets(data), self.effort, self._seed())
+        self._forest_ = fit_forest(data, self._encoding(data), self.effort, self._seed())
         gains = np.sum([own.gains for own in self._forest_.bag], axis=0)
         self.column_importances_ = gains / (gains.sum() or 1)
         return self
@@ -35,7 +39,7 @@ class _Trees(Model):
         forest = self._forest_
         return {"rounds": [own.rounds for own in forest.bag], "masked_rounds": forest.masked.rounds}
 
-    def _targets(self, data: Dataset) -> np.ndarray:
+    def _encoding(self, data: Dataset) -> Encode:
         raise NotImplementedError
 
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:
@@ -47,11 +51,12 @@ class TreesRegressor(RegressorMixin, _Trees):
     def predict(self, X: Any) -> np.ndarray:
         return self._scores(X)[:, 0] * self._scale_ + self._shift_
 
-    def _targets(self, data: Dataset) -> np.ndarray:
+    def _encoding(self, data: Dataset) -> Encode:
         # LightGBM holds targets in single precision, in which a large offset would swamp them.
-        y = np.clip(data.y, *usual_range(data.y))
+        ends = (widened_range if data.population else usual_range)(data.y)
+        y = np.clip(data.y, *ends)
         self._shift_, self._scale_ = float(np.average(y, weights=data.weights)), float(y.std()) or 1.0
-        return (y[:, None] - self._shift_) / self._scale_
+        return partial(standardised, ends, self._shift_, self._scale_)
 
 
 @saved_as("trees-classifier")
@@ -64,9 +69,9 @@ class TreesClassifier(ClassifierMixin, _Trees):
     def predict(self, X: Any) -> np.ndarray:
         return self.classes_[self.predict_proba(X).argmax(axis=1)]
 
-    def _targets(self, data: Dataset) -> np.ndarray:
-        self.classes_, self._doubt_ = np.asarray(data.classes), 1 / (len(data) + 1)
-        return data.truth[:, int(data.n_classes == 2) :]
+    def _encoding(self, data: Dataset) -> Encode:
+        self.classes_, self._doubt_ = np.asarray(data.classes), 1 / (data.n_all_rows + 1)
+        return partial(indicators, np.arange(data.n_classes == 2, data.n_classes))
 
 
 def _outputs(block: Block, forest: Forest) -> np.ndarray:

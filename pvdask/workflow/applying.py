@@ -31,6 +31,7 @@ from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun, load_saved
+from pvdask.workflow.predicting import Asked, check_parts_folder, predicted_lines, write_parts
 from pvdask.workflow.probe import Probe, read_probe
 from pvdask.workflow.settings import EVERY_ITEM
 from pvdask.workflow.sources import store_of, with_defaults
@@ -51,10 +52,11 @@ def apply_model(
     probe: str | None = None,
     top: int | None = None,
     threshold: float | None = None,
+    parts: bool = False,
 ) -> None:
-    _check_destination(out, source, overwrite)
+    (check_parts_folder if parts else _check_destination)(out, source.location, overwrite)
     model = as_run_model(load_saved(model_path))
-    _check_request(model, probe, top)
+    _check_request(model, probe, top, parts)
     model = model if threshold is None else _with_threshold(model, threshold)
     pairs = read_probe(probe, reading)[0] if probe else None
     reading = reading_for(model, with_defaults(reading, source.reading))
@@ -62,9 +64,14 @@ def apply_model(
         file = scratch / f"predictions{Path(out.name).suffix}"
         if isinstance(model, FittedItems):
             count = _predict_items(model, store, pairs, top, file)
+        elif parts:
+            count = write_parts(model.models, model.schema, _asked(model, store), out)
         else:
-            count = _predict(model, store, file)
-        Location.of(file).copy_to(out)
+            rows = _asked(model, store)
+            lines = chain.from_iterable(predicted_lines(own, model.schema, rows) for own in model.models)
+            count = write_slices(lines, model.schema, file)
+        if not parts:
+            Location.of(file).copy_to(out)
     progress.note(f"Wrote {count:,} {'recommendations' if top else 'predictions'} to {out}")
 
 
@@ -92,18 +99,20 @@ def _with_threshold(model: FittedRun | FittedItems, threshold: float) -> FittedR
     return replace(model, models=tuple(models))
 
 
-def _check_destination(out: Location, source: Located, overwrite: bool) -> None:
+def _check_destination(out: Location, source: Location, overwrite: bool) -> None:
     if Path(out.name).suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out is {out.name!r}. Give a file name that ends in .csv or .parquet.")
     if out.info() is None and out.exists():
         raise InputError(f"{out} is a folder. Give --out a file name.")
-    if out.info() and not overwrite and (out == source.location or not is_predictions_file(out)):
+    if out.info() and not overwrite and (out == source or not is_predictions_file(out)):
         raise InputError(
             f"{out} exists and is not an earlier output of pvdask. Give another --out, or add --overwrite."
         )
 
 
-def _check_request(model: FittedRun | FittedItems, probe: str | None, top: int | None) -> None:
+def _check_request(model: FittedRun | FittedItems, probe: str | None, top: int | None, parts: bool) -> None:
+    if parts and isinstance(model, FittedItems):
+        raise InputError("--parts is for models of named targets, and this one predicts every item. Drop it.")
     if probe and top:
         raise InputError("--probe and --top each fill --out. Give one, and the other in a second command.")
     if (probe or top) and not isinstance(model, FittedItems):
@@ -134,13 +143,10 @@ def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOpt
     )
 
 
-def _predict(model: FittedRun, store: Store, file: Path) -> int:
+def _asked(model: FittedRun, store: Store) -> Asked:
     stored = StoredTable.of(store, model.features.names or ())
     _count_unknown_items(store, model.columns.names or ())
-    table = model.aligned(stored.table)
-    return write_slices(
-        chain.from_iterable(model.lines(own, table, stored.ids) for own in model.models), model.schema, file
-    )
+    return Asked(model.aligned(stored.table), store.id_loaders(), store.n_rows)
 
 
 def as_run_model(estimator: Any) -> FittedRun | FittedItems:

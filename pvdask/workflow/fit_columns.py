@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pvdask.auto.annotations import Annotation, annotated
+from pvdask.auto.cross_validation import WORKERS_A_FIT
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.learners import AUTO, LEARNERS, make_learners
 from pvdask.auto.objective import Objective, pose
@@ -26,13 +26,15 @@ from pvdask.model_selection.learner import Learner
 from pvdask.model_selection.metrics import ERROR, RMSE, Scorer
 from pvdask.model_selection.splitters import RowSplitter
 from pvdask.parallel import checkpoint, deadline, progress
+from pvdask.parallel.side_by_side import side_by_side
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.output import PREDICTIONS, Outcome
+from pvdask.workflow.predicting import Asked, predicted_lines
 from pvdask.workflow.probe import Probe
 from pvdask.workflow.promotion import Verdict, judge
 from pvdask.workflow.settings import ModelSettings, RunSettings
-from pvdask.workflow.targets import StoredTable, find_annotations, find_targets
+from pvdask.workflow.targets import StoredTable, Target, find_targets
 
 # A time limit keeps this much for saving the model and drawing the report.
 _OUTPUT_SECONDS = 5.0
@@ -54,53 +56,51 @@ def learn_columns(
     `pairs` are the probe's. `current` is a registry's model, and `warm` says that its settings are these.
     A time limit counts from `started`.
     """
+    if settings.model.copies and settings.judging.group:
+        raise InputError("--copies and --group each say which rows belong together. Give one of them.")
     probe = Probe.hidden_in(store, pairs) if pairs else None
     wanted, hidden = settings.targets + settings.attributes, probe.layers if probe else ()
     stored = StoredTable.of(store, wanted, settings.columns_are_items, hidden)
-    targets = find_targets(stored, settings)
     earlier = {model.name: model for model in current.models} if isinstance(current, FittedRun) else {}
-
     # Every target is checked before any is learnt.
-    annotations = find_annotations(stored, settings)
-    problems = [_pose(target, annotations, settings) for target in targets]
+    with progress.stage("read targets"):
+        problems = [_pose(target, settings) for target in find_targets(stored, settings)]
 
-    models, verdicts = [], {}
-    for target in targets:
-        missing = int(np.isnan(target.y).sum())
-        limit = _share_of_time(settings, started, len(problems), missing)
-        with checkpoint.within(target.name):
-            model, verdict = _learn(*problems.pop(0), settings, earlier.get(target.name), warm, limit)
-        features = set(target.table.columns.names or ())
-        models.append(replace(model, withheld=tuple(name for name in stored.names if name not in features)))
-        model.metrics.update(
-            title=store.titles.get(target.name), labelled=len(target) - missing, predicted=missing
-        )
+    def learn(place: int) -> tuple[Ensemble, Verdict | None]:
+        target, learners, objective = problems[place]
+        name, missing = target.data.name, store.n_rows - target.n_labelled
+        limit = _share_of_time(settings, started, len(problems) - place, missing)
+        with checkpoint.within(name):
+            model, verdict = _learn(
+                target.data, learners, objective, settings, earlier.get(name), warm, limit
+            )
+        model.metrics.update(title=store.titles.get(name), labelled=target.n_labelled, predicted=missing)
         for column in model.metrics["columns"]:
             column["title"] = store.titles.get(column["name"])
-        if verdict:
-            verdicts[target.name] = verdict
+        features = set(target.data.table.columns.names or ())
+        return replace(model, withheld=tuple(own for own in stored.names if own not in features)), verdict
+
+    works = [partial(learn, place) for place in range(len(problems))]
+    # A time limit is dealt out to the targets in turn.
+    learnt = [work() for work in works] if settings.judging.time_limit else side_by_side(works, WORKERS_A_FIT)
+    models, verdicts = [own for own, _ in learnt], {own.name: verdict for own, verdict in learnt if verdict}
     run = FittedRun(tuple(models), stored.table.columns, store.options.to_dict(), store.columns.ratings)
 
     def slices() -> Iterator[pa.Table]:
-        for model, target in zip(models, targets, strict=True):
-            if probe and target.name not in stored.attributes:
+        for model, (target, *_) in zip(models, problems, strict=True):
+            if probe and model.name not in stored.attributes:
                 yield _predict_probe(run, model, stored, probe)
-            else:
-                rows = np.isnan(target.y)
-                yield from run.lines(model, stored.table.take(rows), stored.ids[rows])
+            elif count := model.metrics["predicted"]:
+                rows = Asked(stored.table, store.id_loaders(), count, target.position)
+                yield from predicted_lines(model, run.schema, rows)
 
     with progress.stage("predict"):
         write_slices(slices(), run.schema, folder / PREDICTIONS)
     return Outcome(run, {model.name: model.metrics for model in models}, verdicts)
 
 
-def _pose(
-    target: Dataset, annotations: list[Annotation | None], settings: RunSettings
-) -> tuple[Dataset, list[Learner], Objective]:
-    flags, judging, labelled = settings.model, settings.judging, ~np.isnan(target.y)
-    if flags.copies and judging.group:
-        raise InputError("--copies and --group each say which rows belong together. Give one of them.")
-    data = annotated(target.take(labelled), labelled, *annotations)
+def _pose(target: Target, settings: RunSettings) -> tuple[Target, list[Learner], Objective]:
+    flags, judging, data = settings.model, settings.judging, target.data
     learners = make_learners(_models(flags, data), data, flags.effort, flags.seed)
     posed, objective = pose(data, learners, judging.metric, judging.class_weight, judging.threshold)
     if posed.classes is not None and objective.threshold:
@@ -108,9 +108,9 @@ def _pose(
             f"Rows are predicted to be {str(posed.classes[1])!r} from a probability of "
             f"{objective.threshold:.3g} up."
         )
-    # Workers hold one target's rows at a time.
-    rows = data.row_weights > 0
-    return replace(posed, table=data.table.take(rows)), learners, objective
+    # Workers hold only the rows of the targets that are being learnt.
+    posed = replace(posed, table=data.table.take(data.row_weights > 0))
+    return replace(target, data=posed), learners, objective
 
 
 def _share_of_time(settings: RunSettings, started: float, n_targets: int, missing: int) -> TimeLimit | None:
@@ -132,7 +132,8 @@ def _learn(
 ) -> tuple[Ensemble, Verdict | None]:
     splitter = RowSplitter(settings.model.seed)
     gated = splitter.gate(labelled) if settings.registry else np.zeros(len(labelled), bool)
-    data, gate = labelled.take(splitter.training(labelled, gated)).persist(), labelled.take(gated).persist()
+    data = splitter.without(labelled, gated, is_gate=True) if gated.any() else labelled
+    data, gate = data.persist(), labelled.take(gated).persist()
     model = None
     if warm and current and len(gate) and can_warm_start(current, data, learners):
         refit = partial(warm_start, current, data, learners, objective, gate)
@@ -171,7 +172,8 @@ def _predict_probe(run: FittedRun, model: Ensemble, stored: StoredTable, probe: 
     # A last, empty row stands for every user whom the data lacks.
     nobody = Part(Block.from_dense(np.full((1, stored.table.n_columns), np.nan)), 1)
     table = Table((*stored.table.take(asked).parts, nobody), stored.table.columns)
-    lines = pa.concat_tables(run.lines(model, table, np.append(stored.ids[asked], "")))
+    unnamed = [partial(pa.nulls, part.n_rows, pa.string()) for part in table.parts]
+    lines = pa.concat_tables(predicted_lines(model, run.schema, Asked(table, unnamed, table.n_rows)))
     lines = lines.take(np.where(rows == UNKNOWN, asked.sum(), np.cumsum(asked)[rows] - 1))
 
     model.metrics["predicted"] = len(rows)

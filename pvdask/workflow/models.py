@@ -1,7 +1,6 @@
 """The model that a run writes, and opening whatever an estimator or a run has saved."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,13 +17,11 @@ from pvdask.exceptions import InputError
 from pvdask.io import serialization
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
-from pvdask.io.predictions import as_lines, prediction_schema
+from pvdask.io.predictions import prediction_schema
 from pvdask.io.serialization import migration, saved_as
 from pvdask.recommender.model import FittedItems, ItemsModel, unwrapped
 from pvdask.workflow.output import MODEL
 from pvdask.workflow.registry import Registry, is_registry
-
-_SLICE_ROWS = 2**19
 
 
 @saved_as("run-model")
@@ -65,19 +62,6 @@ class FittedRun:
         return align(
             name_columns(table, self.columns.names or (), features.names or ()), features, "the model"
         )
-
-    def lines(self, model: Ensemble, table: Table, ids: np.ndarray) -> Iterator[pa.Table]:
-        """One target's part of a predictions file, in slices of bounded size."""
-        slices, outlying = table.offsets[:-1] // _SLICE_ROWS, 0
-        for number in np.unique(slices):
-            first, last = np.flatnonzero(slices == number)[[0, -1]]
-            own = ids[table.offsets[first] : table.offsets[last + 1]]
-            columns = model.prediction_columns(Table(table.parts[first : last + 1], table.columns))
-            outlying += int(columns["outlying"].sum())
-            yield as_lines(
-                columns | {"row": own, "target": np.full(len(own), model.name, object)}, self.schema
-            )
-        warn_of_outlying(outlying)
 
 
 @migration(1, "run-model", "items-model")

@@ -1,14 +1,14 @@
 """From a store to what a run learns: each target, with its features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
 
-from pvdask.auto.annotations import Annotation, column_values
+from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.base import check_classes
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
@@ -17,6 +17,7 @@ from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.dates import unit_of
 from pvdask.io.store.store import Store
+from pvdask.model_selection.population import IDS, Draw, check_driver_room, draw_labelled, numbers_or_text
 from pvdask.parallel import progress
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, RunSettings
 
@@ -29,9 +30,10 @@ _DEFAULT_TARGETS = 2
 class StoredTable:
     store: Store
     table: Table
-    ids: np.ndarray
     # The table's last columns, which are attributes and not the store's own.
     attributes: tuple[str, ...]
+    # If it is set, the table holds these rows alone.
+    draw: Draw | None = None
 
     @classmethod
     def of(
@@ -44,7 +46,11 @@ class StoredTable:
         frame = frame.iloc[:, sorted(set(match_names(wanted, list(frame.columns)).values()))]
         if len(frame.columns):
             table = _with_attributes(table, frame)
-        return cls(store, table, store.row_ids(), tuple(frame.columns))
+        return cls(store, table, tuple(frame.columns))
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        return self.draw.ids if self.draw else self.store.row_ids()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -94,8 +100,16 @@ def _with_attributes(table: Table, frame: pd.DataFrame) -> Table:
     return table.then_each(steps, Columns(len(names), names, categories, columns.ratings))
 
 
-def find_targets(stored: StoredTable, settings: RunSettings) -> list[Dataset]:
-    """Each has all the rows, with NaN for a target that is missing."""
+@dataclass(frozen=True, eq=False)
+class Target:
+    # Among the stored table's columns.
+    position: int
+    # The labelled rows with their weights, groups and times, or a sample of them with its population.
+    data: Dataset
+    n_labelled: int
+
+
+def find_targets(stored: StoredTable, settings: RunSettings) -> Iterator[Target]:
     names = settings.targets or stored.most_rated(_DEFAULT_TARGETS)
     positions = list(dict.fromkeys(stored.position(name, "--target") for name in names))
     # An item helps to predict another. Other targets will be as unknown as the one at hand.
@@ -106,12 +120,32 @@ def find_targets(stored: StoredTable, settings: RunSettings) -> list[Dataset]:
         if not stored.table.columns.ratings or (stored.names[p] in stored.attributes and p not in wanted)
     }
     withheld |= set(annotation_positions(stored, settings).values())
-    split_ids = stored.ids
-    if settings.model.copies:
-        grouping = stored.position(settings.model.copies, "--copies")
-        withheld.add(grouping)
-        split_ids = _example_ids(stored, grouping)
-    return [_target(stored, position, withheld, split_ids, settings) for position in positions]
+    grouping = stored.position(settings.model.copies, "--copies") if settings.model.copies else None
+    withheld |= set() if grouping is None else {grouping}
+    streams = grouping is None and settings.model.budget is None
+    check_driver_room(stored.table.n_rows, streams)
+    for position in positions:
+        draw = _draw(stored, position, settings) if streams else None
+        rows = replace(stored, table=draw.table, draw=draw) if draw else stored
+        split_ids = rows.ids if grouping is None else _example_ids(rows, grouping)
+        target = _target(rows, position, withheld, split_ids, settings)
+        labelled = ~np.isnan(target.y)
+        data = annotated(target.take(labelled), labelled, *_annotations(rows, settings))
+        if draw:
+            yield Target(position, draw.as_sample(data, bool(data.n_classes)), draw.n_labelled)
+        else:
+            yield Target(position, data, len(data))
+
+
+def _draw(stored: StoredTable, position: int, settings: RunSettings) -> Draw | None:
+    name, columns = stored.names[position], annotation_positions(stored, settings)
+    task = settings.declared_tasks.get(name, settings.task)
+    has_classes = None if task == "auto" and name not in stored.store.date_columns else task == CLASSIFICATION
+    weights, groups, time = (
+        columns.get(flag, IDS) if given else None for flag, given in settings.judging.columns.items()
+    )
+    roles = {"y": position, "weights": weights, "groups": groups, "time": time}
+    return draw_labelled(stored.table, stored.store.id_loaders, has_classes, settings.model.seed, **roles)
 
 
 def annotation_positions(stored: StoredTable, settings: RunSettings) -> dict[str, int]:
@@ -129,15 +163,14 @@ def annotation_positions(stored: StoredTable, settings: RunSettings) -> dict[str
     return found
 
 
-def find_annotations(stored: StoredTable, settings: RunSettings) -> list[Annotation | None]:
+def _annotations(stored: StoredTable, settings: RunSettings) -> list[Annotation | None]:
     """The weights, the groups and the times."""
     positions = annotation_positions(stored, settings)
 
     def values(flag: str) -> np.ndarray:
         if flag in positions:
             return column_values(stored.table, positions[flag])
-        numbers = pd.to_numeric(stored.ids, errors="coerce")
-        return stored.ids if flag == "--group" or np.isnan(numbers).any() else numbers
+        return stored.ids if flag == "--group" else numbers_or_text(stored.ids)
 
     return [
         Annotation(f"The column {name!r} ({flag})", values(flag)) if name else None
@@ -148,6 +181,7 @@ def find_annotations(stored: StoredTable, settings: RunSettings) -> list[Annotat
 def _target(
     stored: StoredTable, position: int, withheld: set[int], split_ids: np.ndarray, settings: RunSettings
 ) -> Dataset:
+    """With all the rows, and NaN for a target that is missing."""
     name, table = stored.names[position], stored.table
     kept = [other for other in range(table.n_columns) if other != position and other not in withheld]
     if not kept:
