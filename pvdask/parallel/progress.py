@@ -3,10 +3,11 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from operator import methodcaller
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Round:
 
 class Listener:
     """Override what you care about. Stages may nest."""
+
+    def enclosing(self, name: str) -> AbstractContextManager[Any]:
+        """What a stage runs within. Unlike the others, it is called at once and on the stage's own thread."""
+        return nullcontext()
 
     def stage_started(self, name: str) -> None:
         pass
@@ -66,6 +71,9 @@ class Relay(Listener):
             yield
         finally:
             _listeners.reset(token)
+
+    def enclosing(self, name: str) -> AbstractContextManager[Any]:
+        return _enclosed(self._listeners, name)
 
     def open(self) -> None:
         with self._lock:
@@ -116,10 +124,19 @@ def stage(name: str) -> Iterator[None]:
     for listener in _listeners.get():
         listener.stage_started(name)
     try:
-        yield
+        with _enclosed(_listeners.get(), name):
+            yield
     finally:
         for listener in reversed(_listeners.get()):
             listener.stage_ended(name, time.perf_counter() - started)
+
+
+@contextmanager
+def _enclosed(listeners: tuple[Listener, ...], name: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for listener in listeners:
+            stack.enter_context(listener.enclosing(name))
+        yield
 
 
 def advance(label: str, done: float, total: float) -> None:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 from urllib.parse import urljoin
@@ -39,16 +39,8 @@ def dashboard(client: Client) -> Iterator[None]:
 
 
 class _Spans(progress.Listener):
-    def __init__(self) -> None:
-        self._open: list[ExitStack] = []
-
-    def stage_started(self, name: str) -> None:
-        self._open.append(ExitStack())
-        self._open[-1].enter_context(span(name))
-
-    def stage_ended(self, name: str, seconds: float) -> None:
-        if self._open:  # Else the stage began before the cluster did.
-            self._open.pop().close()
+    def enclosing(self, name: str) -> AbstractContextManager[Any]:
+        return span(name)
 
 
 def _install(client: Client) -> bool:
