@@ -1,5 +1,7 @@
 """The learnt kernel's features of a row, and its entries from the products of embedded rows."""
 
+from typing import Any
+
 import numpy as np
 
 from pvdask._loops.jit import jit
@@ -9,7 +11,7 @@ RAMP, VALUE, LEVEL, GAP = range(4)
 
 
 @jit
-def _decay(distance: float, one: float) -> float:
+def _decay(distance: Any, one: Any) -> Any:
     """exp(−distance) to 1e-7, in the type of `one`. Unlike the library's, it vectorises."""
     kind = type(one)
     x = min(distance, kind(20)) * kind(-1 / 32)
@@ -73,8 +75,8 @@ def features(
     """Centred features, with their expected values where a column is missing.
 
     By feature, `layout` holds the column, the kind, and the column of `filled` and `variances` that gives
-    its conditional distribution; and `ends` holds the values at which it is 0 and 1, its mean, and that mean's
-    logit. The numbers are the last columns of `filled`. See `normal_scores` for their knots.
+    its conditional distribution; and `ends` holds the values at which it is 0 and 1, its mean, and that
+    mean's logit. The numbers are the last columns of `filled`. See `normal_scores` for their knots.
     """
     owners, kinds, sources = layout[0], layout[1], layout[2]
     lows, highs, means, logits = ends[0], ends[1], ends[2], ends[3].astype(np.float32)
@@ -99,7 +101,7 @@ def features(
                 gains[source],
             )
         for place in range(len(ramps)):
-            # A ramp is nearly a step, whose threshold follows from its mean. A logistic curve stands in for Φ.
+            # A ramp is nearly a step, whose threshold follows from its mean. A logistic stands in for Φ.
             odds = (ramp_logits[place] + np.float32(1.7) * centre[place]) * gain[place]
             decayed = _decay(abs(odds), one)
             expected = (one if odds > 0 else decayed) / (one + decayed)
@@ -107,15 +109,15 @@ def features(
             centre[place] = seen if given[place] == given[place] else expected
         for place in range(len(ramps)):
             found[np.uint32(ramps[place])] = centre[place]
-        for place in others:
-            value, source = values[owners[place]], sources[place]
-            if kinds[place] == GAP:
-                found[place] = own_gaps[row, owners[place]]
-            elif kinds[place] == LEVEL and np.isnan(value):
-                share = min(max(means[place], 1e-4), 1 - 1e-4)
-                found[place] = min(max(share + filled[row, source] * np.sqrt(share * (1 - share)), 0.0), 1.0)
-            elif kinds[place] == LEVEL:
-                found[place] = value == lows[place]
+        for other in others:
+            value, source = values[owners[other]], sources[other]
+            if kinds[other] == GAP:
+                found[other] = own_gaps[row, owners[other]]
+            elif kinds[other] == LEVEL and np.isnan(value):
+                share = min(max(means[other], 1e-4), 1 - 1e-4)
+                found[other] = min(max(share + filled[row, source] * np.sqrt(share * (1 - share)), 0.0), 1.0)
+            elif kinds[other] == LEVEL:
+                found[other] = value == lows[other]
             elif np.isnan(value):
                 # Three-point Gauss-Hermite quadrature.
                 first, last = starts[source - n_levels], starts[source - n_levels + 1]
@@ -125,8 +127,8 @@ def features(
                         filled[row, source] + side * reach, knots[1, first:last], knots[2, first:last]
                     )
                     total += at * (1 if side else 4)
-                found[place] = total / 6
+                found[other] = total / 6
             else:
-                found[place] = min(max((value - lows[place]) * slopes[place], 0.0), 1.0)
+                found[other] = min(max((value - lows[other]) * slopes[other], 0.0), 1.0)
         found -= centres
     return out

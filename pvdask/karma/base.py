@@ -152,8 +152,8 @@ class KarmaModel(Model):
         request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
         is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
-        if is_streamed and self._keeps_learnt_kernel(data, loss, C, earlier):
-            function, start_rows = replace(self._function_, limits=limits), self._searched_[2]
+        if is_streamed and (kept := self._warm_function(data, loss, C, earlier)):
+            function, start_rows = replace(kept, limits=limits), self._searched_[2]
         else:
             learn = partial(checkpoint.step, "learnt kernel", partial(fit_learned, data, targets, request))
             fit = cache.get("learnt kernel", request, learn)
@@ -168,8 +168,9 @@ class KarmaModel(Model):
             steps, gap = found.passes, found.gap
         if gap > 10 * self.tol:
             message = (
-                f"The kernel solver stopped after {steps} rounds, with about {gap:.1%} of its objective still "
-                "to gain. The model is usable, but its loss is about that much too high. Raise max_iter or tol."
+                f"The kernel solver stopped after {steps} rounds, with about {gap:.1%} of its objective "
+                "still to gain. The model is usable, but its loss is about that much too high. "
+                "Raise max_iter or tol."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=5)
         self._function_: KernelPredictor | LearnedPredictor = function
@@ -182,19 +183,23 @@ class KarmaModel(Model):
         settings = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": count}
         self.chosen_params_ = self._loss_params(self._choice_.loss) | settings
 
-    def _keeps_learnt_kernel(self, data: Dataset, loss: str, C: float | None, earlier: Any) -> bool:
-        """Whether a warm start may go on from the present function. Target statistics would be stale."""
-        if not (self.warm_start and isinstance(getattr(self, "_function_", None), LearnedPredictor)):
-            return False
+    def _warm_function(
+        self, data: Dataset, loss: str, C: float | None, earlier: Any
+    ) -> LearnedPredictor | None:
+        """The present function, if a warm start may go on from it. Target statistics would be stale."""
+        function = getattr(self, "_function_", None)
+        if not (self.warm_start and isinstance(function, LearnedPredictor)):
+            return None
         (schema, classes), chosen = earlier, self._choice_.loss
-        return bool(
+        fits = (
             (schema.columns, chosen.name) == (self._schema_.columns, loss)
             and np.array_equal(schema.seen, self._schema_.seen)
             and np.array_equal(classes, data.classes)  # type: ignore[arg-type]
             and C in (None, chosen.C)
-            and self.centres in (None, len(self._function_.centres.rows))
-            and not self._function_.centres.encoder.statistics.tables
+            and self.centres in (None, len(function.centres.rows))
+            and not function.centres.encoder.statistics.tables
         )
+        return function if fits else None
 
     def _fit_searched(self, data: Dataset, cache: KernelCache) -> None:
         losses, C, epsilon = self._loss_choices()
@@ -214,9 +219,17 @@ class KarmaModel(Model):
                 f"Solver for {data.n_all_rows:,} rows at effort {self.effort:g}: {plan.solver}{detail}"
             )
         whole = plan.in_one_task(table.n_rows)
-        online = plan.solver == "online"
         request = Request(
-            parts, losses, C, epsilon, is_classifier(self), literal, online, whole, self.effort, plan.seed
+            parts,
+            losses,
+            C,
+            epsilon,
+            is_classifier(self),
+            literal,
+            plan.solver,
+            whole,
+            self.effort,
+            plan.seed,
         )
         # Only the choices are carried over: starting from the earlier function costs more than it saves.
         if not (self.warm_start and hasattr(self, "kernel_") and self._still_fits(request, targets)):
@@ -229,7 +242,7 @@ class KarmaModel(Model):
         if C is not None:  # A warm start may bring weights of another scale.
             choice = replace(choice, loss=replace(choice.loss, C=C * scale))
 
-        prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan, data.weights)
+        prepare = partial(Prepared.of, table, targets, moments, choice.recipe, plan, data.weights, cache)
         prepared = cache.get("prepared rows", (choice.recipe, plan, total), prepare)
         loss = replace(choice.loss, C=choice.loss.C * prepared.kernel.divisor) if literal else choice.loss
         # An offset would only cost precision: the intercept takes it back.
@@ -339,8 +352,8 @@ class KarmaModel(Model):
         """It refuses what the workers cannot hold."""
         solver, unweighted = self.solver, Scaling.of(KernelParams(), moments)
         if solver == "auto":
-            is_sample = n_rows > moments.n_rows
-            solver = "nystrom" if is_sample else sizing.choose_solver(n_rows, unweighted, self.effort)
+            solver = sizing.choose_solver(n_rows, unweighted, moments.is_sparse, self.effort)
+            solver = "nystrom" if n_rows > moments.n_rows else solver
         centres = self.centres or sizing.default_centres(n_rows, self.effort)
         plan = SolverPlan(solver, centres, self.tol, self.max_iter, self._seed())
         plan.check_room(moments.n_rows if solver == "nystrom" else n_rows, unweighted)

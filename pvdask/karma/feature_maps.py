@@ -7,6 +7,7 @@ other rows' masks, by their singular vectors.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import scipy.sparse
@@ -17,6 +18,7 @@ from pvdask.data.block import Block
 from pvdask.data.table import Columns, Part, Table
 from pvdask.exceptions import InputError
 from pvdask.io.serialization import saved_as
+from pvdask.karma.kernel import KernelCache
 from pvdask.karma.ppca import PPCA
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
@@ -94,6 +96,20 @@ class FeatureMaps:
         return tasks.run(
             "learn-views", _learn, table.take(drawn).handles(), moments, names, take_rows(weights, drawn)
         )
+
+    @classmethod
+    def cached(
+        cls,
+        cache: KernelCache,
+        table: Table,
+        moments: ColumnMoments,
+        names: list[str],
+        seed: int,
+        weights: np.ndarray | None,
+    ) -> "FeatureMaps":
+        """The solver takes those of the search, if that saw all its rows and kept every view."""
+        learn = partial(cls.learn, table, moments, names, seed, weights)
+        return cache.get("views", (names, seed, table.n_rows, moments.total), learn)
 
     def kinds(self, n_columns: int) -> np.ndarray:
         """What each column of an extended row is."""

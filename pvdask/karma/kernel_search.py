@@ -59,7 +59,8 @@ class KernelSearch:
         self._products: dict[tuple[object, ...], tasks.Handle] = {}
         self._trials: dict[tuple[KernelParams, float], Trial] = {}
 
-    def run(self, starts: list[KernelParams], sparse: bool) -> Trial:
+    def run(self, starts: list[KernelParams], sparse: bool, least_gain: float = 0) -> Trial:
+        """It stops after a sweep that saves less than the share `least_gain` of the loss."""
         first, *others = dict.fromkeys(replace(recipe, **self._fixed.parts) for recipe in starts)
         # The best ridge follows the data's noise more than the kernel, so one start finds it for all.
         best = self._tune(self._try([(first, 0.0)])[0])
@@ -82,7 +83,9 @@ class KernelSearch:
                 set() if "base" in gains else closed | (dict(tried).keys() - hopeful)
             )
             together = self._try([(replace(best.recipe, **gains), best.level)])
-            best = self._tune(self._best_clear_gain([*trials, *together], best))
+            before, best = best, self._tune(self._best_clear_gain([*trials, *together], best))
+            if best.loss > (1 - least_gain) * before.loss:
+                break
         progress.advance("choose kernel", _MOST_SWEEPS + 1, _MOST_SWEEPS + 1)
         # Among ridges that do equally well, the strongest is the safest, and the quickest to solve.
         near = self._try([(best.recipe, best.level + step) for step in (2, 1, 0.5, 0, -0.5)])
@@ -91,11 +94,17 @@ class KernelSearch:
     def weigh_columns(self, best: Trial, relevances: list[np.ndarray]) -> Trial:
         """Relevance is learnt from targets, so here a fold is predicted with what the other folds gave."""
         free = "relevance" not in self._fixed.parts
-        for strength in _RELEVANCES if free else [self._fixed.parts["relevance"]]:
-            recipe = replace(best.recipe, relevance=strength)
-            arguments = self._sample, recipe, best.level, self._fixed
-            folds = [(*arguments, fold, relevance) for fold, relevance in enumerate(relevances)]
-            results = tasks.gather([tasks.submit("try-relevance", _hold_out, *call) for call in folds])
+        strengths = _RELEVANCES if free else (self._fixed.parts["relevance"],)
+        # Products are linear in the strength, so those of the weakest and the strongest give all the others.
+        strongest, dtype = replace(best.recipe, relevance=strengths[-1]), _dtype(best.level, self._fixed)
+        calls = [(self._sample, strongest, dtype, relevance) for relevance in relevances]
+        ends = tasks.submit_each("share-products", Sample.products, calls)
+        starts = [self._shared(best.recipe, best.level)] * len(ends) if free else ends
+        for strength in strengths:
+            recipe, share = replace(best.recipe, relevance=strength), free * strength / strengths[-1]
+            arguments = self._sample, recipe, best.level, self._fixed, share
+            folds = [(*arguments, fold, *both) for fold, both in enumerate(zip(starts, ends, strict=True))]
+            results = tasks.gather(tasks.submit_each("try-relevance", _hold_out, folds))
             alphas, by_fold = zip(*results, strict=True)
             scores = np.sum(by_fold, axis=0)
             trial = Trial(recipe, best.level, float(np.mean(alphas)), scores, self._losses(scores))
@@ -127,10 +136,8 @@ class KernelSearch:
         lowest = np.log2(self._fixed.least_alpha)
         keys = [(r, 0.0 if self._fixed.alpha else float(np.clip(level, lowest, 12))) for r, level in wanted]
         new = [key for key in dict.fromkeys(keys) if key not in self._trials]
-        handles = [
-            tasks.submit("try-kernel", _leave_one_out, self._sample, self._shared(*key), *key, self._fixed)
-            for key in new
-        ]
+        calls = [(self._sample, self._shared(*key), *key, self._fixed) for key in new]
+        handles = tasks.submit_each("try-kernel", _leave_one_out, calls)
         self._trials.update(zip(new, tasks.gather(handles), strict=True))
         return [self._trials[key] for key in keys]
 
@@ -175,10 +182,17 @@ def _leave_one_out(
 
 
 def _hold_out(
-    sample: Sample, recipe: KernelParams, level: float, fixed: FixedParams, fold: int, relevance: np.ndarray
+    sample: Sample,
+    recipe: KernelParams,
+    level: float,
+    fixed: FixedParams,
+    share: float,
+    fold: int,
+    start: Products,
+    end: Products,
 ) -> tuple[float, np.ndarray]:
     """The ridge, and scores that are zero outside the fold."""
-    gram, alpha = _regularised(sample.products(recipe, _dtype(level, fixed), relevance), recipe, level, fixed)
+    gram, alpha = _regularised(start.toward(end, share), recipe, level, fixed)
     return alpha, _fold_scores(sample, gram, alpha, fold)
 
 

@@ -8,7 +8,7 @@ from pvdask._loops.multiply import sum_by_column
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.karma.feature_maps import FeatureMaps
-from pvdask.karma.kernel import Kernel
+from pvdask.karma.kernel import Kernel, KernelCache
 from pvdask.karma.linear_part import LinearRows
 from pvdask.karma.params import KernelParams
 from pvdask.karma.predictor import KernelPredictor
@@ -43,9 +43,10 @@ class Prepared:
         recipe: KernelParams,
         plan: SolverPlan,
         weights: np.ndarray | None,
+        cache: KernelCache,
     ) -> "Prepared":
         """`weights` are those that the moments were measured with."""
-        views = FeatureMaps.learn(table, moments, recipe.views, plan.seed, weights)
+        views = FeatureMaps.cached(cache, table, moments, recipe.views, plan.seed, weights)
         table, moments = views.extended(table, moments, plan.group_sizes(table.n_rows), weights)
         relevance = None
         if recipe.relevance:

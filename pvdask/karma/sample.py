@@ -1,6 +1,6 @@
 """The rows on which settings are tried, and the products that all tries share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -36,6 +36,13 @@ class Products:
             own = np.ascontiguousarray(summary[:, rows])
             kernel.formula.write(self.products[rows], self.overlaps[rows], own, summary, gram, (start, 0))
         return gram, kernel
+
+    def toward(self, other: "Products", share: float) -> "Products":
+        """Those of rows whose columns' squared weights lie this far toward the other's."""
+        if not share:
+            return self
+        totals = self.totals + share * (other.totals - self.totals)
+        return replace(self, totals=totals, products=self.products + share * (other.products - self.products))
 
 
 sizeof.register(Products, lambda shared: 2 * shared.products.nbytes)

@@ -35,6 +35,8 @@ _ONE_TASK_ROWS = 700
 # The search learns columns' scales and relevance from at most this many rows.
 POOL_ROWS = 32_768
 _POOL_BLOCK_ROWS = 4096
+# The sample says little of the fine points for many sparse rows, so a sweep that gains less is the last.
+_LEAST_GAIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,14 @@ class Request:
     classes: bool
     # The paper's kernel: C is for it as it is, not scaled to a unit diagonal.
     literal: bool
-    online: bool
+    solver: str
     float64: bool
     effort: float
     seed: int
+
+    @property
+    def online(self) -> bool:
+        return self.solver == "online"
 
     @property
     def key(self) -> str:
@@ -113,7 +119,7 @@ def _choose(
     wanted = [name for name in VIEWS if request.parts.get(name, name in useful)]
     unused = [*(name for name in VIEWS if name not in wanted), *["rarity"] * (not sparse)]
     request = replace(request, parts=dict.fromkeys(unused, 0.0) | request.parts)
-    pool = partial(_pool, data, targets, moments, wanted, request.seed)
+    pool = partial(_pool, data, targets, moments, wanted, request.seed, cache)
     data, targets, moments = cache.get("search pool", (wanted, request.seed, moments.total), pool)
     labels = data.y if data.n_classes else None
     drawn = draw_sample(len(data), sample_rows(request.effort), request.seed, data.groups, labels)
@@ -127,7 +133,8 @@ def _choose(
     alpha = 0.5 / request.C if request.C and request.losses == ("squared",) else None
     fixed = FixedParams(request.parts, alpha, request.literal, 1e-9 if request.float64 else FLOAT32_RIDGE)
     search, relevances = KernelSearch(sample, fixed), []
-    best = search.run(recipes, sparse)
+    is_rough = sparse and request.solver == "nystrom"
+    best = search.run(recipes, sparse, _LEAST_GAIN / request.effort if is_rough else 0)
     if request.parts.get("relevance", True):
         relevances = learn_relevance(data.table, targets, folds, best.recipe, moments, data.weights)[:-1]
         best = search.weigh_columns(best, relevances)
@@ -135,13 +142,18 @@ def _choose(
 
 
 def _pool(
-    data: Dataset, targets: np.ndarray, moments: ColumnMoments, views: list[str], seed: int
+    data: Dataset,
+    targets: np.ndarray,
+    moments: ColumnMoments,
+    views: list[str],
+    seed: int,
+    cache: KernelCache,
 ) -> tuple[Dataset, np.ndarray, ColumnMoments]:
     if len(data) > POOL_ROWS:
         pooled = draw_sample(len(data), POOL_ROWS, seed, data.groups, data.y if data.n_classes else None)
         data, targets = data.take(pooled).persist(), targets[:, pooled]
         moments = ColumnMoments.of(data.table, weights=data.weights)
-    maps = FeatureMaps.learn(data.table, moments, views, seed, data.weights)
+    maps = FeatureMaps.cached(cache, data.table, moments, views, seed, data.weights)
     table, moments = maps.extended(
         data.table, moments, block_sizes(len(data), _POOL_BLOCK_ROWS), data.weights
     )

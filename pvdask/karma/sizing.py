@@ -17,6 +17,8 @@ ONE_TASK_ROWS = 4096
 # At an effort of 1, the exact solver takes on this many rows, and this many core-seconds for one kernel.
 _EXACT_ROWS = 32_768
 _EXACT_SECONDS = 30
+# On sparse rows the linear part carries most of the kernel, and nystrom keeps that whole, so it loses little.
+_SPARSE_EXACT_SECONDS = 2
 # Past this many rows, centres grow with the rows' cube root, to four times as many.
 _FEW_CENTRES_ROWS = 2**18
 MOST_CENTRES = 16_384
@@ -38,9 +40,10 @@ def exact_rows(effort: float) -> int:
     return int(_EXACT_ROWS * effort**0.5)
 
 
-def choose_solver(n_rows: int, scaling: Scaling, effort: float) -> str:
+def choose_solver(n_rows: int, scaling: Scaling, is_sparse: bool, effort: float) -> str:
     affordable = n_rows <= exact_rows(effort)
-    quick = kernel_seconds(n_rows**2 / 2, scaling) <= effort * _EXACT_SECONDS
+    seconds = effort * (_SPARSE_EXACT_SECONDS if is_sparse else _EXACT_SECONDS)
+    quick = kernel_seconds(n_rows**2 / 2, scaling) <= seconds
     return "exact" if n_rows <= ONE_TASK_ROWS or (affordable and quick) else "nystrom"
 
 

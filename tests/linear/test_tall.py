@@ -45,7 +45,8 @@ def test_an_alpha_from_the_sample_is_rescaled_to_all_rows(monkeypatch):
     whole = AveragedSGDRegressor().fit(FRAME, "y", sample_weight="w")
     monkeypatch.setattr(population, "MOST_ROWS", 600)
     model = AveragedSGDRegressor(warm_start=True).fit(FRAME, "y", sample_weight="w")
-    assert rmse(cold := model.predict(X), whole.predict(X)) < 0.02 * FRAME.y.std()
+    cold = model.predict(X)
+    assert rmse(cold, whole.predict(X)) < 0.02 * FRAME.y.std()
     np.testing.assert_allclose(model.fit(FRAME, "y", sample_weight="w").predict(X), cold, atol=1e-6)
 
 

@@ -52,7 +52,7 @@ class LearnedFit:
         weights, intercepts = self.stacks[loss]
         coefficients = np.einsum("lf,fco->clo", weights, np.stack(list(self.functions.values())))
         intercepts, baseline = (self.shift + self.scale * own for own in (intercepts, self.baseline))
-        # On many rows one function is enough. Huber's loss is biased by skewed noise, so it must earn its place.
+        # Many rows need one function alone. Skewed noise biases Huber's loss, so it must earn its place.
         name = SQUARED if loss == HUBER and weights[0, 0] > weights[0, 1] else loss
         shares = np.minimum(weights[:, :2].sum(axis=1) / (weights[0, :2].sum() or 1), 1)
         objective = Objective(name, self.ridges[name], self.shift, self.scale, np.append(1, shares[1:]))
