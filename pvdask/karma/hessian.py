@@ -66,10 +66,12 @@ sizeof.register(_Rows, lambda rows: rows.head.nbytes + sizeof(rows.linear))
 
 
 class HessianSample:
-    def __init__(self, rows: DerivedRows, basis: Basis, shared_basis: tasks.Handle, seed: int) -> None:
+    def __init__(
+        self, rows: DerivedRows, basis: Basis, shared_basis: tasks.Handle, n_all_rows: int, seed: int
+    ) -> None:
         self._basis, self._is_head = shared_basis, _choose_head(basis)
         self._width = int(self._is_head.sum())
-        self._n_rows = min(sizing.hessian_rows(self._width), rows.n_rows)
+        self._n_rows = min(sizing.hessian_rows(n_all_rows, self._width), rows.n_rows)
         self._share = self._n_rows / rows.n_rows
         self._parts = rows.submit("sample-features", _draw, shared_basis, self._is_head, self._share, seed)
 

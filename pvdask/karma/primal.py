@@ -28,6 +28,8 @@ from pvdask.parallel import checkpoint, progress, tasks
 _MOST_PAIRS, _PAIRS_BYTES = 40, 2**27
 # The first smoothing, in standard deviations of the targets.
 _FIRST_SMOOTHING = 0.3
+# With one smoothing, the Hessian is taken anew after this many rounds.
+_HESSIAN_ROUNDS = 10
 # Differences in the objective below this share of it may be float32's rounding.
 _ROUNDING = 1e-7
 
@@ -38,13 +40,12 @@ class PrimalRows:
     def __init__(self, prepared: Prepared, kernel: Kernel, data: Dataset, plan: SolverPlan) -> None:
         self.basis = basis = Basis.of(prepared.table, kernel, plan.centres, plan.seed, data.n_all_rows)
         shared, workers = tasks.broadcast(basis), tasks.workers()
-        held = sizing.row_bytes(len(data), kernel.scaling) + sizing.hessian_bytes(
-            len(data), plan.centres, kernel.scaling
-        )
+        held = sizing.row_bytes(len(data), kernel.scaling)
+        held += sizing.hessian_bytes(data.n_all_rows, plan.centres, kernel.scaling)
         room = sum(sizing.spare_bytes(worker, held // len(workers)) for worker in workers)
         own = LabelledTable.of_arrays(prepared.table, y=data.y, weights=data.weights)
         sample = feature_rows(own, FeatureMaps(), basis, shared, room)
-        self.hessian = HessianSample(sample, basis, shared, plan.seed)
+        self.hessian = HessianSample(sample, basis, shared, data.n_all_rows, plan.seed)
         # How many times the sample's weight all the rows have.
         self.factor = data.n_all_rows * data.mean_weight / data.row_weights.sum() if data.population else 1.0
         # Each has rows, and what their loss is multiplied by.
@@ -119,7 +120,7 @@ def minimise(
             state = _State(
                 state.best.point, float(smoothing), state.best.point.copy(), state.stage, state.rounds
             )
-        elif not loss.is_ridge and len(state.history) % 5 == 3:
+        elif not loss.is_ridge and len(state.history) % _HESSIAN_ROUNDS == _HESSIAN_ROUNDS // 2:
             state = replace(state, anchor=state.best.point.copy())
         checkpoint.remember("primal solve", state)
 

@@ -6,7 +6,7 @@ Whatever is chosen by a score is chosen on the sample. Solvers then stream the w
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
