@@ -142,16 +142,17 @@ class KarmaModel(Model):
                 "epsilon, degree or online solver. Leave out one or the other."
             )
         check_learnable(data)
-        targets = self._encode(data).T
         n_rows = data.n_all_rows
         centres = self.centres or (n_rows if self.solver == "exact" else None)
         check_room(n_rows, centres, self.effort)
+        is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
+        data = data if is_streamed else with_all_rows(data)
+        targets = self._encode(data).T
         # The losses are halved, so that the ridge is alpha, or 1/(2C), over the mean weight.
         scale = data.mean_weight
         ridges = {} if C is None else {loss: 0.5 / (C * scale)}
         request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
-        is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
         if is_streamed and (kept := self._warm_function(data, loss, C, earlier)):
             function, start_rows = replace(kept, limits=limits), self._searched_[2]
         else:

@@ -1,5 +1,6 @@
 """The primal objective's Hessian as a sample of rows gives it, to precondition the solver.
 
+The sample favours the rows at which the loss is curved, which for a hinge are few.
 The centres and the most frequent linear features, which are the head, have a dense block. The tail of a
 wide linear part has its diagonal, and is tied to the head and to itself along the head's main directions.
 """
@@ -17,11 +18,12 @@ from pvdask.exceptions import RunError
 from pvdask.karma import sizing
 from pvdask.karma.kernel import whitened
 from pvdask.karma.linear_part import LinearRows
-from pvdask.karma.nystrom import Basis, Slab
+from pvdask.karma.nystrom import Basis, Function, Slab
 from pvdask.karma.row_loss import RowLoss
 from pvdask.parallel import tasks
 
 _MOST_RANK, _MOST_LOW_RANK_ENTRIES = 64, 2**22
+_FEWEST_EVEN_ROWS = 256
 # Outputs get a Hessian each while that takes no more than these operations and these bytes.
 _MOST_WORK, _MOST_BYTES = 2e11, 2**27
 
@@ -55,33 +57,67 @@ class InverseHessian:
 class _Rows:
     head: np.ndarray
     linear: LinearRows
-    missed: np.ndarray
-    y: np.ndarray
-    weights: np.ndarray
-    # How many of all the rows each stands for.
-    counts: np.ndarray
+    # Outputs × rows: the loss's second derivative, times the rows that each stands for.
+    curvatures: np.ndarray
+    # In proportion to that, were the loss curved everywhere. Only rows that were drawn evenly have any.
+    even: np.ndarray
+    # The second derivative in each row, where the loss is curved.
+    typical: np.ndarray
 
 
-sizeof.register(_Rows, lambda rows: rows.head.nbytes + sizeof(rows.linear))
+sizeof.register(_Rows, lambda rows: rows.head.nbytes + rows.curvatures.nbytes + sizeof(rows.linear))
 
 
-class HessianSample:
-    def __init__(
-        self, rows: DerivedRows, basis: Basis, shared_basis: tasks.Handle, n_all_rows: int, seed: int
-    ) -> None:
-        self._basis, self._is_head = shared_basis, _choose_head(basis)
-        self._width = int(self._is_head.sum())
-        self._n_rows = min(sizing.hessian_rows(n_all_rows, self._width), rows.n_rows)
-        self._share = self._n_rows / rows.n_rows
-        self._parts = rows.submit("sample-features", _draw, shared_basis, self._is_head, self._share, seed)
+@dataclass(frozen=True, eq=False)
+class _Sampling:
+    function: Function
+    loss: RowLoss
+    is_head: np.ndarray
+    # The chance of any row, and for each output that of a row where its loss is curved.
+    rate: float
+    curved_rates: np.ndarray
+    # The rows that are always drawn.
+    certain: np.ndarray
+    seed: int
 
-    def invert(self, point: np.ndarray, loss: RowLoss, factor: float) -> list[InverseHessian]:
-        """One for each output, or one for all. The rows that are solved for are `factor` times these."""
-        work, size = self._n_rows * self._width**2, 8 * (self._width**2 + _MOST_RANK * point.shape[1])
-        apart = not loss.is_ridge and len(point) * max(work / _MOST_WORK, size / _MOST_BYTES) <= 1
-        shared = self._parts, self._basis, self._is_head, tasks.broadcast(point), loss, factor, self._share
-        outputs = [slice(output, output + 1) for output in range(len(point))] if apart else [slice(None)]
-        return tasks.gather(tasks.submit_each("invert-hessian", _invert, [(*shared, own) for own in outputs]))
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Rows that stand for `factor` times as many. The centres are among them at the positions `centres`."""
+
+    rows: DerivedRows
+    factor: float
+    centres: np.ndarray
+
+
+def invert_hessians(
+    stage: Stage,
+    basis: Basis,
+    shared_basis: tasks.Handle,
+    point: np.ndarray,
+    loss: RowLoss,
+    n_curved: np.ndarray,
+    seed: int,
+) -> list[InverseHessian]:
+    """One for each output, or one for all. `n_curved` counts the rows at which each one's loss is curved."""
+    is_head, n_rows = _choose_head(basis), stage.rows.n_rows
+    width = int(is_head.sum())
+    count = min(sizing.hessian_rows(round(n_rows * stage.factor), width), n_rows)
+    work, size = count * width**2, 8 * (width**2 + _MOST_RANK * point.shape[1])
+    apart = not loss.is_ridge and len(point) * max(work / _MOST_WORK, size / _MOST_BYTES) <= 1
+    each = min(count, sizing.most_hessian_rows(width) / len(point)) if apart else count / len(point)
+    rate, curved_rates = count / n_rows, np.zeros(len(point))
+    if not loss.is_ridge:
+        rate, curved_rates = (
+            min(max(rate / 4, _FEWEST_EVEN_ROWS / n_rows), 1),
+            np.minimum(each / np.maximum(n_curved, 1), 1),
+        )
+    sampling = _Sampling(basis.function(point), loss, is_head, rate, curved_rates, stage.centres, seed)
+    parts = stage.rows.submit("sample-features", _draw, shared_basis, tasks.broadcast(sampling))
+    unseen = 1 - np.maximum(curved_rates, rate) / stage.factor
+    outputs = [slice(output, output + 1) for output in range(len(point))] if apart else [slice(None)]
+    calls = [(parts, shared_basis, is_head, stage.factor, unseen[own].mean(), own) for own in outputs]
+    return tasks.gather(tasks.submit_each("invert-hessian", _invert, calls))
 
 
 def _choose_head(basis: Basis) -> np.ndarray:
@@ -93,20 +129,24 @@ def _choose_head(basis: Basis) -> np.ndarray:
     return np.concatenate([np.ones(len(basis.support), bool), is_head])
 
 
-def _draw(
-    slabs: Iterable[Slab], basis: Basis, is_head: np.ndarray, share: float, seed: int
-) -> tuple[_Rows, ...]:
+def _draw(slabs: Iterable[Slab], basis: Basis, sampling: _Sampling) -> tuple[_Rows, ...]:
     """Centres are always drawn: each has a direction that few other rows lie along."""
-    found, places = [], np.flatnonzero(basis.linear_roots)[is_head[len(basis.support) :]]
+    found, places = [], np.flatnonzero(basis.linear_roots)[sampling.is_head[len(basis.support) :]]
     for slab in slabs:
-        rates = np.where(np.isin(slab.numbers, basis.support), 1, share)
-        if len(rows := np.flatnonzero(uniform_draws(slab.numbers, seed + 1) < rates)):
+        responses = sampling.loss.at(slab.scores(sampling.function), slab.y, slab.weights, slab.missed)
+        draws = uniform_draws(slab.numbers, sampling.seed + 1)
+        even_rates = np.where(np.isin(slab.numbers, sampling.certain), 1, sampling.rate)
+        rates = np.maximum(even_rates, sampling.curved_rates[:, None])
+        is_curved, typical = responses.is_curved | sampling.loss.is_ridge, 1 / responses.smooth_ridges
+        curvatures = (is_curved & (draws < rates)) * typical / rates
+        even = (
+            (draws < even_rates) * (typical if sampling.loss.loss.is_quadratic else slab.weights) / even_rates
+        )
+        if len(rows := np.flatnonzero(curvatures.any(axis=0) | (even > 0))):
             linear, entries = slab.linear.take(rows), slab.entries[rows]
             entries = whitened(entries, basis.triangle) if entries.size else entries
             head = np.hstack([entries, linear.dense(places)], dtype=np.float32)
-            found.append(
-                _Rows(head, linear, slab.missed[rows], slab.y[rows], slab.weights[rows], 1 / rates[rows])
-            )
+            found.append(_Rows(head, linear, curvatures[:, rows], even[rows], typical[rows]))
     return tuple(found)
 
 
@@ -114,37 +154,32 @@ def _invert(
     blocks: list[tuple[_Rows, ...]],
     basis: Basis,
     is_head: np.ndarray,
-    point: np.ndarray,
-    loss: RowLoss,
     factor: float,
-    share: float,
+    unseen: float,
     outputs: slice,
 ) -> InverseHessian:
-    parts = [part for block in blocks for part in block]
-    linear, n_centres = LinearRows.stack([part.linear for part in parts]), len(basis.support)
-    on_centres = point[:, 1 : 1 + n_centres].astype(np.float32)
-    scores = np.hstack([on_centres @ part.head[:, :n_centres].T for part in parts])
-    scores = scores + linear.multiply(basis.function(point).linear) + point[:, :1]
-    curvatures = _curvatures(parts, scores, loss, factor, 1 - share / factor, outputs)
+    parts, n_centres = [part for block in blocks for part in block], len(basis.support)
+    curvatures = factor * _curvatures(parts, unseen, outputs)
+    by_part = np.split(curvatures > 0, np.cumsum([len(part.even) for part in parts])[:-1])
+    heads = np.vstack([part.head[own] for part, own in zip(parts, by_part, strict=True)])
+    linear = LinearRows.stack([part.linear for part in parts]).take(np.flatnonzero(curvatures))
+    curvatures = curvatures[curvatures > 0]
 
-    total, by_part = curvatures.sum(), np.split(curvatures, np.cumsum([len(part.y) for part in parts])[:-1])
-    means = np.concatenate(
-        [np.zeros(n_centres), basis.linear_weights(linear.accumulate(curvatures[None]))[0]]
-    )
-    means[is_head] = sum(own.astype(np.float32) @ part.head for part, own in zip(parts, by_part, strict=True))
+    total, on_linear = curvatures.sum(), basis.linear_weights(linear.accumulate(curvatures[None]))[0]
+    means = np.concatenate([np.zeros(n_centres), on_linear])
+    means[is_head] = curvatures.astype(np.float32) @ heads
     means /= total
-    middle = means[is_head].astype(np.float32)
-    gram = np.zeros((len(middle), len(middle)), np.float32, "F")
-    for part, own in zip(parts, by_part, strict=True):
-        scaled = (part.head - middle) * np.sqrt(own, dtype=np.float32)[:, None]
-        gram = scipy.linalg.blas.ssyrk(1.0, scaled.T, 1.0, gram, lower=True, overwrite_c=True)
-    gram = (gram + np.tril(gram, -1).T).astype(float)
+    roots = np.sqrt(curvatures, dtype=np.float32)
+    heads -= means[is_head].astype(np.float32)
+    heads *= roots[:, None]
+    gram = (heads.T @ heads).astype(float)
     rounding, low_rank, diagonal = 1e-6 * gram.diagonal(), np.zeros((0, len(means))), np.empty(0)
     if not is_head.all():
         axes = _main_axes(gram, int(np.clip(_MOST_LOW_RANK_ENTRIES // len(means), 8, _MOST_RANK)))
-        along = np.hstack([axes.astype(np.float32) @ (part.head - middle).T for part in parts])
         low_rank = np.zeros((len(axes), len(means)))
-        low_rank[:, n_centres:] = basis.linear_weights(linear.accumulate(along * curvatures))
+        low_rank[:, n_centres:] = basis.linear_weights(
+            linear.accumulate(axes.astype(np.float32) @ heads.T * roots)
+        )
         low_rank[:, is_head] = on_head = axes @ gram
         gram -= on_head.T @ on_head
         squares = linear.squares(curvatures)[basis.linear_roots > 0][~is_head[n_centres:]]
@@ -158,28 +193,17 @@ def _invert(
     return replace(blocks_only, correction=scipy.linalg.solve_triangular(root, divided, lower=True).T)
 
 
-def _curvatures(
-    parts: list[_Rows], scores: np.ndarray, loss: RowLoss, factor: float, unseen: float, outputs: slice
-) -> np.ndarray:
-    """The loss's second derivative in each row, times the rows that it stands for.
+def _curvatures(parts: list[_Rows], unseen: float, outputs: slice) -> np.ndarray:
+    """The fewer rows are where the loss is curved, the less they say of the `unseen` share of rows.
 
-    The fewer rows are where the loss is curved, the less they say of the `unseen` share of rows, and the
-    more of their curvature is spread over all.
+    Then more of their curvature is spread over all.
     """
-    y, weights, missed, counts = (
-        np.concatenate([getattr(part, name) for part in parts])
-        for name in ("y", "weights", "missed", "counts")
-    )
-    responses = loss.at(scores, y, weights, missed)
-    counts, width = counts * factor, parts[0].head.shape[1]
-    if loss.is_ridge:
-        return counts / responses.ridges
-    is_curved = responses.is_curved[outputs].mean(axis=0)
-    own = counts * is_curved / responses.smooth_ridges
-    even = counts / responses.ridges if loss.loss.is_quadratic else counts * weights
-    spread = max(unseen * width / (width + is_curved.sum()), 1e-3)
+    own = np.concatenate([part.curvatures[outputs].mean(axis=0) for part in parts])
+    even, typical = (np.concatenate([getattr(part, name) for part in parts]) for name in ("even", "typical"))
+    width = parts[0].head.shape[1]
+    spread = max(unseen * width / (width + np.count_nonzero(own)), 1e-3)
     # With no row curved, the intercept needs a curvature all the same.
-    total = max(own.sum(), float(np.median(counts / responses.smooth_ridges)))
+    total = max(own.sum(), float(np.median(typical)))
     return (1 - spread) * own + spread * total * even / even.sum()
 
 

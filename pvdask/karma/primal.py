@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pvdask.data.dataset import Dataset
-from pvdask.data.derived import DerivedRows
 from pvdask.data.labelled import LabelledTable
 from pvdask.io.serialization import saved_as
 from pvdask.karma import sizing
 from pvdask.karma.feature_maps import FeatureMaps
-from pvdask.karma.hessian import HessianSample, InverseHessian
+from pvdask.karma.hessian import InverseHessian, Stage, invert_hessians
 from pvdask.karma.kernel import Kernel
 from pvdask.karma.nystrom import Basis, Function, Slab, feature_rows
 from pvdask.karma.prepared import Prepared
@@ -27,9 +26,12 @@ from pvdask.parallel import checkpoint, progress, tasks
 
 _MOST_PAIRS, _PAIRS_BYTES = 40, 2**27
 # The first smoothing, in standard deviations of the targets.
-_FIRST_SMOOTHING = 0.3
+_FIRST_SMOOTHING = 1.0
+_LEAST_SCALE = 0.1
 # With one smoothing, the Hessian is taken anew after this many rounds.
-_HESSIAN_ROUNDS = 10
+_HESSIAN_ROUNDS = 5
+# The sample gives only a start, so its solve ends at this gap or after these rounds.
+_SAMPLE_GAP, _SAMPLE_ROUNDS = 0.02, 30
 # Differences in the objective below this share of it may be float32's rounding.
 _ROUNDING = 1e-7
 
@@ -39,20 +41,19 @@ class PrimalRows:
 
     def __init__(self, prepared: Prepared, kernel: Kernel, data: Dataset, plan: SolverPlan) -> None:
         self.basis = basis = Basis.of(prepared.table, kernel, plan.centres, plan.seed, data.n_all_rows)
-        shared, workers = tasks.broadcast(basis), tasks.workers()
+        self.shared_basis = shared = tasks.broadcast(basis)
+        workers = tasks.workers()
         held = sizing.row_bytes(len(data), kernel.scaling)
         held += sizing.hessian_bytes(data.n_all_rows, plan.centres, kernel.scaling)
         room = sum(sizing.spare_bytes(worker, held // len(workers)) for worker in workers)
         own = LabelledTable.of_arrays(prepared.table, y=data.y, weights=data.weights)
         sample = feature_rows(own, FeatureMaps(), basis, shared, room)
-        self.hessian = HessianSample(sample, basis, shared, data.n_all_rows, plan.seed)
         # How many times the sample's weight all the rows have.
-        self.factor = data.n_all_rows * data.mean_weight / data.row_weights.sum() if data.population else 1.0
-        # Each has rows, and what their loss is multiplied by.
-        self.stages = [(sample, self.factor)]
+        factor = data.n_all_rows * data.mean_weight / data.row_weights.sum() if data.population else 1.0
+        self.stages = [Stage(sample, factor, basis.support)]
         if data.population:
             rows = feature_rows(data.population, prepared.views, basis, shared, sample.room_left)
-            self.stages.append((rows, 1.0))
+            self.stages.append(Stage(rows, 1.0, basis.support[:0]))
 
 
 @saved_as("karma-primal-measurement")
@@ -64,6 +65,8 @@ class _Measured:
     values: np.ndarray
     slack: np.ndarray
     gradient: np.ndarray
+    # The rows at which the smoothed loss is curved.
+    n_curved: np.ndarray
 
 
 @saved_as("karma-primal-state")
@@ -71,12 +74,12 @@ class _Measured:
 class _State:
     trial: np.ndarray
     smoothing: float
-    # Where the Hessian was last taken.
-    anchor: np.ndarray
     stage: int = 0
     rounds: int = 0
     # The lowest point on these rows with this smoothing, and its objective after each of their rounds.
     best: _Measured | None = None
+    # Where the Hessian was last taken.
+    anchor: _Measured | None = None
     history: tuple[np.ndarray, ...] = ()
     # Recent moves, each with the change in the gradient that it made.
     pairs: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
@@ -90,59 +93,65 @@ def minimise(
     goal, start = plan.tol / 10 if loss.is_ridge else plan.tol, np.zeros((len(targets), rows.basis.size))
     start[:, 0] = targets.mean(axis=1) if loss.n_classes else 0
     smoothing = 0.0 if loss.loss.is_quadratic else _FIRST_SMOOTHING * (float(targets.std()) or 1.0)
-    state: _State = checkpoint.recall("primal solve") or _State(start, smoothing, start)
+    state: _State = checkpoint.recall("primal solve") or _State(start, smoothing)
     anchor, inverses = None, []
     while True:
-        started, (features, factor) = time.perf_counter(), rows.stages[state.stage]
-        loss, is_last = replace(loss, smoothing=state.smoothing), state.stage == len(rows.stages) - 1
-        if anchor is not state.anchor:
-            anchor, inverses = state.anchor, rows.hessian.invert(state.anchor, loss, rows.factor)
-        measured = _measure(features, factor, rows.basis, loss, state.trial)
+        started, stage = time.perf_counter(), rows.stages[state.stage]
+        loss, is_last = replace(loss, smoothing=state.smoothing), stage is rows.stages[-1]
+        measured = _measure(stage, rows.basis, loss, state.trial)
+        state = replace(state, anchor=state.anchor or measured)
+        if state.anchor is not None and anchor is not state.anchor:
+            # Ridge has one Hessian, which the sample gives without a pass over all the rows.
+            anchor, source = state.anchor, rows.stages[0] if loss.is_ridge else stage
+            where = anchor.point, loss, anchor.n_curved
+            inverses = invert_hessians(source, rows.basis, rows.shared_basis, *where, plan.seed)
         state, left = _advance(state, measured, inverses, loss.is_ridge)
         assert state.best is not None
         objective = np.maximum(state.best.values, 1e-300)
         left, slack = left / objective, state.best.slack / objective
         gap = check_finite(float(np.max(left + slack)))
-        speed = features.n_rows / (time.perf_counter() - started)
+        speed = stage.rows.n_rows / (time.perf_counter() - started)
         progress.end_round(
-            progress.Round("kernel", state.rounds, "duality gap", gap, speed, goal, features.kept_share)
+            progress.Round("kernel", state.rounds, "duality gap", gap, speed, goal, stage.rows.kept_share)
         )
         if is_last and (gap <= goal or state.rounds >= plan.max_iter):
             function = rows.basis.function(state.best.point)
             return function, Solution(
                 function.coefficients, function.intercepts, gap, state.rounds, gap <= goal
             )
-        if not is_last and (gap <= goal or state.rounds >= plan.max_iter // 2):
+        if not is_last and (
+            left.max() <= _SAMPLE_GAP or state.rounds >= min(_SAMPLE_ROUNDS, plan.max_iter // 2)
+        ):
             state = replace(state, trial=state.best.point, stage=state.stage + 1, best=None, history=())
-        elif slack.max() > goal / 2 and left.max() < slack.max() / 2:
+            state = state if loss.is_ridge else replace(state, anchor=None, pairs=())
+        elif is_last and slack.max() > goal / 2 and left.max() < slack.max() / 2:
             # What smoothing costs goes with its square, or at worst with its length.
             smoothing = state.smoothing * np.clip(np.sqrt(goal / 3 / slack.max()), 0.3, 0.7)
-            state = _State(
-                state.best.point, float(smoothing), state.best.point.copy(), state.stage, state.rounds
-            )
-        elif not loss.is_ridge and len(state.history) % _HESSIAN_ROUNDS == _HESSIAN_ROUNDS // 2:
-            state = replace(state, anchor=state.best.point.copy())
+            state = _State(state.best.point, float(smoothing), state.stage, state.rounds)
+        elif not loss.is_ridge and len(state.history) % _HESSIAN_ROUNDS == 0:
+            state = replace(state, anchor=state.best)
         checkpoint.remember("primal solve", state)
 
 
-def _measure(
-    features: DerivedRows, factor: float, basis: Basis, loss: RowLoss, point: np.ndarray
-) -> _Measured:
-    handles = features.submit("multiply-kernel", _sums, tasks.broadcast(basis.function(point)), loss)
-    losses, slack, *sums = tasks.reduce(handles)
+def _measure(stage: Stage, basis: Basis, loss: RowLoss, point: np.ndarray) -> _Measured:
+    factor = stage.factor
+    handles = stage.rows.submit("multiply-kernel", _sums, tasks.broadcast(basis.function(point)), loss)
+    losses, slack, n_curved, *sums = tasks.reduce(handles)
     gradient = -factor * basis.point(*sums)
     gradient[:, 1:] += point[:, 1:]
     return _Measured(
-        point, factor * losses + np.square(point[:, 1:]).sum(axis=1) / 2, factor * slack, gradient
+        point, factor * losses + np.square(point[:, 1:]).sum(axis=1) / 2, factor * slack, gradient, n_curved
     )
 
 
 def _sums(slabs: Iterable[Slab], function: Function, loss: RowLoss) -> tuple[np.ndarray, ...]:
-    shapes = *[function.intercepts.shape] * 3, function.coefficients.shape, function.linear.shape
+    shapes = *[function.intercepts.shape] * 4, function.coefficients.shape, function.linear.shape
     totals = tuple(np.zeros(shape) for shape in shapes)
     for slab in slabs:
-        losses, slack, responses = loss.at(slab.scores(function), slab.y, slab.weights, slab.missed).totals()
-        for total, own in zip(totals, (losses, slack, *slab.accumulate(responses)), strict=True):
+        responses = loss.at(slab.scores(function), slab.y, slab.weights, slab.missed)
+        losses, slack, slopes = responses.totals()
+        sums = losses, slack, responses.is_curved.sum(axis=1), *slab.accumulate(slopes)
+        for total, own in zip(totals, sums, strict=True):
             total += own
     return totals
 
@@ -164,14 +173,17 @@ def _advance(
                 before.point + lowest[:, None] * move,
                 before.gradient + lowest[:, None] * change,
             )
-            values = before.values + lowest * (slope + lowest * bend / 2)
-            best = _Measured(point, values, found.slack, gradient)
+            # From the nearer end, so that rounding in an early, large objective is not carried along.
+            from_before = before.values + lowest * (slope + lowest * bend / 2)
+            from_found = found.values + (lowest - 1) * (slope + (lowest + 1) * bend / 2)
+            values = np.where(lowest < 0.5, from_before, from_found)
+            best = _Measured(point, values, found.slack, gradient, found.n_curved)
         else:
             overshot = (found.values > before.values * (1 + _ROUNDING)) & (slope + bend > 0)
             best = _Measured(
                 *(_where(overshot, *both) for both in zip(*map(_fields, (before, found)), strict=True))
             )
-    step = _newton_step(best.gradient, pairs, inverses)
+    step = _newton_step(best.gradient, pairs, inverses, is_quadratic)
     history = (*state.history, best.values)
     # Slow progress shows that the Hessian is poorly known, and then recent gains are the safer guide.
     left = np.maximum(np.vecdot(step, best.gradient), history[-1 - len(history) // 4] - best.values)
@@ -185,7 +197,10 @@ def _advance(
 
 
 def _newton_step(
-    gradient: np.ndarray, pairs: tuple[tuple[np.ndarray, np.ndarray], ...], inverses: list[InverseHessian]
+    gradient: np.ndarray,
+    pairs: tuple[tuple[np.ndarray, np.ndarray], ...],
+    inverses: list[InverseHessian],
+    is_quadratic: bool,
 ) -> np.ndarray:
     """The two-loop recursion, for each output apart."""
     step, factors = gradient.copy(), []
@@ -193,11 +208,20 @@ def _newton_step(
     for (move, change), bend in zip(pairs[::-1], bends[::-1], strict=True):
         factors.append(_over(np.vecdot(move, step), bend))
         step -= factors[-1][:, None] * change
-    by_inverse = zip(inverses, np.split(step, len(inverses)), strict=True)
-    step = np.vstack([inverse.apply(own) for inverse, own in by_inverse])
+    step = _divide(step, inverses)
+    if pairs and not is_quadratic:
+        # Rows that enter the curved part of the loss make it stiffer than the Hessian said.
+        change = pairs[-1][1]
+        scales = _over(bends[-1], np.vecdot(change, _divide(change, inverses)))
+        step *= np.where(scales > 0, np.clip(scales, _LEAST_SCALE, 1), 1)[:, None]
     for (move, change), bend, factor in zip(pairs, bends, factors[::-1], strict=True):
         step += (factor - _over(np.vecdot(change, step), bend))[:, None] * move
     return step
+
+
+def _divide(vectors: np.ndarray, inverses: list[InverseHessian]) -> np.ndarray:
+    by_inverse = zip(inverses, np.split(vectors, len(inverses)), strict=True)
+    return np.vstack([inverse.apply(own) for inverse, own in by_inverse])
 
 
 def _over(above: np.ndarray, below: np.ndarray) -> np.ndarray:

@@ -57,15 +57,18 @@ def head_features(n_features: int) -> int:
     return n_features if n_features <= 2048 else 256
 
 
+def most_hessian_rows(width: int) -> int:
+    return max(min(2**25 // max(width, 1), 16_384 + 4 * width), 4 * width)
+
+
 def hessian_rows(n_rows: int, width: int) -> int:
     """The rows that estimate a dense block of this width. More save passes, which cost with `n_rows`."""
-    most = max(min(2**26 // max(width, 1), 16_384 + 4 * width), 4 * width)
-    return min(int(np.clip(n_rows // 16, max(3 * width, 2048), most)), n_rows)
+    return min(int(np.clip(n_rows // 16, max(3 * width, 2048), most_hessian_rows(width))), n_rows)
 
 
 def hessian_bytes(n_rows: int, centres: int, scaling: Scaling) -> int:
     width = min(n_rows, centres) + head_features(2 * len(scaling.frequencies))
-    return 4 * width * hessian_rows(n_rows, width) + 32 * width**2
+    return 8 * width * min(n_rows, most_hessian_rows(width)) + 32 * width**2
 
 
 def sample_rows(effort: float) -> int:
