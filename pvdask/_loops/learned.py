@@ -132,3 +132,33 @@ def features(
                 found[other] = min(max((value - lows[other]) * slopes[other], 0.0), 1.0)
         found -= centres
     return out
+
+
+@jit
+def nearest_rows(
+    queries: np.ndarray, columns: np.ndarray, gap_costs: np.ndarray, gap: int, most: int, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each query, the `count` nearest rows and their distances, nearest first. Ties go to the earlier.
+
+    A column adds its absolute difference, up to `most` or, where the query has a gap, up to its gap cost.
+    """
+    places = np.zeros((len(queries), count), np.int64)
+    distances = np.full((len(queries), count), 2**15 - 1, np.int16)
+    totals = np.empty(columns.shape[1], np.int16)
+    for row in range(len(queries)):
+        totals[:] = 0
+        for column in range(len(columns)):
+            value, others = queries[row, column], columns[column]
+            bound = gap_costs[row] if value == gap else np.int16(most)
+            for other in range(len(others) * (bound > 0)):
+                apart = np.int16(max(value, others[other]) - min(value, others[other]))
+                totals[other] += min(apart, bound)
+        best, found = distances[row], places[row]
+        for other in range(len(totals)):
+            if totals[other] < best[count - 1]:
+                place = count - 1
+                while place and best[place - 1] > totals[other]:
+                    best[place], found[place] = best[place - 1], found[place - 1]
+                    place -= 1
+                best[place], found[place] = totals[other], other
+    return places, distances

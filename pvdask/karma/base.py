@@ -145,9 +145,10 @@ class KarmaModel(Model):
         # The losses are halved, so that the ridge is alpha, or 1/(2C), over the mean weight.
         scale = data.mean_weight
         ridges = {} if C is None else {loss: 0.5 / (C * scale)}
-        request = LearningRequest(bool(data.n_classes), ridges, centres, self.effort, self.tol, self._seed())
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
         is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
+        settings = centres, self.effort, self.tol, self._seed(), not is_streamed
+        request = LearningRequest(bool(data.n_classes), ridges, *settings)
         if is_streamed and (kept := self._warm_function(data, loss, C, earlier)):
             function, start_rows = replace(kept, limits=limits), self._searched_[2]
         else:
@@ -176,8 +177,9 @@ class KarmaModel(Model):
         self.solver_ = "exact" if count == n_rows else "nystrom"
         self.n_iter_ = steps
         self.duality_gap_: float | None = gap
-        settings = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": count}
-        self.chosen_params_ = self._loss_params(self._choice_.loss) | settings
+        chosen = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": count}
+        chosen["neighbours"] = function.neighbours is not None
+        self.chosen_params_ = self._loss_params(self._choice_.loss) | chosen
 
     def _warm_function(
         self, data: Dataset, loss: str, C: float | None, earlier: Any

@@ -10,6 +10,7 @@ from pvdask.data.dataset import Dataset
 from pvdask.io.serialization import saved_as
 from pvdask.karma import sizing
 from pvdask.karma.learned.evidence import Dependence
+from pvdask.karma.learned.neighbours import Neighbours
 from pvdask.karma.learned.pool import THIN, Design, Pool, Request, Validation, stack_levels
 from pvdask.karma.learned.predictor import Centres, LearnedPredictor, Objective
 from pvdask.karma.learned.primal import HUBER, SQUARED, Solution
@@ -17,6 +18,7 @@ from pvdask.karma.learned.streaming import grown_centres
 from pvdask.model_selection.folds import Folds, draw_sample, inner_folds
 from pvdask.parallel import tasks
 from pvdask.preprocessing.encoding import TableEncoder
+from pvdask.preprocessing.imputation import level_weights
 from pvdask.preprocessing.ranges import usual_range
 from pvdask.preprocessing.target_statistics import TargetStatistics, statistic_folds
 from pvdask.preprocessing.weights import take_rows
@@ -44,6 +46,7 @@ class LearnedFit:
     steps: int
     gain: float
     n_rows: int
+    neighbours: Neighbours | None
     # The targets' mean and deviation.
     shift: float = 0.0
     scale: float = 1.0
@@ -57,7 +60,12 @@ class LearnedFit:
         shares = np.minimum(weights[:, :2].sum(axis=1) / (weights[0, :2].sum() or 1), 1)
         objective = Objective(name, self.ridges[name], self.shift, self.scale, np.append(1, shares[1:]))
         coefficients = self.scale * coefficients
-        return LearnedPredictor(self.centres, coefficients, intercepts, baseline, objective, limits)
+        neighbours = self.neighbours
+        if neighbours and neighbours.targets.dtype != bool:
+            neighbours = replace(neighbours, targets=self.shift + self.scale * neighbours.targets)
+        return LearnedPredictor(
+            self.centres, coefficients, intercepts, baseline, objective, limits, neighbours
+        )
 
     def importances(self, n_columns: int) -> np.ndarray:
         sources = self.centres.encoder.statistics.sources
@@ -175,4 +183,9 @@ def _solve(
     functions = {name: design.centres.unwhiten(own.coefficients) for name, own in solutions.items()}
     steps, gain = max(own.steps for own in solutions.values()), max(own.gain for own in solutions.values())
     centres = replace(design.centres)  # This drops what it has cached.
-    return LearnedFit(centres, ridges, functions, stacks, pool.judge.offset, steps, gain, len(pool.rows))
+    neighbours = pool.neighbours
+    if neighbours:
+        (weights, intercepts), levels = stacks[pool.names[1]], level_weights(found.lost)
+        scores = np.einsum("iof,if->io", found.scores, levels @ weights) + levels @ intercepts
+        neighbours = neighbours.fitted(scores, found.places, found.nearness, found.rows, found.lost)
+    return LearnedFit(centres, ridges, functions, stacks, pool.judge.offset, steps, gain, n_rows, neighbours)

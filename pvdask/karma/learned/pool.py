@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 
 from pvdask.karma.learned.evidence import Dependence, learn_weights
 from pvdask.karma.learned.kernel import LearnedKernel
+from pvdask.karma.learned.neighbours import MOST_COLUMNS, Neighbours
 from pvdask.karma.learned.predictor import Centres
 from pvdask.karma.learned.primal import HUBER, LOGISTIC, SQUARED, Primal, PrimalLoss, Solution
 from pvdask.model_selection.metrics import clearly_lower
@@ -23,6 +24,7 @@ from pvdask.preprocessing.ranges import fences
 THIN = "thin"
 _STEPS = 32
 _COMPRESSED_ROWS = 8192
+_FEWEST_NEIGHBOURS = 200
 _THIN_CENTRES, _THIN_ROWS, _MOST_COPIES = 512, 3072, 5
 # The precision of the prior on stacking weights.
 _PRIOR_STRENGTH = 3.0
@@ -41,6 +43,8 @@ class Request:
     effort: float
     tolerance: float
     seed: int
+    # Whether the pool holds all the rows.
+    is_whole: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +63,8 @@ class Pool:
     # Masked copies, and the row of each.
     thin: Encoded
     originals: np.ndarray
+    # None if the pool is only a sample of the rows.
+    neighbours: Neighbours | None
 
     @classmethod
     def of(
@@ -75,7 +81,11 @@ class Pool:
         rates = generator.uniform(0.1, 0.9, (len(originals), 1))
         thin = encoder.encode(encoder.statistics.hide(rows[originals], rates, generator))
         kernel = LearnedKernel.start(encoder, encoded.features[:4096])
-        return cls(request, encoder, rows, encoded, targets, weights, dependence, kernel, thin, originals)
+        neighbours = None
+        if request.is_whole and len(rows) >= _FEWEST_NEIGHBOURS and rows.shape[1] <= MOST_COLUMNS:
+            neighbours = Neighbours.of(encoder, rows, targets, weights, request.is_classes)
+        by_row = rows, encoded, targets, weights, dependence
+        return cls(request, encoder, *by_row, kernel, thin, originals, neighbours)
 
     def loss(self, name: str, noise: float = 1.0) -> PrimalLoss:
         if name == LOGISTIC or (name == THIN and self.request.is_classes):
@@ -123,6 +133,9 @@ class Validation(NamedTuple):
     scores: np.ndarray
     rows: np.ndarray
     lost: np.ndarray
+    # See `Neighbours.search`.
+    places: np.ndarray
+    nearness: np.ndarray
 
 
 class Design:
@@ -154,9 +167,8 @@ class Design:
         # Masking is cheap, so a few held-out rows are each masked several times.
         probed = np.resize(held, (len(LEVELS) - 1, min(2 * len(held), _PROBED_ROWS)))
         rates = np.repeat(LEVELS[1:], probed.shape[1])[:, None]
-        masked = pool.encoder.encode(
-            pool.encoder.statistics.hide(pool.rows[probed.ravel()], rates, generator)
-        )
+        hidden = pool.encoder.statistics.hide(pool.rows[probed.ravel()], rates, generator)
+        masked = pool.encoder.encode(hidden)
         rows, encoded = np.append(held, probed), pool.encoded.take(held).then(masked)
         entries = self.centres.entries(encoded, np.empty((len(rows), len(self.centres.rows)), np.float32))
         whole, thin = self.problems
@@ -172,7 +184,12 @@ class Design:
             first = ridges[SQUARED] if name == HUBER else self._likely_ridge(name)
             ridges[name] = self._walk(name, parts[name == THIN], first, entries[judged], rows[judged])
             scores.append(entries @ self.centres.unwhiten(self._starts[name]))
-        return Validation(ridges, np.stack(scores, axis=-1), rows, encoded.lost)
+        near = (np.empty((len(rows), 0)),) * 2
+        if pool.neighbours:
+            near = pool.neighbours.search(
+                pool.encoder, np.vstack([pool.rows[held], hidden]), encoded.lost, train
+            )
+        return Validation(ridges, np.stack(scores, axis=-1), rows, encoded.lost, *near)
 
     def fit(self, name: str, ridge: float) -> Solution:
         start = self._starts.get(name, self._starts.get(SQUARED) if name == HUBER else None)

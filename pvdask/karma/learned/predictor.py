@@ -14,6 +14,7 @@ from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.karma.learned.evidence import cholesky
 from pvdask.karma.learned.kernel import LearnedKernel
+from pvdask.karma.learned.neighbours import Neighbours
 from pvdask.parallel import tasks
 from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.imputation import level_weights
@@ -186,6 +187,7 @@ class LearnedPredictor:
     baseline: np.ndarray
     objective: Objective
     limits: tuple[float, float] = (-np.inf, np.inf)
+    neighbours: Neighbours | None = None
 
     def covers(self, other: object) -> bool:
         """Whether its kernel entries serve another function, which has the same training rows and seed."""
@@ -216,7 +218,12 @@ def _scores(block: Block, functions: tuple[LearnedPredictor, ...]) -> np.ndarray
         rows = centres.encoder.transform(X)
         sums = centres.multiply(rows, coefficients.reshape(len(coefficients), -1))
         sums = sums.reshape(len(X), *coefficients.shape[1:]) + np.hstack([f.intercepts for f in functions])
-        found[own] = np.einsum("il,ilo->io", level_weights(rows.lost), sums)
+        pieces = np.split(np.einsum("il,ilo->io", level_weights(rows.lost), sums), len(functions), axis=1)
+        # Functions that share centres share their neighbours too.
+        if (neighbours := functions[0].neighbours) is not None:
+            near = neighbours.search(centres.encoder, X, rows.lost)
+            pieces = [neighbours.adjust(piece, *near, rows.lost) for piece in pieces]
+        found[own] = np.hstack(pieces)
     found[block.row_counts == 0] = np.concatenate([own.baseline for own in functions])
     pieces = np.split(found, len(functions), axis=1)
     return np.hstack([np.clip(piece, *own.limits) for piece, own in zip(pieces, functions, strict=True)])

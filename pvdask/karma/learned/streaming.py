@@ -95,6 +95,8 @@ def on_all_rows(
     function: LearnedPredictor, data: Dataset, start_rows: int, request: Request, most_passes: int
 ) -> tuple[LearnedPredictor, Minimum]:
     """`function` was fitted on `start_rows` rows like these. `data.table` holds categories' codes."""
+    # A sample's neighbours were weighed against a much weaker function.
+    function = replace(function, neighbours=None)
     objective, seed, earlier = function.objective, request.seed, function.centres
     count = request.centres or grown_centres(len(earlier.rows), start_rows, data.n_all_rows)
     centres = _more_centres(earlier, data, count, seed)
