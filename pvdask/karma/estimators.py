@@ -21,11 +21,11 @@ _SHARED_DOCS = """    degree : int or None, default=None
         "paper" is the kernel of [1]_. A dict fixes some parts of the searched family, as in `kernel_`.
     solver : {"auto", "exact", "nystrom", "online"}, default="auto"
     centres : int or None, default=None
-        The number of Nyström centres. None follows `effort`.
+        The number of Nyström centres. None follows the number of rows and `effort`.
     effort : float, default=1.0
         How much time the search and the "auto" solver may take, relative to the default.
     tol : float, default=1e-3
-        The relative duality gap at which to stop.
+        The relative duality gap at which to stop. The "nystrom" solver estimates it.
     max_iter : int, default=300
         The most passes over the kernel.
     warm_start : bool, default=False

@@ -27,6 +27,7 @@ from pvdask.parallel import checkpoint, progress, tasks
 _MOST_PAIRS, _PAIRS_BYTES = 40, 2**27
 # The first smoothing, in standard deviations of the targets.
 _FIRST_SMOOTHING = 1.0
+# The last move may shorten the Newton step to this share.
 _LEAST_SCALE = 0.1
 # With one smoothing, the Hessian is taken anew after this many rounds.
 _HESSIAN_ROUNDS = 5

@@ -1,5 +1,6 @@
 """The nystrom solver against the exact one, and on tables of which the driver holds only a sample."""
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,9 +9,10 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 from pvdask import KarmaRidge, KarmaSVC, KarmaSVR
+from pvdask.io.location import Location
 from pvdask.karma import sizing
 from pvdask.model_selection import population
-from pvdask.parallel import progress
+from pvdask.parallel import checkpoint, progress
 from tests.tables import low_rank, rmse
 
 X, y = low_rank(20_300, noise=0.3)
@@ -85,6 +87,7 @@ def test_rows_that_no_worker_can_keep_give_the_same_model(monkeypatch, shared_cl
     np.testing.assert_allclose(scores(streamed), scores(kept), atol=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:No training row has a value")
 def test_a_wide_sparse_linear_part_is_solved():
     rng = np.random.default_rng(0)
     rows = scipy.sparse.random_array((900, 3000), density=0.01, format="csr", rng=rng)
@@ -107,6 +110,29 @@ def test_stopping_early_warns(monkeypatch):
     with pytest.warns(ConvergenceWarning, match="stopped after 2 rounds"):
         model = fitted(KarmaSVR(C=1, epsilon=0.1, max_iter=2, centres=50, **QUADRATIC), 3000)
     assert model.duality_gap_ > model.tol
+
+
+class Killer(progress.Listener):
+    def round_ended(self, result):
+        if result.index == 8:
+            raise KeyboardInterrupt
+
+
+def test_a_killed_solve_resumes_to_the_same_model(monkeypatch, tmp_path):
+    monkeypatch.setattr(population, "MOST_ROWS", 600)
+    model, folder = KarmaSVR(C=0.02, epsilon=0.2, centres=50, **QUADRATIC), Location.of(tmp_path)
+    unbroken = fitted(model, 3000)
+    with dask.config.set({"pvdask.checkpoint-interval": "0s"}):
+        with (
+            pytest.raises(KeyboardInterrupt),
+            checkpoint.keeping(folder, "run"),
+            progress.listening(Killer()),
+        ):
+            fitted(model, 3000)
+        with checkpoint.keeping(folder, "run"), progress.listening(rounds := progress.Rounds()):
+            resumed = fitted(model, 3000)
+    assert rounds[0].index == 8
+    np.testing.assert_array_equal(scores(resumed), scores(unbroken))
 
 
 def test_centres_grow_with_the_rows_and_the_effort():
