@@ -100,7 +100,7 @@ class Basis:
 
     @property
     def size(self) -> int:
-        return 1 + len(self.support) + np.count_nonzero(self.linear_roots)
+        return 1 + len(self.support) + int(np.count_nonzero(self.linear_roots))
 
     def function(self, point: np.ndarray) -> Function:
         roots, end = self.linear_roots, 1 + len(self.support)

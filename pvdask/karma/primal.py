@@ -107,30 +107,34 @@ def minimise(
             where = anchor.point, loss, anchor.n_curved
             inverses = invert_hessians(source, rows.basis, rows.shared_basis, *where, plan.seed)
         state, left = _advance(state, measured, inverses, loss.is_ridge)
-        assert state.best is not None
-        objective = np.maximum(state.best.values, 1e-300)
-        left, slack = left / objective, state.best.slack / objective
+        best = state.best
+        assert best is not None
+        objective = np.maximum(best.values, 1e-300)
+        left, slack = left / objective, best.slack / objective
         gap = check_finite(float(np.max(left + slack)))
         speed = stage.rows.n_rows / (time.perf_counter() - started)
         progress.end_round(
             progress.Round("kernel", state.rounds, "duality gap", gap, speed, goal, stage.rows.kept_share)
         )
         if is_last and (gap <= goal or state.rounds >= plan.max_iter):
-            function = rows.basis.function(state.best.point)
+            function = rows.basis.function(best.point)
             return function, Solution(
                 function.coefficients, function.intercepts, gap, state.rounds, gap <= goal
             )
         if not is_last and (
             left.max() <= _SAMPLE_GAP or state.rounds >= min(_SAMPLE_ROUNDS, plan.max_iter // 2)
         ):
-            state = replace(state, trial=state.best.point, stage=state.stage + 1, best=None, history=())
-            state = state if loss.is_ridge else replace(state, anchor=None, pairs=())
+            # Only ridge has much the same curvature on all the rows as on the sample.
+            known = (state.anchor, state.pairs) if loss.is_ridge else (None, ())
+            state = _State(
+                best.point, state.smoothing, state.stage + 1, state.rounds, anchor=known[0], pairs=known[1]
+            )
         elif is_last and slack.max() > goal / 2 and left.max() < slack.max() / 2:
             # What smoothing costs goes with its square, or at worst with its length.
             smoothing = state.smoothing * np.clip(np.sqrt(goal / 3 / slack.max()), 0.3, 0.7)
-            state = _State(state.best.point, float(smoothing), state.stage, state.rounds)
+            state = _State(best.point, float(smoothing), state.stage, state.rounds)
         elif not loss.is_ridge and len(state.history) % _HESSIAN_ROUNDS == 0:
-            state = replace(state, anchor=state.best)
+            state = replace(state, anchor=best)
         checkpoint.remember("primal solve", state)
 
 
