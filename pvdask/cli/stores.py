@@ -139,7 +139,6 @@ def _summary(store: "Store") -> str:
 
 
 def _facts(store: "Store") -> dict[str, Any]:
-    from pvdask.io.store.manifest import FORMAT_VERSION
     from pvdask.io.store.versions import home
 
     manifest, columns = store.manifest, store.columns
@@ -155,8 +154,8 @@ def _facts(store: "Store") -> dict[str, Any]:
         "layers": {name: layer["offsets"][-1] for name, layer in manifest.layers.items()},
         "batches": len(manifest.sources),
         "fingerprint": store.fingerprint,
-        "format_version": FORMAT_VERSION,
-        "zarr_group": str(home(store.location, manifest.version)),
+        "format_version": manifest.format_version,
+        "zarr_group": str(home(store.location, manifest.version)) if "zarr.json" in manifest.files else None,
         "columns": [
             {
                 "name": columns.name(place),
@@ -178,7 +177,7 @@ def _details(facts: dict[str, Any]) -> list[str]:
         "layers": ", ".join(f"{name} ({count:,} pairs)" for name, count in facts["layers"].items()),
         "batches": facts["batches"] if facts["batches"] > 1 else "",
         "fingerprint": facts["fingerprint"],
-        "zarr group": f"{facts['zarr_group']} (store format {facts['format_version']})",
+        "zarr group": f"{facts['zarr_group'] or 'none'} (store format {facts['format_version']})",
     }
     return [f"{name:<12} {text}" for name, text in details.items() if text]
 

@@ -128,7 +128,7 @@ def test_indices_out_of_range_are_refused_despite_good_checksums(store):
     [
         (lambda text: text[:-20], "damaged"),
         (lambda text: json.dumps(json.loads(text) | {"n_rows": 9}), "damaged"),
-        (lambda text: json.dumps(json.loads(text) | {"format_version": 2}), "newer than this pvdask"),
+        (lambda text: json.dumps(json.loads(text) | {"format_version": 3}), "newer than this pvdask"),
         (None, "incomplete"),
     ],
 )

@@ -77,6 +77,16 @@ def missing_numbers(missing: tuple[str, ...]) -> tuple[float, ...]:
     return tuple(value for _, value in found)
 
 
+def read_numbers(column: pa.Array, missing: tuple[str, ...]) -> np.ndarray:
+    """A Parquet column of numbers, with NaN where one is missing. Float32 stays float32."""
+    if column.type != pa.float32():
+        column = column.cast(pa.float64(), safe=False)
+    values = column.to_numpy(zero_copy_only=False) + 0.0  # -0.0 becomes 0.0
+    for number in missing_numbers(missing):
+        values[values == np.float64(number)] = np.nan
+    return values
+
+
 def spelling_of(text: str, missing: tuple[str, ...] = ()) -> int:
     return _read_word(text, missing)[0]
 

@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pvdask.data.block import Block
 from pvdask.data.names import match_names
-from pvdask.data.table import Columns, Part
+from pvdask.data.table import Columns
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
@@ -19,13 +18,15 @@ from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
 from pvdask.io.readers.ratings import ParsedRatings, find_roles, read_ratings
 from pvdask.io.readers.sources import read_titles, read_users
-from pvdask.io.readers.tables import ParsedTable, read_table
+from pvdask.io.readers.tables import read_table
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.store import ids, versions
-from pvdask.io.store.build import Contents, build, merge_ids
+from pvdask.io.store.build import Origin
+from pvdask.io.store.build_ratings import Ratings, build_ratings, merge_ids, shuffle_store
+from pvdask.io.store.build_table import TableSource, build_table
 from pvdask.io.store.manifest import Manifest, NewerFormatError, digest, is_store
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Entries, Partition, RepeatedEntryError, write_partition
+from pvdask.io.store.shuffle import Entries, RepeatedEntryError, write_partition
 from pvdask.io.store.store import Store
 from pvdask.io.store.versions import Draft
 from pvdask.parallel import progress, tasks
@@ -61,6 +62,8 @@ def ingest(
     if earlier and identity in earlier.manifest.sources:  # Only the layout is to change.
         original, earlier, history = earlier, None, history[:-1]
     try:
+        if earlier:  # The files that the next version keeps must be where they belong.
+            versions.finish(store, earlier.manifest)
         with versions.drafting(store, replaces) as draft:
             parsed = original or _read(files, options, draft.scratch, earlier)
             manifest = _assemble(parsed, earlier, draft, layout, options, history)
@@ -89,7 +92,8 @@ def _if_current(
         same = identity in held if mode == "append" else held == [identity] and _serves(store, options.expect)
         if not same or layout not in (None, store.layout):
             return None
-        store.verify()
+        if mode == "replace":  # Only a snapshot could mend the store, so a batch need not read it all.
+            store.verify()
     except NewerFormatError:
         raise
     except InputError:
@@ -109,7 +113,7 @@ def _serves(store: Store, expect: tuple[str, ...]) -> bool:
 
 def _read(
     files: list[File], options: ReadOptions, scratch: Location, earlier: Store | None
-) -> ParsedRatings | ParsedTable:
+) -> ParsedRatings | TableSource:
     source = sources.open_source(files, scratch, options)
     if earlier is not None and options.format == "auto":
         options = replace(options, format="ratings" if earlier.columns.ratings else "table")
@@ -122,7 +126,9 @@ def _read(
         if roles is None:
             if earlier is None or earlier.columns.ratings:
                 return read_table(table, options, scratch)
-            return read_table(table, options, scratch, earlier.columns, earlier.n_rows)
+            return read_table(
+                table, options, scratch, replace(earlier.columns, categories=earlier.stored_categories)
+            )
         if options.format == "auto" and not source.named_as_ratings:
             progress.note(
                 f"Reading {table.name} as user, item and rating. If it is a table, give --format table"
@@ -133,7 +139,7 @@ def _read(
 
 
 def _assemble(
-    parsed: ParsedRatings | ParsedTable | Store,
+    parsed: ParsedRatings | TableSource | Store,
     earlier: Store | None,
     draft: Draft,
     layout: str | None,
@@ -148,15 +154,20 @@ def _assemble(
             f"Of the store {earlier.location} and this batch, one holds ratings and the other a table. "
             "Check --format, or replace the store instead of appending."
         )
-    if isinstance(parsed, ParsedTable):
-        return build(
-            _table_contents(parsed, earlier, draft), draft.folder, layout, options.to_dict(), sources
-        )
-    contents = _ratings_contents(parsed, earlier, draft)
+    if isinstance(parsed, TableSource):
+        if earlier is not None and (parsed.row_ids is None) == bool(earlier.options.id_column):
+            raise InputError(
+                f"The store {earlier.location} was read with{'out' * (parsed.row_ids is not None)} --id, and "
+                "its batches must be too."
+            )
+        return build_table(parsed, earlier, draft, layout, Origin(options.to_dict(), sources))
+    ratings = _with_labels(parsed, earlier, draft)
     try:
-        return build(contents, draft.folder, layout, options.to_dict(), sources)
+        return build_ratings(
+            ratings, earlier, draft, layout, Origin(options.to_dict(), sources, parsed.fields)
+        )
     except RepeatedEntryError as error:
-        user, item = str(contents.row_labels[error.args[0]]), contents.columns.name(error.args[1])
+        user, item = str(ratings.users[error.args[0]]), ratings.columns.name(error.args[1])
         first, second = parsed.places(user, item)
         raise InputError(
             f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
@@ -164,9 +175,8 @@ def _assemble(
         ) from None
 
 
-def _ratings_contents(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Contents:
-    before = _shuffle_ratings(earlier, draft.scratch / "earlier") if earlier else []
-    partitions = [*before, *parsed.partitions]
+def _with_labels(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Ratings:
+    partitions = list(parsed.partitions)
     users = [table for table in (parsed.users, _users_of(earlier)) if table is not None]
     if parsed.users is not None:
         # A user whose attribute is empty is there to be predicted, even without ratings.
@@ -176,7 +186,7 @@ def _ratings_contents(parsed: ParsedRatings, earlier: Store | None, draft: Draft
             ids.encode(listed)[0], nothing, np.empty(0, np.int64), nothing, np.empty(0, np.float32)
         )
         partitions.append(write_partition(entries, draft.scratch / "users"))
-    all_ids = merge_ids(partitions)
+    all_ids = merge_ids(partitions, earlier)
     rows, items = map(ids.as_text, tasks.gather([all_ids])[0])
     if not len(rows) or not len(items):
         raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
@@ -187,90 +197,21 @@ def _ratings_contents(parsed: ParsedRatings, earlier: Store | None, draft: Draft
         attributes = {name: table[name].combine_chunks() for name in table.column_names[1:]}
     titles = (earlier.titles if earlier else {}) | parsed.titles
     columns = Columns(len(items), tuple(items.to_pylist()), ratings=True)
-    return Contents(partitions, all_ids, rows, columns, len(before), titles, attributes, parsed.fields)
+    return Ratings(partitions, all_ids, rows, columns, titles, attributes)
 
 
-def _table_contents(parsed: ParsedTable, earlier: Store | None, draft: Draft) -> Contents:
-    partitions, row_ids, n_rows = parsed.partitions, parsed.row_ids, parsed.n_rows
-    if earlier is not None:
-        if (row_ids is None) != (earlier.options.id_column is None):
-            raise InputError(
-                f"The store {earlier.location} was read with{'out' * (row_ids is not None)} --id, and "
-                "its batches must be too."
-            )
-        kept = np.ones(earlier.n_rows, bool)
-        if row_ids is not None:  # A row of the batch replaces, whole, those with its id.
-            before = earlier.files.texts("row")
-            kept = ~pc.is_in(before, row_ids).to_numpy(zero_copy_only=False)
-            row_ids = pa.concat_arrays([before.filter(kept), row_ids])
-        partitions = _shuffle_table(earlier, draft.scratch / "earlier", kept, parsed.columns) + partitions
-        n_rows += int(kept.sum())
-    labels = ids.as_text(np.arange(n_rows)) if row_ids is None else row_ids
-    dates = (*parsed.date_columns, *(earlier.date_columns if earlier else ()))
-    return Contents(partitions, merge_ids(partitions), labels, parsed.columns, date_columns=dates)
-
-
-def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | ParsedTable:
-    scratch = draft.scratch / "source"
+def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | TableSource:
     if store.columns.ratings:
-        return ParsedRatings(
-            _shuffle_ratings(store, scratch), lambda user, item: [], (), store.titles, _users_of(store)
-        )
+        partitions = shuffle_store(store, range(store.grid.n_blocks), draft.scratch / "source")
+        return ParsedRatings(partitions, lambda user, item: [], (), store.titles, _users_of(store))
     if earlier is not None:
         raise InputError(
             f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."
         )
-    partitions = _shuffle_table(store, scratch, np.ones(store.n_rows, bool), store.columns)
-    return ParsedTable(partitions, store.columns, store.n_rows, store.files.texts("row"), store.date_columns)
+    return TableSource.of_store(store)
 
 
 def _users_of(store: Store | None) -> pa.Table | None:
     if store is None or not store.manifest.attributes:
         return None
     return pa.table({"user": store.files.texts("row"), **store.attribute_texts()})
-
-
-def _shuffle_ratings(store: Store, scratch: Location) -> list[Partition]:
-    table, row_ids = store.table(), store.files.texts("row")
-    dates = store.table(dates=True).parts if store.has_dates else [None] * len(table.parts)
-    each = [
-        (row_ids.take(np.arange(start, start + part.n_rows)), dated, scratch / str(start))
-        for start, part, dated in zip(table.offsets, table.parts, dates, strict=False)
-    ]
-    items = tasks.broadcast(ids.encode(store.files.texts("column"))[0])
-    return table.map("copy-ratings", _shuffle_ratings_block, items, each=each)
-
-
-def _shuffle_table(store: Store, scratch: Location, kept: np.ndarray, columns: Columns) -> list[Partition]:
-    """The rows that are `kept`, with their categories numbered as in `columns`."""
-    table = store.table()
-    codes = {
-        place: np.searchsorted(np.array(columns.categories[place], object), np.array(labels, object))
-        for place, labels in store.columns.categories.items()
-    }
-    each = [
-        (int(start), own, scratch / str(start))
-        for start, own in zip(table.offsets, table.split(kept), strict=False)
-    ]
-    return table.map("copy-rows", _shuffle_table_block, tasks.broadcast(codes), each=each)
-
-
-def _shuffle_ratings_block(
-    block: Block, own: tuple[pa.Array, Part | None, Location], items: ids.Ids
-) -> Partition:
-    row_ids, dated, location = own
-    days = None if dated is None else dated.source().values.astype(np.int32)
-    return write_partition(
-        replace(Entries.of_block(block, ids.encode(row_ids)[0]), column_ids=items, days=days), location
-    )
-
-
-def _shuffle_table_block(
-    block: Block, own: tuple[int, np.ndarray, Location], codes: dict[int, np.ndarray]
-) -> Partition:
-    start, kept, location = own
-    block = block.take(np.flatnonzero(kept))
-    for place, numbers in codes.items():
-        entries = block.indices == place
-        block.values[entries] = numbers[block.values[entries].astype(int)]
-    return write_partition(Entries.of_block(block, start + np.flatnonzero(kept)), location)

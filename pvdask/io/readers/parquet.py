@@ -1,8 +1,11 @@
 """Pieces of Parquet files, as columns that the readers of text can use."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -35,19 +38,33 @@ class ParquetRows:
     """Columns are read one at a time, so that a large row group is never in memory whole."""
 
     def __init__(self, span: RowRange) -> None:
-        self.span, self.lines = span, np.arange(span.stop - span.start)
-        with _explained(span.file):
-            self._file = pq.ParquetFile(span.file.open())
+        self.span = span
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return self.span.stop - self.span.start
+
+    @cached_property
+    def lines(self) -> np.ndarray:
+        return np.arange(len(self))
+
+    @cached_property
+    def _opened(self) -> tuple[pq.ParquetFile, list[str]]:
+        file = pq.ParquetFile(self.span.file.open())
+        return file, file.schema_arrow.names
 
     def column(self, position: int) -> pa.Array:
         """Numbers, dates and times keep their type. Anything else becomes text, which is empty for null."""
-        name = self._file.schema_arrow.field(position).name
+        start, stop, parts = self.span.start - self.span.base, self.span.stop - self.span.base, []
         with _explained(self.span.file):
-            whole = self._file.read_row_groups(self.span.groups, [name], use_threads=False).column(name)
-        column = whole.slice(self.span.start - self.span.base, len(self)).combine_chunks()
+            file, names = self._opened
+            name, size = names[position], min(stop, _ROWS_A_PIECE)
+            for batch in file.iter_batches(size, self.span.groups, [name], use_threads=False):
+                if start < len(batch):
+                    parts.append(batch.column(name)[max(start, 0) : stop])
+                start, stop = start - len(batch), stop - len(batch)
+                if stop <= 0:
+                    break
+            column = parts[0] if len(parts) == 1 else pa.chunked_array(parts).combine_chunks()
         kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
         if pa.types.is_decimal(kind):
             return as_text(column)
@@ -78,20 +95,36 @@ def as_text(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).fill_null("")
 
 
-def plan_pieces(file: File) -> tuple[tuple[str, ...], list[RowRange]]:
-    """The columns' names, with none for the index that pandas adds, and the pieces."""
+@dataclass(frozen=True)
+class Plan:
+    """A file's columns, with no name for the index that pandas adds; which are of numbers; its pieces."""
+
+    names: tuple[str, ...]
+    numbers: frozenset[int]
+    pieces: list[RowRange]
+
+
+def plan_pieces(file: File) -> Plan:
     with _explained(file):
         opened = pq.ParquetFile(file.open())
-        names = tuple("" if name.startswith("__index_level_") else name for name in opened.schema_arrow.names)
+        schema = opened.schema_arrow
+        names = tuple("" if name.startswith("__index_level_") else name for name in schema.names)
         sizes = [opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)]
-    borders = np.cumsum([0, *sizes])
-    step = min(max(_CELLS_A_PIECE // max(len(names), 1), 1), _ROWS_A_PIECE)
-    pieces = []
-    for start in range(0, borders[-1], step):
-        stop = min(start + step, int(borders[-1]))
-        first, last = np.searchsorted(borders, start, "right") - 1, np.searchsorted(borders, stop)
-        pieces.append(RowRange(file, tuple(range(first, last)), int(borders[first]), start, stop))
-    return names, pieces
+    numbers = (
+        j for j, kind in enumerate(schema.types) if pa.types.is_integer(kind) or pa.types.is_floating(kind)
+    )
+    borders = np.cumsum([0, *sizes]).tolist()
+    usual = min(max(_CELLS_A_PIECE // max(len(names), 1), 1), _ROWS_A_PIECE)
+    # A row group can only be read from its start, so it is cut only if it is much too large.
+    largest = min(4 * usual, _ROWS_A_PIECE)
+    pieces, first = [], 0
+    while first < len(sizes):
+        last = max(bisect_right(borders, borders[first] + usual) - 1, first + 1)
+        base, end = borders[first], borders[last]
+        cuts = np.linspace(base, end, 1 - (base - end) // largest).astype(int).tolist()
+        pieces += [RowRange(file, tuple(range(first, last)), base, *bounds) for bounds in pairwise(cuts)]
+        first = last
+    return Plan(names, frozenset(numbers), pieces)
 
 
 @contextmanager

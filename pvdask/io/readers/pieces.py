@@ -95,19 +95,39 @@ def read_pieces(
 
     A cut inside a quoted field is moved back, in `pieces` itself, and both sides are read again.
     """
+    return hold_pieces(name, function, None, pieces, *shared, each=each)[1]
+
+
+def hold_pieces(
+    name: str,
+    function: Callable[..., Any],
+    summary: Callable[[Any], Any] | None,
+    pieces: list[Any],
+    *shared: Any,
+    each: Sequence[Any] | None = None,
+) -> tuple[list[tasks.Handle], list[Any]]:
+    """Like `read_pieces`, but give the results' handles, and fetch only what `summary` makes of each."""
     own = [()] * len(pieces) if each is None else [(item,) for item in each]
     held = [tasks.broadcast(value) for value in shared]
 
-    def attempt(numbers: Sequence[int]) -> list[Any]:
-        return tasks.run_each(name, _attempt, [(function, pieces[n], *own[n], *held) for n in numbers])
+    def attempt(numbers: Sequence[int]) -> tuple[list[tasks.Handle], list[Any]]:
+        started = [tasks.submit(name, _attempt, function, pieces[n], *own[n], *held) for n in numbers]
+        brief = (
+            [tasks.submit("summarise", _summarise, summary, one) for one in started] if summary else started
+        )
+        return started, tasks.gather(brief, name.replace("-", " "))
 
-    results = attempt(range(len(pieces)))
+    handles, results = attempt(range(len(pieces)))
     for number, result in enumerate(results):
         if isinstance(result, OpenQuoteError) and _move_cut(pieces, number, result.line):
-            results[number : number + 2] = attempt([number, number + 1])
+            handles[number : number + 2], results[number : number + 2] = attempt([number, number + 1])
         if isinstance(results[number], LineError):
             raise results[number].explained() from None
-    return results
+    return handles, results
+
+
+def _summarise(summary: Callable[[Any], Any], result: Any) -> Any:
+    return result if isinstance(result, LineError) else summary(result)
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from functools import partial, reduce
+from operator import add, itemgetter
 from typing import cast
 
 import numpy as np
@@ -16,32 +18,26 @@ from pvdask.data.names import match_names
 from pvdask.data.table import Columns
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, Convention, read_cells
+from pvdask.io.readers.cells import DATES, N_SPELLINGS, Convention, read_cells, read_numbers
 from pvdask.io.readers.dates import TIME
 from pvdask.io.readers.parquet import RowRange, as_text
-from pvdask.io.readers.pieces import read_pieces
-from pvdask.io.readers.tabular import Format, Piece, Tabular
+from pvdask.io.readers.pieces import hold_pieces
+from pvdask.io.readers.repeats import IdBuckets
+from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular
 from pvdask.io.readers.type_inference import ColumnStats, check_values, infer_categories, sentinels
-from pvdask.io.store import ids
+from pvdask.io.store.build_table import Loaded, Segment, TableSource
+from pvdask.io.store.layouts import narrowed
 from pvdask.io.store.options import ReadOptions
-from pvdask.io.store.shuffle import Entries, Partition, write_partition
-from pvdask.parallel import progress
+from pvdask.parallel import progress, tasks
 
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")
+_SAMPLED_COLUMNS = 256
+_ADDED_AT_ONCE = 16
 
 # By position in the source: the convention of a column's values, or else its categories.
 _Readings = dict[int, Convention | tuple[str, ...]]
-
-
-@dataclass(frozen=True)
-class ParsedTable:
-    """In its partitions, the ids of rows and columns are their positions."""
-
-    partitions: list[Partition]
-    columns: Columns
-    n_rows: int
-    row_ids: pa.Array | None
-    date_columns: tuple[str, ...] = ()
+# A piece's statistics by position in the source, its number of rows, and perhaps its ids.
+_PieceStats = tuple[dict[int, ColumnStats], int, pa.Array | None]
 
 
 @dataclass(frozen=True)
@@ -54,28 +50,55 @@ class _Selection:
     identifier: int | None
 
 
+@dataclass(frozen=True)
+class _Reader:
+    """What turns a piece's cells into values. The columns `numbers` get their statistics only now."""
+
+    readings: _Readings
+    numbers: frozenset[int]
+    identifier: int | None
+    missing: tuple[str, ...]
+    buckets: IdBuckets
+
+    def values(self, rows: Rows, form: Format, position: int) -> np.ndarray:
+        column, reading = rows.column(form.order[position]), self.readings[position]
+        if position in self.numbers:
+            return read_numbers(column, self.missing)
+        if isinstance(reading, Convention):
+            return reading.values(read_cells(column, self.missing), self.missing)
+        codes = pc.index_in(as_text(column), pa.array(reading, pa.string()))
+        return codes.cast(pa.float32()).to_numpy(zero_copy_only=False)
+
+    def load(self, number: int, piece: Piece, form: Format) -> Loaded:
+        rows, row_ids = form.read(piece), None
+        columns = {position: self.values(rows, form, position) for position in self.readings}
+        stats = {position: ColumnStats.of_numbers(columns[position], number) for position in self.numbers}
+        if self.identifier is not None:
+            row_ids = as_text(rows.column(form.order[self.identifier]))
+            self.buckets.deal(number, row_ids)
+        return Loaded(partial(_block_of, list(columns.values())), row_ids, stats)
+
+
 def read_table(
-    table: Tabular,
-    options: ReadOptions,
-    scratch: Location,
-    earlier: Columns | None = None,
-    first_row: int = 0,
-) -> ParsedTable:
-    """A batch for a store with the columns `earlier` gets those columns, and their categories too."""
+    table: Tabular, options: ReadOptions, scratch: Location, earlier: Columns | None = None
+) -> TableSource:
+    """A batch for a store with the columns `earlier` gets those columns, and their categories' codes too."""
     names, unnamed = _names(table, options)
     selection = _select_columns(table, names, unnamed, options, earlier)
-    stats, sizes, row_ids = _collect_stats(table, selection)
+    numbers = table.numbers.intersection(selection.read) - selection.labelled
+    unknown = [j for j in selection.read if j not in numbers]
+    stats, sizes, row_ids = _collect_stats(table, replace(selection, read=unknown), earlier is not None)
     if not sum(sizes):
         raise InputError(f"{table.name} has no rows. Check that it was saved whole.")
     declared = selection.labelled
     if earlier is None:
         unasked = unnamed - set(match_names(options.named_columns, names).values())
-        spare = [j for j in selection.read if j in unasked and stats[j].is_blank()]
+        spare = [j for j in unknown if j in unasked and stats[j].is_blank()]
         numeric = set(match_names(options.numeric, names).values())
-        worded = {j for j in selection.read if j not in numeric and stats[j].holds_words()}
+        worded = {j for j in unknown if j not in numeric and stats[j].holds_words()}
         if isinstance(table.pieces[0], RowRange):
             # Parquet has types, so its words were meant as text. One or two may still stand for missing.
-            texts = {j for j in selection.read if j not in numeric and stats[j].counts[WORD]}
+            texts = {j for j in unknown if j not in numeric and stats[j].counts[WORD]}
             declared = declared | {j for j in texts if stats[j].has_many_words()}
             worded |= texts
         selection = replace(
@@ -91,20 +114,68 @@ def read_table(
     readings = _infer_types(table, selection, names, stats, declared)
     for place, labels in earlier.categories.items() if earlier else ():
         j = selection.read[place]
-        readings[j] = tuple(sorted({*labels, *cast(tuple[str, ...], readings[j])}))
+        readings[j] = (*labels, *sorted(set(cast(tuple[str, ...], readings[j])) - set(labels)))
 
-    starts = (first_row + np.cumsum([0, *sizes])).tolist()
-    each = [(form, starts[n], scratch / f"piece-{n}") for n, form in enumerate(table.formats)]
-    partitions = read_pieces("read-rows", _shuffle_piece, table.pieces, readings, options.missing, each=each)
     categories = {place: kind for place, kind in enumerate(readings.values()) if isinstance(kind, tuple)}
     kept = earlier.names if earlier else tuple(names[j] for j in selection.read)
     columns = Columns(len(selection.read), kept, categories)
     dates = tuple(
         columns.name(place)
         for place, (j, reading) in enumerate(readings.items())
-        if isinstance(reading, Convention) and not reading.times and stats[j].counts[DATES].any()
+        if isinstance(reading, Convention)
+        and not reading.times
+        and j in stats
+        and stats[j].counts[DATES].any()
     )
-    return ParsedTable(partitions, columns, sum(sizes), row_ids, dates)
+    buckets = IdBuckets.of(scratch / "ids", sum(sizes))
+    reader = _Reader(readings, numbers, selection.identifier, options.missing, buckets)
+    segments = [
+        Segment(size, (number, piece, form))
+        for number, (size, piece, form) in enumerate(zip(sizes, table.pieces, table.formats, strict=True))
+    ]
+    density, single = _estimate(table, reader)
+    review = partial(_review, table, names, reader, stats)
+    n_entries = density * sum(sizes) * columns.count
+    return TableSource(segments, reader.load, columns, dates, n_entries, single, review, row_ids)
+
+
+def _estimate(table: Tabular, reader: _Reader) -> tuple[float, bool]:
+    """From the first rows: the share of cells that are present, and whether float32 holds them exactly."""
+    positions = list(reader.readings)[:: -(-len(reader.readings) // _SAMPLED_COLUMNS)]
+    values = np.concatenate([reader.values(table.sample, table.formats[0], j) for j in positions])
+    present = values[~np.isnan(values)]
+    return len(present) / max(len(values), 1), narrowed(present, np.float32).dtype == np.float32
+
+
+def _review(
+    table: Tabular,
+    names: list[str],
+    reader: _Reader,
+    stats: dict[int, ColumnStats],
+    later: dict[int, ColumnStats],
+) -> None:
+    """The checks that wait until every row has been read."""
+    for j in sorted(reader.numbers):
+        check_values(names[j], later[j], Convention(), table.pieces)
+    if reader.identifier is not None:
+        repeated, count = reader.buckets.repeated(len(table.pieces))
+        if repeated:
+            more = f" and {count - len(repeated):,} more" if count > len(repeated) else ""
+            warn(
+                f"Several rows of {table.name} have the id {name_some(repeated, 3)}{more}. Each is "
+                "kept as a row of its own, and they stay together in every split."
+            )
+    stats = stats | later
+    valued = {names[j]: stats[j] for j, reading in reader.readings.items() if isinstance(reading, Convention)}
+    for value, where in sentinels(valued).items():
+        warn(
+            f"{value:.0f} stands apart from the other numbers in column {name_some(where, 3)}. "
+            f"If it means missing, give --missing {value:.0f}."
+        )
+
+
+def _block_of(columns: list[np.ndarray], start: int, stop: int) -> Block:
+    return Block.from_dense(np.array([values[start:stop] for values in columns]).T)
 
 
 def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
@@ -181,27 +252,40 @@ def _without_spare(read: list[int], spare: list[int], table: Tabular) -> list[in
 
 
 def _collect_stats(
-    table: Tabular, selection: _Selection
-) -> tuple[dict[int, ColumnStats], list[int], pa.Array | None]:
-    results = read_pieces(
-        "infer-types", _piece_stats, table.pieces, selection, each=list(enumerate(table.formats))
+    table: Tabular, selection: _Selection, keep_ids: bool = False
+) -> tuple[dict[int, ColumnStats], list[int], tasks.Handle | None]:
+    """The columns' statistics, each piece's number of rows and, if they are to be kept, all the ids."""
+    ranges = [piece for piece in table.pieces if isinstance(piece, RowRange)]
+    if len(ranges) == len(table.pieces) and not selection.read and selection.identifier is None:
+        return {}, [piece.stop - piece.start for piece in ranges], None
+    each = list(enumerate(table.formats))
+    handles, sizes = hold_pieces(
+        "infer-types", _piece_stats, itemgetter(1), table.pieces, selection, keep_ids, each=each
     )
-    stats = results[0][0]
-    for later, _, _ in results[1:]:
-        for position in stats:
-            stats[position].merge(later[position])
-    row_ids = None if selection.identifier is None else pa.concat_arrays([found for _, _, found in results])
-    if row_ids is not None and (repeated := ids.repeated(row_ids)):
-        warn(
-            f"Several rows of {table.name} have the id {name_some(repeated, 3)}. Each is "
-            "kept as a row of its own, and they stay together in every split."
-        )
-    return stats, [size for _, size, _ in results], row_ids
+    has_ids = keep_ids and selection.identifier is not None
+    row_ids = tasks.submit("join-ids", _join_ids, handles) if has_ids else None
+    return (
+        tasks.reduce(
+            [
+                tasks.submit("add-stats", _add_stats, handles[start : start + _ADDED_AT_ONCE])
+                for start in range(0, len(handles), _ADDED_AT_ONCE)
+            ],
+            _add_stats,
+        )[0],
+        sizes,
+        row_ids,
+    )
 
 
-def _piece_stats(
-    piece: Piece, own: tuple[int, Format], selection: _Selection
-) -> tuple[dict[int, ColumnStats], int, pa.Array | None]:
+def _add_stats(results: list[_PieceStats]) -> _PieceStats:
+    return {j: reduce(add, (stats[j] for stats, _, _ in results)) for j in results[0][0]}, 0, None
+
+
+def _join_ids(results: list[_PieceStats]) -> pa.Array:
+    return pa.concat_arrays([row_ids for _, _, row_ids in results])
+
+
+def _piece_stats(piece: Piece, own: tuple[int, Format], selection: _Selection, keep_ids: bool) -> _PieceStats:
     number, form = own
     rows = form.read(piece)
     row_ids = None if selection.identifier is None else as_text(rows.column(form.order[selection.identifier]))
@@ -215,14 +299,14 @@ def _piece_stats(
         )
         for j in selection.read
     }
-    return stats, len(rows), row_ids
+    return stats, len(rows), row_ids if keep_ids else None
 
 
 def _infer_types(
     table: Tabular, selection: _Selection, names: list[str], stats: dict[int, ColumnStats], declared: set[int]
 ) -> _Readings:
     options = selection.options
-    valued = {j: stats[j] for j in selection.read if j not in selection.labelled}
+    valued = {j: stats[j] for j in selection.read if j in stats and j not in selection.labelled}
     everywhere = sum((column.counts for column in valued.values()), np.zeros(N_SPELLINGS, int))
     readings: _Readings = {}
     for j, column in valued.items():
@@ -231,30 +315,4 @@ def _infer_types(
         check_values(names[j], column, convention, table.pieces)
     for j in selection.labelled.intersection(selection.read):
         readings[j] = infer_categories(names[j], stats[j], j in declared, options, table.pieces)
-    for value, where in sentinels({names[j]: stats[j] for j in valued}).items():
-        warn(
-            f"{value:.0f} stands apart from the other numbers in column {name_some(where, 3)}. "
-            f"If it means missing, give --missing {value:.0f}."
-        )
-    return {j: readings[j] for j in selection.read}
-
-
-def _shuffle_piece(
-    piece: Piece,
-    own: tuple[Format, int, Location],
-    readings: _Readings,
-    missing: tuple[str, ...],
-) -> Partition:
-    form, first_row, location = own
-    rows = form.read(piece)
-    dense = np.empty((len(readings), len(rows)))
-    for place, (position, reading) in enumerate(readings.items()):
-        column = rows.column(form.order[position])
-        if isinstance(reading, Convention):
-            dense[place] = reading.values(read_cells(column, missing), missing)
-        else:
-            codes = pc.index_in(as_text(column), pa.array(reading, pa.string()))
-            dense[place] = codes.to_numpy(zero_copy_only=False)
-    return write_partition(
-        Entries.of_block(Block.from_dense(dense.T), first_row + np.arange(len(rows))), location
-    )
+    return {j: readings.get(j, Convention()) for j in selection.read}

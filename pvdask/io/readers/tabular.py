@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from pvdask.io.readers.parquet import ParquetRows, RowRange
 from pvdask.io.readers.pieces import Span, cut
 from pvdask.io.readers.unpack import PARQUET_MARK
 from pvdask.io.store.options import ReadOptions
-from pvdask.parallel import progress
+from pvdask.parallel import progress, tasks
 
 Rows = Records | ParquetRows
 Piece = Span | RowRange
 
 PIECE_BYTES = 2**24
+_PLANNED_AT_ONCE = 16
 _SAMPLED_ROWS, _TAIL_BYTES = 5_000, 2**16
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
 
@@ -46,6 +48,7 @@ class Tabular:
     pieces: list[Piece]
     formats: list[Format]  # one for each piece
     sample: Rows
+    numbers: frozenset[int] = frozenset()  # the columns that every file declares as numbers
 
     @property
     def width(self) -> int:
@@ -58,37 +61,58 @@ class Tabular:
 
 def open_tabular(files: list[File], options: ReadOptions) -> Tabular:
     """Several files are parts of one table, and may have its columns in any order."""
-    parts = list(filter(None, (_open_file(file, options) for file in files if file.size or len(files) == 1)))
-    if not parts:
-        raise InputError(f"{files[0].name} has no rows. Check that it was saved whole.")
-    first, pieces, formats = parts[0], [], []
-    for part in parts:
-        order = _order(part, first)
+    name, files = files[0].name, [file for file in files if file.size or len(files) == 1]
+    if len(files) <= _PLANNED_AT_ONCE:
+        plans = _plan_parquet(files)
+    else:
+        calls = [
+            (files[start : start + _PLANNED_AT_ONCE],) for start in range(0, len(files), _PLANNED_AT_ONCE)
+        ]
+        plans = list(chain(*tasks.run_each("read-footers", _plan_parquet, calls)))
+    opened = (
+        _open_text(file, options) if plan is None else _open_parquet(file, plan)
+        for file, plan in zip(files, plans, strict=True)
+    )
+    if (first := next(filter(None, opened), None)) is None:
+        raise InputError(f"{name} has no rows. Check that it was saved whole.")
+    pieces, formats, numbers = [], [], first.numbers
+    alike: dict[Format, Format] = {}  # Files mostly have one format, which then takes room once.
+    for part in chain([first], filter(None, opened)):
+        own = replace(part.formats[0], order=_order(part, first))
         pieces += part.pieces
-        formats += [replace(own, order=order) for own in part.formats]
-    return replace(first, pieces=pieces, formats=formats)
+        formats += [alike.setdefault(own, own)] * len(part.pieces)
+        numbers = frozenset(j for j in numbers if own.order[j] in part.numbers)
+    return replace(first, pieces=pieces, formats=formats, numbers=numbers)
 
 
-def _open_file(file: File, options: ReadOptions) -> Tabular | None:
-    pieces: list[Piece]
-    if file.read(0, 4) == PARQUET_MARK:
-        header, ranges = parquet.plan_pieces(file)
-        if len(header) > MOST_COLUMNS:
-            raise InputError(f"{file.name} has more than {MOST_COLUMNS:,} columns. Save fewer of them.")
-        if not ranges:
-            return None
-        sample = ParquetRows(replace(ranges[0], stop=min(ranges[0].stop, _SAMPLED_ROWS)))
-        own = Format(None, len(header), len(header), tuple(range(len(header))))
-        return Tabular(file.name, header, list(ranges), [own] * len(ranges), sample)
+def _plan_parquet(files: list[File]) -> list[parquet.Plan | None]:
+    plans = [parquet.plan_pieces(file) if file.read(0, 4) == PARQUET_MARK else None for file in files]
+    # Equal names are sent to the driver once if they are one object.
+    names: dict[tuple[str, ...], tuple[str, ...]] = {}
+    return [plan and replace(plan, names=names.setdefault(plan.names, plan.names)) for plan in plans]
+
+
+def _open_parquet(file: File, plan: parquet.Plan) -> Tabular | None:
+    width = len(plan.names)
+    if width > MOST_COLUMNS:
+        raise InputError(f"{file.name} has more than {MOST_COLUMNS:,} columns. Save fewer of them.")
+    if not plan.pieces:
+        return None
+    sample = ParquetRows(replace(plan.pieces[0], stop=min(plan.pieces[0].stop, _SAMPLED_ROWS)))
+    own = Format(None, width, width, tuple(range(width)))
+    return Tabular(file.name, plan.names, list(plan.pieces), [own] * len(plan.pieces), sample, plan.numbers)
+
+
+def _open_text(file: File, options: ReadOptions) -> Tabular | None:
     dialect = sniff(file, options)
     if dialect.data_start == file.size:
         return None
     if dialect.skipped_lines and options.header is None:
         count = dialect.skipped_lines
         progress.note(f"Skipped {count} title line{'s' * (count > 1)} at the top of {file.name}")
-    pieces = list(cut(_without_totals(Span(file, dialect.data_start, file.size), dialect), PIECE_BYTES))
+    pieces = cut(_without_totals(Span(file, dialect.data_start, file.size), dialect), PIECE_BYTES)
     own = Format(dialect.separator, dialect.least, dialect.width, tuple(range(dialect.width)))
-    return Tabular(file.name, dialect.header, pieces, [own] * len(pieces), dialect.sample)
+    return Tabular(file.name, dialect.header, list(pieces), [own] * len(pieces), dialect.sample)
 
 
 def _without_totals(data: Span, dialect: Dialect) -> Span:
@@ -109,10 +133,9 @@ def _without_totals(data: Span, dialect: Dialect) -> Span:
 
 
 def _order(part: Tabular, first: Tabular) -> tuple[int, ...]:
-    if part.header is None or first.header is None:
-        if part.header == first.header and part.width == first.width:
-            return tuple(range(first.width))
-    else:
+    if part.header == first.header and part.width == first.width:
+        return tuple(range(len(first.header) if first.header else first.width))
+    if part.header is not None and first.header is not None:
         own, wanted = (
             np.array([loosely(name) for name in table.header or ()], object) for table in (part, first)
         )

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from pvdask._loops.numerals import COMMA_OR_THOUSANDS, EMPTY, POINT_OR_THOUSANDS, WORD
+from pvdask._loops.chunks import extremes
+from pvdask._loops.numerals import COMMA_OR_THOUSANDS, EMPTY, POINT_OR_THOUSANDS, WHOLE, WORD
 from pvdask.exceptions import InputError, warn
-from pvdask.io.readers.cells import DATES, NOT_AVAILABLE, NUMBERS, Convention, read_cells
+from pvdask.io.readers.cells import DATES, N_SPELLINGS, NOT_AVAILABLE, NUMBERS, Convention, read_cells
 from pvdask.io.readers.dates import DATE_OR_TIME, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.parquet import as_text
@@ -59,16 +60,34 @@ class ColumnStats:
             stats.has_all_labels = False
         return stats
 
+    @classmethod
+    def of_numbers(cls, values: np.ndarray, piece: int) -> "ColumnStats":
+        """Of a piece of a Parquet column of numbers, with NaN for missing. Infinity counts as a word."""
+        ends, tallies = extremes(values)
+        ends[1] = 0.0 - ends[1]
+        found = Counter(dict(zip(ends[tallies > 0].tolist(), tallies[tallies > 0].tolist(), strict=True)))
+        counts, examples = np.zeros(N_SPELLINGS, int), {}
+        if np.isinf(list(found)).any():
+            first = int(np.isinf(values).argmax())
+            counts[WORD], examples[WORD] = np.isinf(values).sum(), Example(piece, first, str(values[first]))
+        counts[EMPTY] = np.count_nonzero(np.isnan(values))
+        counts[WHOLE] = len(values) - counts.sum()
+        return cls(counts, examples, found, has_all_labels=False)
+
     @property
     def n_values(self) -> int:
         return int(self.counts.sum() - self.counts[[EMPTY, WORD, NOT_AVAILABLE]].sum())
 
-    def merge(self, later: "ColumnStats") -> None:
-        self.counts, self.examples = self.counts + later.counts, later.examples | self.examples
-        self.extremes += later.extremes
-        self.has_all_labels &= later.has_all_labels
-        if len(self.labels) <= MOST_CATEGORIES:
-            self.labels |= later.labels
+    def __add__(self, later: "ColumnStats") -> "ColumnStats":
+        extremes = self.extremes + later.extremes
+        values = sorted(extremes)
+        return ColumnStats(
+            self.counts + later.counts,
+            later.examples | self.examples,
+            Counter({value: extremes[value] for value in values[:2] + values[-2:]}),
+            self.labels | later.labels if len(self.labels) <= MOST_CATEGORIES else self.labels,
+            self.has_all_labels and later.has_all_labels,
+        )
 
     def first(self, spellings: list[int]) -> Example | None:
         return min((self.examples[kind] for kind in spellings if kind in self.examples), default=None)

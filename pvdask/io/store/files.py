@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import zarr
 from numcodecs import Blosc, VLenUTF8
 from zarr.codecs import BloscCodec
@@ -22,12 +23,12 @@ from zarr.storage import MemoryStore
 
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
+from pvdask.io.store.ids import text_buffers
 
 VERSIONS = "pvdask-versions"
 METADATA = "zarr.json"
-TEXTS_PER_CHUNK = 2**18
 
-# A file's name in the store -> "size:crc32".
+# A file's name in the store -> "size:crc32", and ":version" after that if an earlier version wrote it.
 Checksums = dict[str, str]
 
 _FAULTS_NAMED = 5
@@ -76,13 +77,14 @@ class Files:
 
     def _fetch(self, name: str) -> bytes | str:
         """A file's content, or what is wrong with it."""
-        fault, size = "is lost", int(self.checksums[name].partition(":")[0])
+        written, crc, *earlier = self.checksums[name].split(":")
+        fault, size = "is lost", int(written)
         # On a disk, a version's files move up to the store's own folder once it is current.
-        for folder in (self.root / VERSIONS / self.version, self.root):
+        for folder in (self.root / VERSIONS / (earlier[0] if earlier else self.version), self.root):
             content = read_if_there(folder / name)
             if content is None:
                 continue
-            if checksum(content) == self.checksums[name]:
+            if checksum(content) == f"{written}:{crc}":
                 return content
             fault = (
                 f"is truncated to {len(content):,} of {size:,} bytes"
@@ -91,14 +93,17 @@ class Files:
             )
         return f"{name} {fault}"
 
+    def metadata(self, path: str) -> dict[str, Any]:
+        return json.loads(self.read(f"{path}/{METADATA}"))
+
     def chunk(self, path: str, place: tuple[int, ...]) -> np.ndarray:
         """One chunk, without the padding that it has at the array's edge."""
-        metadata = json.loads(self.read(f"{path}/{METADATA}"))
+        metadata = self.metadata(path)
         return self._decode(path, metadata, place)
 
     def array(self, path: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Read a slice of a one-dimensional array."""
-        metadata = json.loads(self.read(f"{path}/{METADATA}"))
+        metadata = self.metadata(path)
         (size,), stop = _chunk_shape(metadata), metadata["shape"][0] if stop is None else stop
         chunks = [
             self._decode(path, metadata, (number,)) for number in range(start // size, -(-stop // size))
@@ -120,45 +125,57 @@ class Files:
         return values[tuple(slice(length - number * size) for length, number, size in edges)]
 
 
-def save_chunk(
+def save_metadata(
     folder: Location,
     path: str,
-    values: np.ndarray,
+    data_type: str,
     dimensions: tuple[str, ...],
     shape: tuple[int, ...],
     chunks: tuple[int, ...],
+) -> Checksums:
+    grid = {"name": "regular", "configuration": {"chunk_shape": chunks}}
+    metadata = _metadata(data_type, dimensions) | {"shape": shape, "chunk_grid": grid}
+    return _save(folder, {f"{path}/{METADATA}": json.dumps(metadata).encode()})
+
+
+def save_chunk(
+    folder: Location,
+    path: str,
+    values: np.ndarray | pa.Array,
+    chunks: tuple[int, ...],
     place: tuple[int, ...],
 ) -> Checksums:
-    """Write one chunk of an array and, with the first, its metadata."""
-    is_text, contents = values.dtype.kind == "O", {}
-    if not any(place):
-        grid = {"name": "regular", "configuration": {"chunk_shape": chunks}}
-        metadata = _metadata("str" if is_text else values.dtype.name, dimensions) | {
-            "shape": shape,
-            "chunk_grid": grid,
-        }
-        contents[f"{path}/{METADATA}"] = json.dumps(metadata).encode()
-    if values.size:
+    """Write one chunk, padded to the shape `chunks`. Null text is saved as empty."""
+    if not isinstance(values, np.ndarray):
+        whole = _with_lengths(values, chunks[0])
+    elif values.shape == chunks:
         whole = np.ascontiguousarray(values)
-        if values.shape != chunks:
-            whole = np.full(chunks, "" if is_text else 0, values.dtype)
-            whole[tuple(map(slice, values.shape))] = values
-        contents[_chunk_name(path, place)] = _BLOSC.encode(VLenUTF8().encode(whole) if is_text else whole)
-    return _save(folder, contents)
+    else:
+        whole = np.zeros(chunks, values.dtype)
+        whole[tuple(map(slice, values.shape))] = values
+    return _save(folder, {_chunk_name(path, place): _BLOSC.encode(whole)})
 
 
 def save_array(
     folder: Location, path: str, values: np.ndarray | pa.Array, dimension: str, chunk: int | None = None
 ) -> Checksums:
-    """Write a one-dimensional array in chunks of at most `chunk` values. Null text is saved as empty."""
+    """Write a one-dimensional array in chunks of at most `chunk` values."""
     length = len(values)
     size = max(min(length, chunk or length), 1)
-    checksums: Checksums = {}
-    for start in range(0, max(length, 1), size):
-        part = values[start : start + size]
-        part = part if isinstance(part, np.ndarray) else part.fill_null("").to_numpy(zero_copy_only=False)
-        checksums |= save_chunk(folder, path, part, (dimension,), (length,), (size,), (start // size,))
+    data_type = values.dtype.name if isinstance(values, np.ndarray) else "str"
+    checksums = save_metadata(folder, path, data_type, (dimension,), (length,), (size,))
+    for start in range(0, length, size):
+        checksums |= save_chunk(folder, path, values[start : start + size], (size,), (start // size,))
     return checksums
+
+
+def _with_lengths(texts: pa.Array, count: int) -> np.ndarray:
+    """Zarr's vlen-utf8: the count, then each text after its length. numcodecs would need Python strings."""
+    texts = texts.fill_null("").cast(pa.binary())
+    lengths = pc.binary_length(texts).view(pa.binary(4)).cast(pa.binary())
+    letters, offsets = text_buffers(pc.binary_join_element_wise(lengths, texts, b""))
+    padding = np.zeros(4 * (count - len(texts)), np.uint8)
+    return np.concatenate([np.array([count], "<u4").view(np.uint8), letters[: offsets[-1]], padding])
 
 
 def save_groups(folder: Location, paths: Iterable[str]) -> Checksums:

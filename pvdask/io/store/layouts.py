@@ -1,17 +1,28 @@
 """How a block of rows is stored in zarr arrays, in the dense and in the sparse layout."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 
+from pvdask._loops.chunks import expand
 from pvdask.data.block import Block
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.store.files import METADATA, Checksums, Files, save_array, save_chunk, save_groups
+from pvdask.io.store.files import (
+    METADATA,
+    Checksums,
+    Files,
+    save_array,
+    save_chunk,
+    save_groups,
+    save_metadata,
+)
 
 # A dense block is cut into chunks of this many columns, so that a wide one never lies in memory whole.
 _STRIP = 1_024
+_GLANCE = 64
 
 
 @dataclass(frozen=True)
@@ -30,16 +41,57 @@ class Grid:
         return slice(number * self.rows_per_block, min((number + 1) * self.rows_per_block, self.n_rows))
 
     @property
+    def chunks(self) -> tuple[int, int]:
+        """The shape of a dense chunk."""
+        return min(self.rows_per_block, self.n_rows), min(_STRIP, self.n_columns)
+
+    @property
     def strips(self) -> list[slice]:
         return [
             slice(start, min(start + _STRIP, self.n_columns)) for start in range(0, self.n_columns, _STRIP)
         ]
 
 
+@dataclass(frozen=True)
+class Recoding:
+    """Code c of column j becomes values[starts[j] + c]. A column whose start is negative stays as it is."""
+
+    starts: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, new_values: Mapping[int, Sequence[int]], n_columns: int) -> "Recoding | None":
+        if not new_values:
+            return None
+        starts = np.full(n_columns, -1, np.int32)
+        starts[list(new_values)] = np.cumsum([0, *map(len, new_values.values())])[:-1]
+        return cls(starts, np.concatenate(list(new_values.values())))
+
+    @classmethod
+    def between(
+        cls, old: Mapping[int, tuple[str, ...]], new: Mapping[int, tuple[str, ...]], n_columns: int
+    ) -> "Recoding | None":
+        """From one order of each column's labels to another. None if no code changes."""
+        changed = {}
+        for place, labels in old.items():
+            if labels != new[place][: len(labels)]:
+                codes = {label: code for code, label in enumerate(new[place])}
+                changed[place] = [codes[label] for label in labels]
+        return cls.of(changed, n_columns)
+
+    def apply(self, block: Block, value_type: type | None = None) -> Block:
+        starts, values = self.starts[block.indices], block.values.astype(value_type or block.values.dtype)
+        coded = np.flatnonzero(starts >= 0)
+        values[coded] = self.values[starts[coded] + values[coded].astype(np.int32)]
+        return Block(block.indptr, block.indices, values, block.n_columns)
+
+
 def narrowed(values: np.ndarray, *types: type) -> np.ndarray:
     """The values in the first of these types that holds them exactly, else as they are."""
     for narrow in types:
         with np.errstate(invalid="ignore", over="ignore"):
+            if not np.array_equal(values[:_GLANCE].astype(narrow), values[:_GLANCE]):
+                continue
             cast: np.ndarray = values.astype(narrow, copy=False)
         if cast is values or np.array_equal(cast, values):
             return cast
@@ -56,10 +108,25 @@ def compact(block: Block, days: np.ndarray | None) -> dict[str, np.ndarray]:
     return arrays if days is None else arrays | {"date": narrowed(days, np.uint16)}
 
 
-def save_block(folder: Location, grid: Grid, number: int, arrays: dict[str, np.ndarray]) -> Checksums:
+def save_grid(folder: Location, grid: Grid, has_dates: bool) -> Checksums:
+    """Write the metadata that the blocks share."""
+    if grid.layout == "sparse":
+        return save_groups(folder, ["blocks"])
+    types = {"value": grid.value_type, "observed": "bool"} | ({"date": "float32"} if has_dates else {})
+    checksums: Checksums = {}
+    for path, data_type in types.items():
+        shape = grid.n_rows, grid.n_columns
+        checksums |= save_metadata(folder, path, data_type, ("row", "column"), shape, grid.chunks)
+    return checksums
+
+
+def save_block(
+    folder: Location, grid: Grid, number: int, block: Block, arrays: dict[str, np.ndarray]
+) -> Checksums:
+    """`arrays` are those that `compact` makes of the block."""
     if grid.layout == "dense":
-        return _save_dense(folder, grid, number, arrays)
-    checksums = save_groups(folder, [f"blocks/{number}", *(["blocks"] if number == 0 else [])])
+        return _save_dense(folder, grid, number, block, arrays.get("date"))
+    checksums = save_groups(folder, [f"blocks/{number}"])
     for name, values in arrays.items():
         dimension = "boundary" if name == "indptr" else "entry"
         checksums |= save_array(folder, f"blocks/{number}/{name}", values, dimension)
@@ -69,7 +136,7 @@ def save_block(folder: Location, grid: Grid, number: int, arrays: dict[str, np.n
 def block_files(files: Files, grid: Grid, number: int, field: str) -> Files:
     """The files that `load_block` needs. `field` is "value" or "date"."""
     if grid.layout == "dense":
-        paths, chunks = [field, "observed"], [f"c/{number}/{strip}" for strip in range(len(grid.strips))]
+        paths, chunks = [field], [f"c/{number}/{strip}" for strip in range(len(grid.strips))]
     else:
         paths, chunks = [f"blocks/{number}/{name}" for name in (field, "indptr", "indices")], ["c/0"]
     return files.only(f"{path}/{name}" for path in paths for name in (METADATA, *chunks))
@@ -94,22 +161,21 @@ def load_block(files: Files, grid: Grid, number: int, field: str) -> Block:
     return Block(indptr, indices, values, grid.n_columns)
 
 
-def _save_dense(folder: Location, grid: Grid, number: int, arrays: dict[str, np.ndarray]) -> Checksums:
-    chunks = (min(grid.rows_per_block, grid.n_rows), min(_STRIP, grid.n_columns))
-    shape = grid.n_rows, grid.n_columns
+def _save_dense(
+    folder: Location, grid: Grid, number: int, block: Block, days: np.ndarray | None
+) -> Checksums:
     checksums: Checksums = {}
-    for field, value_type in (("value", grid.value_type), ("date", "float32")):
-        if field not in arrays:
+    for field, values, value_type in ("value", block.values, grid.value_type), ("date", days, "float32"):
+        if values is None:
             continue
-        values, indices = arrays[field].astype(value_type), arrays["indices"].astype(np.int32)
-        block = Block(arrays["indptr"], indices, values, grid.n_columns)
+        with np.errstate(over="ignore"):  # If the type was a wrong guess, the block is written again.
+            whole = Block(block.indptr, block.indices, values.astype(value_type, copy=False), grid.n_columns)
         for place, strip in enumerate(grid.strips):
-            dense = strip_of(block, strip).to_dense()
-            layers = {field: dense, "observed": ~np.isnan(dense)} if field == "value" else {field: dense}
+            dense = np.full(grid.chunks, np.nan, value_type)
+            expand(*strip_of(whole, strip).arrays, dense)
+            layers = {field: dense, "observed": dense == dense} if field == "value" else {field: dense}
             for path, layer in layers.items():
-                checksums |= save_chunk(
-                    folder, path, layer, ("row", "column"), shape, chunks, (number, place)
-                )
+                checksums |= save_chunk(folder, path, layer, grid.chunks, (number, place))
     return checksums
 
 
@@ -125,8 +191,8 @@ def strip_of(block: Block, strip: slice) -> Block:
 def _load_dense(files: Files, grid: Grid, number: int, field: str, value_type: str) -> Block:
     blocks = []
     for place in range(len(grid.strips)):
-        values, observed = (files.chunk(path, (number, place)) for path in (field, "observed"))
-        blocks.append(Block.from_dense(np.where(observed, values, np.nan).astype(value_type, copy=False)))
+        # A missing entry is NaN, so `observed` is there only for other readers of zarr.
+        blocks.append(Block.from_dense(files.chunk(field, (number, place)).astype(value_type, copy=False)))
     while len(blocks) > 1:
         blocks = [reduce(Block.beside, blocks[at : at + 2]) for at in range(0, len(blocks), 2)]
     return blocks[0]

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from pvdask.exceptions import InputError
@@ -10,7 +10,7 @@ from pvdask.io.location import Location
 from pvdask.io.store.files import METADATA, VERSIONS, Checksums, read_if_there
 
 MANIFEST = "pvdask-manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class NewerFormatError(InputError):
@@ -28,7 +28,7 @@ class Manifest:
     value_type: str
     ratings: bool
     has_dates: bool
-    categories: dict[str, list[str]]  # by the column's position
+    categories: dict[str, list[str]]  # by the column's position, in the order of their codes
     attributes: list[str]
     fingerprint: str
     options: dict[str, Any]
@@ -36,10 +36,21 @@ class Manifest:
     fields: list[str]  # of ratings: the names of the columns in the file that they came from
     files: Checksums
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # What an append needs to know of each block in order to keep it. Format 1 has none.
+    blocks: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def format_version(self) -> int:
+        return FORMAT_VERSION if self.blocks else 1
+
+    @property
+    def homes(self) -> dict[str, str]:
+        """The version that wrote each file."""
+        return {name: [*checksum.split(":"), self.version][2] for name, checksum in self.files.items()}
 
     def to_bytes(self) -> bytes:
-        content = asdict(self)
-        whole = {"format_version": FORMAT_VERSION, "checksum": digest(content), **content}
+        content = {name: value for name, value in vars(self).items() if name != "blocks" or value}
+        whole = {"format_version": self.format_version, "checksum": digest(content), **content}
         return json.dumps(whole, indent=1).encode()
 
     @classmethod
@@ -59,7 +70,7 @@ class Manifest:
             raise damaged
         manifest = cls(**content)
         # Files are read and removed by these names, so none may lead out of the store.
-        paths = [manifest.version, *manifest.files]
+        paths = [manifest.version, *manifest.files, *set(manifest.homes.values())]
         if any(part in ("", ".", "..") or "\\" in part for path in paths for part in path.split("/")):
             raise damaged
         return manifest

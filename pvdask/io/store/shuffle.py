@@ -64,10 +64,7 @@ class Partition:
 
     def read_index(self) -> tuple[ids.Ids, np.ndarray, ids.Ids]:
         """The row ids, each row's number of records, and the column ids."""
-        lists = pa.ipc.open_stream(self.index.read()).read_next_batch().columns
-        rows, counts, columns = (
-            one.values if one.values.type == pa.string() else one.values.to_numpy() for one in lists
-        )
+        rows, counts, columns = read_arrays(self.index)
         return rows, counts, columns
 
 
@@ -93,15 +90,24 @@ def write_partition(entries: Entries, location: Location) -> Partition:
     regroup.group_by_row(entries.rows, entries.columns, values, days, cursors, records)
     location.write_from(_as_stream(records))
     partition = Partition(location, narrow, single, entries.days is not None)
-    arrays = {"rows": entries.row_ids, "counts": counts, "columns": entries.column_ids}
-    index = pa.record_batch(
-        {name: pa.ListArray.from_arrays([0, len(one)], one) for name, one in arrays.items()}
+    write_arrays([entries.row_ids, counts, entries.column_ids], partition.index)
+    return partition
+
+
+def write_arrays(arrays: Sequence[np.ndarray | pa.Array], location: Location) -> None:
+    """Write NumPy arrays of numbers and Arrow arrays of text, of any lengths, to a scratch file."""
+    batch = pa.record_batch(
+        {str(place): pa.ListArray.from_arrays([0, len(one)], one) for place, one in enumerate(arrays)}
     )
     content = pa.BufferOutputStream()
-    with pa.ipc.new_stream(content, index.schema) as writer:
-        writer.write(index)
-    partition.index.write(content.getvalue())
-    return partition
+    with pa.ipc.new_stream(content, batch.schema) as writer:
+        writer.write(batch)
+    location.write_from(pa.BufferReader(content.getvalue()))
+
+
+def read_arrays(location: Location) -> list[Any]:
+    lists = pa.ipc.open_stream(location.read()).read_next_batch().columns
+    return [one.values if one.values.type == pa.string() else one.values.to_numpy() for one in lists]
 
 
 def route(piece: Partition, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: int) -> Route:

@@ -17,8 +17,8 @@ from pvdask.data.table import Columns, Part, Table, block_sizes
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
 from pvdask.io.store import ids, versions
-from pvdask.io.store.files import METADATA, TEXTS_PER_CHUNK, Files, save_array, save_groups
-from pvdask.io.store.layouts import Grid, block_files, load_block
+from pvdask.io.store.files import METADATA, Files, save_array, save_groups
+from pvdask.io.store.layouts import Grid, Recoding, block_files, load_block
 from pvdask.io.store.manifest import MANIFEST, Manifest
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import tasks
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _CHECKING_TASKS = 16
 _PAIRS_PER_CHUNK = 2**17
+_IDS_PER_CHUNK_IN_FORMAT_1 = 2**18
 
 # One block's part of a mask layer: the files that hold it, the array's path, and its start and stop there.
 _LayerPart = tuple[Files, str, int, int]
@@ -57,8 +58,13 @@ class Store:
     @cached_property
     def columns(self) -> Columns:
         names = tuple(self.files.texts("column").to_pylist())
-        categories = {int(place): tuple(labels) for place, labels in self.manifest.categories.items()}
+        categories = {place: tuple(sorted(labels)) for place, labels in self.stored_categories.items()}
         return Columns(len(names), names, categories, self.manifest.ratings)
+
+    @property
+    def stored_categories(self) -> dict[int, tuple[str, ...]]:
+        """The labels in the order of their codes in the files, where each batch's new ones come last."""
+        return {int(place): tuple(labels) for place, labels in self.manifest.categories.items()}
 
     @cached_property
     def column_counts(self) -> np.ndarray:
@@ -87,9 +93,10 @@ class Store:
         spans, files = map(self.grid.rows, range(self.grid.n_blocks)), self.files
         if not self.manifest.ratings and not self.options.id_column:
             return [partial(_row_numbers, span.start, span.stop) for span in spans]
+        size = self.grid.rows_per_block if self.manifest.blocks else _IDS_PER_CHUNK_IN_FORMAT_1
         return [
             partial(
-                files.only(["row/zarr.json", f"row/c/{span.start // TEXTS_PER_CHUNK}"]).texts,
+                files.only(["row/zarr.json", f"row/c/{span.start // size}"]).texts,
                 "row",
                 span.start,
                 span.stop,
@@ -121,10 +128,11 @@ class Store:
             raise InputError(f"The store {self.location} has no layer {name_some(unknown)}. It has {known}.")
         field, files, grid = "date" if dates else "value", self.files, self.grid
         parts = []
+        recoding = Recoding.between(self.stored_categories, self.columns.categories, grid.n_columns)
         for number, size in enumerate(block_sizes(self.n_rows, grid.rows_per_block)):
             hidden = [self._layer_part(name, number) for name in hide]
             own = block_files(files, grid, number, field)
-            parts.append(Part(partial(_load, own, grid, number, field, hidden), size))
+            parts.append(Part(partial(_load, own, grid, number, field, hidden, recoding), size))
         return Table(tuple(parts), self.columns)
 
     def _layer_part(self, name: str, number: int) -> _LayerPart:
@@ -170,12 +178,14 @@ def _row_numbers(start: int, stop: int) -> pa.Array:
     return ids.as_text(np.arange(start, stop))
 
 
-def _load(files: Files, grid: Grid, number: int, field: str, layers: list[_LayerPart]) -> Block:
+def _load(
+    files: Files, grid: Grid, number: int, field: str, layers: list[_LayerPart], recoding: Recoding | None
+) -> Block:
     block = load_block(files, grid, number, field)
     for own, path, start, stop in layers:
         if start < stop:
             block = _hide(block, own.array(path, start, stop) - grid.rows(number).start * grid.n_columns)
-    return block
+    return block if recoding is None else recoding.apply(block)
 
 
 def _hide(block: Block, keys: np.ndarray) -> Block:

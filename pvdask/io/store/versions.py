@@ -2,6 +2,7 @@
 
 A version is written into a folder of its own, and becomes current when the manifest is swapped for one that
 names it. On a disk its files then move up to the store's folder, where any zarr reader finds them.
+A batch's version also holds files that earlier ones wrote, and those stay.
 """
 
 import os
@@ -85,7 +86,9 @@ def was_published(root: Location) -> bool:
     """True even if the manifest is lost, so that a batch is never mistaken for the whole data."""
     if (root / MANIFEST).info() or (root / METADATA).info():
         return is_store(root)
-    return not root.is_local and any((home(root, version) / METADATA).info() for version in _versions(root))
+    # The columns' counts are written once all the blocks are.
+    last = f"column_count/{METADATA}"
+    return not root.is_local and any((home(root, version) / last).info() for version in _versions(root))
 
 
 @contextmanager
@@ -124,9 +127,17 @@ def _settle(root: Location, manifest: Manifest) -> None:
     if root.is_local:
         with root.writing():
             _move_up(root, manifest)
+    homes = {} if root.is_local else manifest.homes
+    in_use = set(homes.values())
     for version in _versions(root):
         if _is_done_with(version, root, manifest):
-            (root / VERSIONS / version).remove()
+            folder = root / VERSIONS / version
+            if version not in in_use:
+                folder.remove()
+                continue
+            for file in folder.files():
+                if homes.get(file.name) != version:
+                    (folder / file.name).remove()
     _remove_if_empty(root / VERSIONS)
 
 
@@ -137,13 +148,27 @@ def _move_up(root: Location, manifest: Manifest) -> None:
         return
     (root / METADATA).remove()
     held = {name.partition("/")[0] for name in manifest.files}
+    kept = {name.partition("/")[0] for name, home in manifest.homes.items() if home != manifest.version}
     for member in _MEMBERS:
+        if member in kept:
+            _merge_up(root, folder, member, manifest)
+            continue
         waiting = (folder / member).exists()
         if waiting or member not in held:
             (root / member).remove()
         if waiting:
             (folder / member).path.rename((root / member).path)
     (folder / METADATA).path.rename((root / METADATA).path)
+
+
+def _merge_up(root: Location, folder: Location, member: str, manifest: Manifest) -> None:
+    """Move a member's new files in among those that stay, and remove those that the version lacks."""
+    for name in (f"{member}/{file.name}" for file in (folder / member).files()):
+        (root / name).path.parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).path.replace((root / name).path)
+    for name in (f"{member}/{file.name}" for file in (root / member).files()):
+        if name not in manifest.files:
+            (root / name).remove()
 
 
 def _is_done_with(version: str, root: Location, manifest: Manifest) -> bool:

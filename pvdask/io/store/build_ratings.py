@@ -1,0 +1,201 @@
+"""Writing a version of a store of ratings from shuffled partitions, with a task for each block."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pvdask._loops.regroup import count_codes
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Table, rows_per_block
+from pvdask.io.location import Location
+from pvdask.io.store import ids
+from pvdask.io.store.build import (
+    Origin,
+    Written,
+    conclude,
+    digest_texts,
+    keep_blocks,
+    layout_for,
+    write_block,
+)
+from pvdask.io.store.files import Checksums, save_array, save_groups
+from pvdask.io.store.layouts import Grid
+from pvdask.io.store.manifest import Manifest, digest
+from pvdask.io.store.shuffle import (
+    Entries,
+    Partition,
+    RepeatedEntryError,
+    Route,
+    gather_block,
+    route,
+    write_partition,
+)
+from pvdask.io.store.store import Store
+from pvdask.io.store.versions import Draft
+from pvdask.parallel import tasks
+
+_MERGED_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Ratings:
+    """A source's ratings, and the labels of the whole version. `all_ids` are those of `merge_ids`."""
+
+    partitions: Sequence[Partition]
+    all_ids: tasks.Handle
+    users: pa.Array
+    columns: Columns
+    titles: dict[str, str]
+    attributes: dict[str, pa.Array]
+
+
+def merge_ids(partitions: Sequence[Partition], earlier: Store | None) -> tasks.Handle:
+    """The distinct row ids and column ids of all the partitions and of the `earlier` store, in order."""
+    handles: list[Any] = [*partitions, *([tasks.submit("read-ids", _ids_of, earlier)] if earlier else [])]
+    while True:
+        groups = [
+            handles[start : start + _MERGED_AT_ONCE] for start in range(0, len(handles), _MERGED_AT_ONCE)
+        ]
+        handles = [tasks.submit("merge-ids", _merge_ids, group) for group in groups]
+        if len(handles) == 1:
+            return handles[0]
+
+
+def shuffle_store(store: Store, numbers: Sequence[int], scratch: Location) -> list[Partition]:
+    """These blocks of a store, each as a partition."""
+    parts, loaders = store.table().parts, store.id_loaders()
+    dates = (
+        [part.source for part in store.table(dates=True).parts] if store.has_dates else [None] * len(parts)
+    )
+    each = [(loaders[number], dates[number], scratch / str(number)) for number in numbers]
+    items = tasks.broadcast(ids.encode(store.files.texts("column"))[0])
+    table = Table(tuple(parts[number] for number in numbers), store.columns)
+    return table.map("copy-ratings", _shuffle_block, items, each=each)
+
+
+def build_ratings(
+    ratings: Ratings, earlier: Store | None, draft: Draft, layout: str | None, origin: Origin
+) -> Manifest:
+    """The entries of the `earlier` store give way to the source's. Blocks that do not change are kept."""
+    n_rows, n_columns, folder = len(ratings.users), ratings.columns.count, draft.folder
+    size, duplicates = rows_per_block(n_rows, n_columns), origin.options["duplicates"]
+
+    def routes_of(partitions: Sequence[Partition]) -> list[Route]:
+        return tasks.run_each("number-rows", route, [(piece, ratings.all_ids, size) for piece in partitions])
+
+    routes = routes_of(ratings.partitions)
+    n_entries = sum(int(piece.record_offsets[-1]) for piece in routes)
+    layout = layout or layout_for(n_entries + (earlier.n_entries if earlier else 0), n_rows, n_columns)
+    single = duplicates != "mean" and all(piece.single_precision for piece in ratings.partitions)
+    single &= earlier is None or earlier.grid.value_type == "float32"
+    grid = Grid(layout, n_rows, n_columns, size, "float32" if single else "float64")
+    has_dates = any(piece.has_dates for piece in ratings.partitions) or bool(earlier and earlier.has_dates)
+
+    blocks: dict[int, Written] = {}
+    counts, before = np.zeros(n_columns, np.int64), []
+    if earlier is not None:
+        if has_dates == earlier.has_dates and _can_keep(earlier, grid, ratings.columns):
+            blocks = keep_blocks(earlier.manifest, _unchanged(earlier, grid, ratings.users, routes))
+        changed = [number for number in range(earlier.grid.n_blocks) if number not in blocks]
+        if blocks:
+            counts[: earlier.grid.n_columns] = earlier.column_counts - _column_counts(earlier, changed)
+        before = routes_of(shuffle_store(earlier, changed, draft.scratch / "earlier"))
+
+    shared = (tasks.broadcast(before + routes), len(before), duplicates, has_dates, grid, folder)
+    numbers = [number for number in range(grid.n_blocks) if number not in blocks]
+    handles = [tasks.submit("write-rows", _write_block, number, *shared) for number in numbers]
+    try:
+        labels = _write_labels(ratings, folder, size)
+    finally:
+        results = tasks.gather(handles, "write rows")
+    for number, result in zip(numbers, results, strict=True):
+        if isinstance(result, RepeatedEntryError):
+            raise result
+        blocks[number] = result[0]
+        counts += result[1]
+    in_order = [blocks[number] for number in range(grid.n_blocks)]
+    attributes = list(ratings.attributes)
+    return conclude(folder, grid, ratings.columns, in_order, counts, labels, origin, has_dates, attributes)
+
+
+def _can_keep(earlier: Store, grid: Grid, columns: Columns) -> bool:
+    """Whether a block with the same users and ratings has the same files as before."""
+    old = earlier.grid
+    if not earlier.manifest.blocks or (old.layout, old.rows_per_block) != (grid.layout, grid.rows_per_block):
+        return False
+    if grid.layout == "dense":
+        # The array's type was chosen before repeats were merged, so it may be wider than the manifest's.
+        same_type = earlier.files.metadata("value")["data_type"] == grid.value_type
+        return same_type and old.chunks == grid.chunks and earlier.columns.names == columns.names
+    same_places = earlier.columns.names == (columns.names or ())[: old.n_columns]
+    return same_places and (old.n_columns <= 2**16) == (grid.n_columns <= 2**16)
+
+
+def _unchanged(earlier: Store, grid: Grid, users: pa.Array, routes: Sequence[Route]) -> list[int]:
+    before, rated = earlier.files.texts("row"), sum(np.diff(piece.record_offsets) for piece in routes)
+    return [
+        number
+        for number in np.flatnonzero(np.equal(rated, 0)[: earlier.grid.n_blocks]).tolist()
+        if before[earlier.grid.rows(number)].equals(users[grid.rows(number)])
+    ]
+
+
+def _column_counts(store: Store, numbers: Sequence[int]) -> np.ndarray:
+    parts = store.table().parts
+    table = Table(tuple(parts[number] for number in numbers), store.columns)
+    return np.asarray(table.reduce("count-entries", _count) if numbers else 0, np.int64)
+
+
+def _count(block: Block) -> np.ndarray:
+    return count_codes(block.indices, block.n_columns)
+
+
+def _ids_of(store: Store) -> tuple[ids.Ids, ids.Ids]:
+    return ids.encode(store.files.texts("row"))[0], ids.encode(store.files.texts("column"))[0]
+
+
+def _merge_ids(parts: list[Any]) -> tuple[ids.Ids, ids.Ids]:
+    pairs = [part.read_index()[::2] if isinstance(part, Partition) else part for part in parts]
+    return ids.union([rows for rows, _ in pairs]), ids.union([columns for _, columns in pairs])
+
+
+def _shuffle_block(
+    block: Block, own: tuple[Callable[[], pa.Array], Callable[[], Block] | None, Location], items: ids.Ids
+) -> Partition:
+    load_ids, load_dates, location = own
+    days = None if load_dates is None else load_dates().values.astype(np.int32)
+    entries = Entries.of_block(block, ids.encode(load_ids())[0])
+    return write_partition(replace(entries, column_ids=items, days=days), location)
+
+
+def _write_block(
+    number: int,
+    routes: list[Route],
+    n_earlier: int,
+    duplicates: str,
+    has_dates: bool,
+    grid: Grid,
+    folder: Location,
+) -> tuple[Written, np.ndarray] | RepeatedEntryError:
+    try:
+        block, days = gather_block(routes, n_earlier, grid, number, duplicates)
+    except RepeatedEntryError as error:
+        return error  # The first in row order is reported, whichever worker is quickest.
+    return write_block(folder, grid, number, block, days if has_dates else None), _count(block)
+
+
+def _write_labels(ratings: Ratings, folder: Location, rows_per_block: int) -> tuple[Checksums, str]:
+    names = ratings.columns.names or ()
+    arrays = {"row": ratings.users, "column": pa.array(names, pa.string())}
+    arrays |= {f"attributes/{place}": values for place, values in enumerate(ratings.attributes.values())}
+    labels_digest = digest([list(ratings.attributes), [digest_texts(texts) for texts in arrays.values()]])
+    if ratings.titles:
+        arrays["title"] = pa.array([ratings.titles.get(name) for name in names], pa.string())
+    checksums = save_groups(folder, ["attributes"] if ratings.attributes else [])
+    for path, texts in arrays.items():
+        dimension, chunk = ("column", 2**18) if path in ("column", "title") else ("row", rows_per_block)
+        checksums |= save_array(folder, path, texts, dimension, chunk)
+    return checksums, labels_digest

@@ -1,0 +1,332 @@
+"""Writing a version of a store of a table. Its rows are in order, so tasks write them as they read them.
+
+A task takes consecutive segments of the source. It writes the blocks that lie within them, and leaves the
+rows at either end as fragments, of which a second task makes the block that it shares with its neighbours.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from operator import add, itemgetter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask._loops.regroup import count_codes
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, rows_per_block
+from pvdask.io.location import Location
+from pvdask.io.store import build, ids
+from pvdask.io.store.build import Origin, Written
+from pvdask.io.store.files import save_array, save_chunk, save_metadata
+from pvdask.io.store.layouts import Grid, Recoding
+from pvdask.io.store.manifest import Manifest, digest
+from pvdask.io.store.shuffle import read_arrays, write_arrays
+from pvdask.io.store.store import Store
+from pvdask.io.store.versions import Draft
+from pvdask.parallel import tasks
+
+_SEARCHED_AT_ONCE = 16
+_LONGEST_BOUND = 40
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A segment's rows. What its reader found out about them is added up, key by key, over all segments."""
+
+    rows: Callable[[int, int], Block]
+    row_ids: pa.Array | None
+    findings: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive rows. The source's `load` reads them, given these arguments, unless they are `stored`."""
+
+    n_rows: int
+    arguments: tuple[Any, ...]
+    stored: bool = False
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """The rows to write. Categories are in the order of their codes, which need not be the alphabet's."""
+
+    segments: list[Segment]
+    load: Callable[..., Loaded]
+    columns: Columns
+    date_columns: tuple[str, ...]
+    # These two are estimates. If they prove wrong, the rows are written again.
+    n_entries: float
+    single_precision: bool
+    # This gets the sum of the segments' findings, and may raise.
+    review: Callable[[dict[Any, Any]], None] = lambda findings: None
+    # A batch's ids, as an Arrow array. Earlier rows with one of them are replaced.
+    row_ids: tasks.Handle | None = None
+
+    @classmethod
+    def of_store(cls, store: Store) -> "TableSource":
+        segments = _stored_segments(store, 0, {})
+        single = store.grid.value_type == "float32"
+        return cls(segments, _load_stored, store.columns, store.date_columns, store.n_entries, single)
+
+
+@dataclass(frozen=True)
+class _Target:
+    """What the tasks share. It may hold many labels, so it is sent once."""
+
+    load: Callable[..., Loaded]
+    # From the codes of the earlier store's `table()` to those of this version's files.
+    recoding: Recoding | None
+    grid: Grid
+    folder: Location
+    scratch: Location
+    # Codes depend on the order in which labels came, so the fingerprint is of the labels' hashes.
+    label_hashes: Recoding | None
+
+
+# The blocks that a task wrote, the numbers of those that it left a fragment of, and its findings.
+_Result = tuple[dict[int, Written], list[int], dict[Any, Any]]
+# Two findings: the entries in each column of the blocks that were written, and of those that they replace.
+_ADDED, _REMOVED = "added", "removed"
+
+
+def build_table(
+    source: TableSource, earlier: Store | None, draft: Draft, layout: str | None, origin: Origin
+) -> Manifest:
+    """The source's rows follow the `earlier` store's, whose blocks are kept up to the first that changes."""
+    columns, folder = source.columns, draft.folder
+    dropped = (
+        _find_rows(earlier, source.row_ids, draft.scratch) if earlier and source.row_ids is not None else {}
+    )
+    n_rows = sum(segment.n_rows for segment in source.segments)
+    n_rows += earlier.n_rows - sum(count for count, _ in dropped.values()) if earlier else 0
+    n_entries = source.n_entries + (earlier.n_entries if earlier else 0)
+    single = source.single_precision and (earlier is None or earlier.grid.value_type == "float32")
+    grid = Grid(
+        layout or build.layout_for(n_entries, n_rows, columns.count),
+        n_rows,
+        columns.count,
+        rows_per_block(n_rows, columns.count),
+        "float32" if single else "float64",
+    )
+    blocks, counts, findings = _write(source, earlier, dropped, grid, draft)
+    source.review(findings)
+    right = replace(
+        grid,
+        layout=layout or build.layout_for(int(counts.sum()), n_rows, columns.count),
+        value_type=build.value_type_of(blocks),
+    )
+    if right != grid and "dense" in (right.layout, grid.layout):
+        for member in ("value", "observed", "blocks", "row"):
+            (folder / member).remove()
+        blocks, counts, _ = _write(source, earlier, dropped, right, draft)
+
+    names = pa.array(columns.names or (), pa.string())
+    checksums = save_array(folder, "column", names, "column")
+    checksums |= save_metadata(folder, "row", "str", ("row",), (n_rows,), right.chunks[:1])
+    if dates := (*source.date_columns, *(earlier.date_columns if earlier else ())):
+        checksums |= save_array(folder, "column_is_date", np.isin(columns.names or (), dates), "column")
+    return build.conclude(
+        folder, right, columns, blocks, counts, (checksums, build.digest_texts(names)), origin
+    )
+
+
+def _write(
+    source: TableSource,
+    earlier: Store | None,
+    dropped: dict[int, tuple[int, Location]],
+    grid: Grid,
+    draft: Draft,
+) -> tuple[list[Written], np.ndarray, dict[Any, Any]]:
+    """All the blocks, the entries in each column, and the findings."""
+    segments, blocks, recoding = source.segments, {}, None
+    if earlier is not None:
+        n_kept = min([earlier.n_rows // grid.rows_per_block, *dropped]) if _can_keep(earlier, grid) else 0
+        blocks = build.keep_blocks(earlier.manifest, range(n_kept))
+        segments = _stored_segments(earlier, n_kept, dropped) + segments
+        recoding = Recoding.between(earlier.columns.categories, source.columns.categories, grid.n_columns)
+    hashes = {place: list(map(_hash_label, labels)) for place, labels in source.columns.categories.items()}
+    target = tasks.broadcast(
+        _Target(source.load, recoding, grid, draft.folder, draft.scratch, Recoding.of(hashes, grid.n_columns))
+    )
+
+    def finished(handles: list[tasks.Handle], label: str) -> list[tuple[dict[int, Written], list[int]]]:
+        return tasks.gather([tasks.submit("list-blocks", itemgetter(0, 1), one) for one in handles], label)
+
+    groups = list(_groups(segments, len(blocks) * grid.rows_per_block, grid.rows_per_block))
+    handles = [tasks.submit("write-rows", _write_group, start, group, target) for start, group in groups]
+    fragments = defaultdict(list)
+    for (start, _), (written, shared) in zip(groups, finished(handles, "write rows"), strict=True):
+        blocks |= written
+        for number in shared:
+            fragments[number].append(start)
+    joins = [tasks.submit("join-rows", _join, *item, target) for item in fragments.items()]
+    blocks |= dict(zip(fragments, tasks.gather(joins), strict=True))
+    findings = tasks.reduce(handles, _add_findings)[2]
+    counts = findings[_ADDED] + (earlier.column_counts - findings.get(_REMOVED, 0) if earlier else 0)
+    return [blocks[number] for number in range(grid.n_blocks)], counts, findings
+
+
+def _can_keep(earlier: Store, grid: Grid) -> bool:
+    old = earlier.grid
+    same_files = (old.layout, old.rows_per_block) == (grid.layout, grid.rows_per_block)
+    same_type = grid.layout == "sparse" or old.value_type == grid.value_type
+    return bool(earlier.manifest.blocks) and same_files and same_type
+
+
+def _groups(segments: Sequence[Segment], start: int, size: int) -> Iterator[tuple[int, tuple[Segment, ...]]]:
+    """Each task's first row and segments. Small segments go together until they fill half a block."""
+    group, n_rows = [], 0
+    for segment in segments:
+        group.append(segment)
+        n_rows += segment.n_rows
+        if 2 * n_rows >= size:
+            yield start, tuple(group)
+            group, n_rows, start = [], 0, start + n_rows
+    if group:
+        yield start, tuple(group)
+
+
+def _write_group(start: int, segments: tuple[Segment, ...], target: _Target) -> _Result:
+    grid, row, stop = target.grid, start, start + sum(segment.n_rows for segment in segments)
+    written, shared, findings = {}, [], [{_ADDED: np.zeros(grid.n_columns, np.int64)}]
+    waiting: list[tuple[Block, pa.Array]] = []
+    for segment in segments:
+        load = partial(_load_stored, recoding=target.recoding) if segment.stored else target.load
+        loaded, done = load(*segment.arguments), 0
+        findings.append(loaded.findings)
+        while done < segment.n_rows:
+            number = row // grid.rows_per_block
+            span = grid.rows(number)
+            count = min(segment.n_rows - done, span.stop - row)
+            row_ids = (
+                np.arange(row, row + count) if loaded.row_ids is None else loaded.row_ids.slice(done, count)
+            )
+            waiting.append((loaded.rows(done, done + count), ids.as_text(row_ids)))
+            row, done = row + count, done + count
+            if row in (span.stop, stop):
+                (block, texts), waiting = _stacked(waiting), []
+                findings[0][_ADDED] += count_codes(block.indices, grid.n_columns)
+                if block.n_rows == span.stop - span.start:
+                    written[number] = _write_block(number, block, texts, target)
+                else:
+                    write_arrays([*block.arrays, texts], target.scratch / f"fragment-{number}-{start}")
+                    shared.append(number)
+    return written, shared, _sum(findings)
+
+
+def _join(number: int, starts: list[int], target: _Target) -> Written:
+    fragments = (read_arrays(target.scratch / f"fragment-{number}-{start}") for start in starts)
+    parts = [
+        (Block(indptr, indices, values, target.grid.n_columns), texts)
+        for indptr, indices, values, texts in fragments
+    ]
+    return _write_block(number, *_stacked(parts), target)
+
+
+def _stacked(parts: list[tuple[Block, pa.Array]]) -> tuple[Block, pa.Array]:
+    return Block.stack([block for block, _ in parts]), pa.concat_arrays([texts for _, texts in parts])
+
+
+def _write_block(number: int, block: Block, texts: pa.Array, target: _Target) -> Written:
+    hashed = None if target.label_hashes is None else target.label_hashes.apply(block, np.float64)
+    written = build.write_block(target.folder, target.grid, number, block, hashed=hashed)
+    checksums = save_chunk(target.folder, "row", texts, target.grid.chunks[:1], (number,))
+    record = {"digest": digest([written.record["digest"], build.digest_texts(texts)]), "ids": _bounds(texts)}
+    return Written(written.checksums | checksums, written.record | record)
+
+
+def _sum(findings: list[dict[Any, Any]]) -> dict[Any, Any]:
+    keys = dict.fromkeys(key for found in findings for key in found)
+    return {key: reduce(add, (found[key] for found in findings if key in found)) for key in keys}
+
+
+def _add_findings(results: list[_Result]) -> _Result:
+    return {}, [], _sum([findings for _, _, findings in results])
+
+
+def _hash_label(label: str) -> int:
+    """Six bytes, which a float64 holds exactly."""
+    return int.from_bytes(hashlib.sha256(label.encode()).digest()[:6])
+
+
+def _stored_segments(store: Store, first: int, dropped: dict[int, tuple[int, Location]]) -> list[Segment]:
+    """The blocks from `first` on, less the dropped rows."""
+    segments = []
+    for number, (part, load_ids) in enumerate(zip(store.table().parts, store.id_loaders(), strict=True)):
+        if number >= first:
+            count, places = dropped.get(number, (0, None))
+            segments.append(Segment(part.n_rows - count, (part.source, load_ids, places), stored=True))
+    return segments
+
+
+def _load_stored(
+    load: Callable[[], Block],
+    load_ids: Callable[[], pa.Array],
+    dropped: Location | None,
+    recoding: Recoding | None = None,
+) -> Loaded:
+    block, row_ids = load(), load_ids()
+    findings = {_REMOVED: count_codes(block.indices, block.n_columns).astype(np.int64)}
+    if dropped is not None:
+        kept = np.delete(np.arange(block.n_rows), read_arrays(dropped)[0])
+        block, row_ids = block.take(kept), row_ids.take(kept)
+    return Loaded((block if recoding is None else recoding.apply(block)).rows, row_ids, findings)
+
+
+def _find_rows(store: Store, row_ids: tasks.Handle, scratch: Location) -> dict[int, tuple[int, Location]]:
+    """For each block that has rows with these ids: how many, and a file of their positions."""
+    wanted = tasks.run("bound-ids", _bounds, row_ids)
+    records = store.manifest.blocks or [{"ids": None}] * store.grid.n_blocks
+    searches = [
+        (number, load, scratch / f"dropped-{number}")
+        for number, (load, record) in enumerate(zip(store.id_loaders(), records, strict=True))
+        if _may_overlap(record["ids"], wanted)
+    ]
+    calls = [
+        (tuple(searches[start : start + _SEARCHED_AT_ONCE]), row_ids)
+        for start in range(0, len(searches), _SEARCHED_AT_ONCE)
+    ]
+    return {number: rows for found in tasks.run_each("find-rows", _search, calls) for number, rows in found}
+
+
+def _search(
+    blocks: Sequence[tuple[int, Callable[[], pa.Array], Location]], row_ids: pa.Array
+) -> list[tuple[int, tuple[int, Location]]]:
+    # One call for all the blocks hashes `row_ids` only once.
+    loaded = [load() for _, load, _ in blocks]
+    among = pc.is_in(pa.concat_arrays(loaded), row_ids).to_numpy(zero_copy_only=False)
+    found = []
+    for (number, _, location), own in zip(
+        blocks, np.split(among, np.cumsum(list(map(len, loaded)))), strict=False
+    ):
+        if own.any():
+            write_arrays([np.flatnonzero(own)], location)
+            found.append((number, (int(own.sum()), location)))
+    return found
+
+
+def _bounds(texts: pa.Array) -> list[str] | None:
+    """The first and the last id, by length and then by letters, unless they are too long for a manifest."""
+    lengths = np.diff(ids.text_buffers(texts)[1])
+    shortest, longest = lengths.min(), lengths.max()
+    if longest > _LONGEST_BOUND:
+        return None
+    if shortest == longest:
+        return list(pc.min_max(texts).as_py().values())
+    return [
+        pc.min(texts.filter(lengths == shortest)).as_py(),
+        pc.max(texts.filter(lengths == longest)).as_py(),
+    ]
+
+
+def _may_overlap(one: list[str] | None, other: list[str] | None) -> bool:
+    if one is None or other is None:
+        return True
+    low, high, first, last = ((len(text), text) for text in map(str.encode, [*one, *other]))
+    return low <= last and first <= high
