@@ -6,6 +6,18 @@ from pvdask._loops.jit import jit
 
 
 @jit
+def add_by_bit(values: np.ndarray, bitmap: np.ndarray, offset: int, addends: np.ndarray) -> np.ndarray:
+    """Each value plus addends[its bit in Arrow's bitmap]. A branch on random gaps would be mispredicted."""
+    sums = np.empty(len(values), values.dtype)
+    for row in range(len(values)):
+        bit = np.uint64(row + offset)
+        sums[row] = (
+            values[row] + addends[(bitmap[bit >> np.uint64(3)] >> (bit & np.uint64(7))) & np.uint64(1)]
+        )
+    return sums
+
+
+@jit
 def expand(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, dense: np.ndarray) -> None:
     """Write compressed sparse rows into the top left of `dense`."""
     for row in range(len(indptr) - 1):

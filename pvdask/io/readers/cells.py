@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pvdask._loops.chunks import add_by_bit
 from pvdask._loops.numerals import (
     COMMA,
     COMMA_OR_THOUSANDS,
@@ -81,7 +82,16 @@ def read_numbers(column: pa.Array, missing: tuple[str, ...]) -> np.ndarray:
     """A Parquet column of numbers, with NaN where one is missing. Float32 stays float32."""
     if column.type != pa.float32():
         column = column.cast(pa.float64(), safe=False)
-    values = column.to_numpy(zero_copy_only=False) + 0.0  # -0.0 becomes 0.0
+    validity, content = column.buffers()
+    values = np.frombuffer(content, f"f{column.type.byte_width}", column.offset + len(column))[
+        column.offset :
+    ]
+    # Adding 0.0 turns -0.0 into 0.0.
+    if column.null_count:
+        addends = np.array([np.nan, 0.0], values.dtype)
+        values = add_by_bit(values, np.frombuffer(validity, np.uint8), column.offset, addends)
+    else:
+        values = values + 0.0
     for number in missing_numbers(missing):
         values[values == np.float64(number)] = np.nan
     return values

@@ -3,7 +3,7 @@
 import codecs
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from pvdask.exceptions import InputError
@@ -30,14 +30,17 @@ class File:
         name = self.name.rpartition("/")[2].lower()
         return name.rpartition(".")[0] if name.endswith((".gz", ".bz2", ".xz", ".zst")) else name
 
-    def read(self, start: int, stop: int) -> bytes:
-        parts = []
+    def part(self, start: int, stop: int) -> "File":
+        extents = []
         for location, first, last in self.extents:
             low, high = first + max(start, 0), min(first + stop, last)
             if low < high:
-                parts.append(_read_exactly(location, low, high))
+                extents.append((location, low, high))
             start, stop = start - (last - first), stop - (last - first)
-        return b"".join(parts)
+        return replace(self, extents=tuple(extents))
+
+    def read(self, start: int, stop: int) -> bytes:
+        return b"".join(_read_exactly(*extent) for extent in self.part(start, stop).extents)
 
     def chunks(self, stop: int | None = None) -> Iterator[bytes]:
         stop = self.size if stop is None else stop

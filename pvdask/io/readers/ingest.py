@@ -155,9 +155,9 @@ def _assemble(
             "Check --format, or replace the store instead of appending."
         )
     if isinstance(parsed, TableSource):
-        if earlier is not None and (parsed.row_ids is None) == bool(earlier.options.id_column):
+        if earlier is not None and parsed.has_ids != bool(earlier.options.id_column):
             raise InputError(
-                f"The store {earlier.location} was read with{'out' * (parsed.row_ids is not None)} --id, and "
+                f"The store {earlier.location} was read with{'out' * parsed.has_ids} --id, and "
                 "its batches must be too."
             )
         return build_table(parsed, earlier, draft, layout, Origin(options.to_dict(), sources))

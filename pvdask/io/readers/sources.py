@@ -17,7 +17,8 @@ from pvdask.io.readers.cells import NOT_AVAILABLE, spelling_of
 from pvdask.io.readers.delimited import split
 from pvdask.io.readers.files import File, file_at, list_files
 from pvdask.io.readers.pieces import Span
-from pvdask.io.readers.unpack import is_plain, unpack
+from pvdask.io.readers.shares import unpack_all
+from pvdask.io.readers.unpack import is_plain
 from pvdask.io.store import ids
 from pvdask.io.store.files import VERSIONS
 from pvdask.io.store.manifest import MANIFEST, digest
@@ -104,8 +105,7 @@ def open_source(files: list[File], scratch: Location, options: ReadOptions) -> S
     alike = len({re.sub(r"\d+", "", file.name) for file in files}) < _SAMPLED_FILES
     sample = files[:: max(len(files) // _SAMPLED_FILES, 1)] + files[-2:] if alike else files
     if not all(is_plain(file, options) for file in sample):
-        calls = [(file, scratch / f"unpacked-{place}", options, choose) for place, file in enumerate(files)]
-        opened = [plain for found in tasks.run_each("unpack-files", unpack, calls) for plain in found]
+        opened = unpack_all(files, scratch, options, choose)
         if not opened:
             raise InputError(f"{files[0].name} holds no data. Check what was packed into it.")
         files = opened

@@ -136,7 +136,17 @@ def read_table(
     density, single = _estimate(table, reader)
     review = partial(_review, table, names, reader, stats)
     n_entries = density * sum(sizes) * columns.count
-    return TableSource(segments, reader.load, columns, dates, n_entries, single, review, row_ids)
+    return TableSource(
+        segments,
+        reader.load,
+        columns,
+        dates,
+        selection.identifier is not None,
+        n_entries,
+        single,
+        review,
+        row_ids,
+    )
 
 
 def _estimate(table: Tabular, reader: _Reader) -> tuple[float, bool]:

@@ -11,6 +11,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
@@ -30,8 +31,9 @@ DEEPEST_NESTING = 4
 PARQUET_MARK = b"PAR1"
 
 _PACK_BYTES, _CHUNK = 2**26, 2**20
+_MOST_TRIALS = 16
 _COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
-    (b"\x1f\x8b",): gzip.open,
+    (b"\x1f\x8b\x08",): gzip.open,
     tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
     (b"\xfd7zXZ",): lzma.open,
     (b"\x28\xb5\x2f\xfd",): partial(pa.CompressedInputStream, compression="zstd"),
@@ -47,8 +49,7 @@ _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, ta
 
 def is_plain(file: File, options: ReadOptions) -> bool:
     head = file.read(0, 512)
-    packed = head.startswith((*_ZIP, _OLD_WORKBOOK)) or _is_tar(head) or _decompressor(head)
-    return not (packed or _encoding(head, options))
+    return not (_is_packed(head) or _encoding(head, options))
 
 
 def unpack(
@@ -59,6 +60,76 @@ def unpack(
     files = unpacker.open(file, 0)
     unpacker.flush()
     return files
+
+
+def zip_members(file: File, choose: Callable[[list[File]], list[File]]) -> list[tuple[int, int]]:
+    """The position and the packed size of each member to read, in order. Empty unless this is an archive."""
+    if not file.read(0, 4).startswith(_ZIP):
+        return []
+    with _explained(file), zipfile.ZipFile(file.open()) as archive:
+        infos = archive.infolist()
+    sound = len(infos) <= MOST_MEMBERS and sum(info.compress_size for info in infos) <= file.size
+    if not sound or not _WORKBOOK_PARTS.isdisjoint(info.filename for info in infos):
+        return []
+    members = [
+        File(f"{file.name}/{info.filename}", (), stamp=str(position))
+        for position, info in enumerate(infos)
+        if not info.is_dir()
+    ]
+    return [(int(member.stamp), infos[int(member.stamp)].compress_size) for member in choose(members)]
+
+
+def unpack_members(
+    file: File,
+    positions: tuple[int, ...],
+    scratch: Location,
+    options: ReadOptions,
+    choose: Callable[[list[File]], list[File]],
+) -> list[File]:
+    """The plain files in some of a zip's members."""
+    unpacker = _Unpacker(scratch, options, choose, file.name)
+    with _explained(file), zipfile.ZipFile(file.open()) as archive:
+        infos = [archive.infolist()[position] for position in positions]
+        packed = sum(info.compress_size for info in infos)
+        members = [
+            unpacker.extract(f"{file.name}/{info.filename}", _open_member(archive, info, file), packed)
+            for info in infos
+        ]
+    unpacker.flush()
+    files = [plain for member in members for plain in unpacker.open(member, 1)]
+    unpacker.flush()
+    return files
+
+
+def stream_mark(file: File) -> bytes | None:
+    """How each stream of this file starts, if it is compressed and what it holds is not packed again."""
+    head = file.read(0, 512)
+    content = _first_bytes(file)
+    if content is None or _is_packed(content):
+        return None
+    return next(mark for marks in _COMPRESSIONS for mark in marks if head.startswith(mark))
+
+
+def find_stream(file: File, mark: bytes, start: int, stop: int) -> int | None:
+    """The first place in this range where a stream seems to begin."""
+    window, found = file.read(start, stop + len(mark) - 1), -1
+    for _ in range(_MOST_TRIALS):
+        if (found := window.find(mark, found + 1)) < 0:
+            break
+        if _first_bytes(file.part(start + found, file.size)):
+            return start + found
+    return None
+
+
+def inflate(file: File, scratch: Location) -> File:
+    """Decompress whole streams, whatever they hold."""
+    unpacker = _Unpacker(scratch, ReadOptions(), list, file.name)
+    decompress = _decompressor(file.read(0, 512))
+    assert decompress is not None
+    with _explained(file):
+        content = unpacker.extract(file.name, decompress(file.open()), file.size)
+    unpacker.flush()
+    return content
 
 
 class _Unpacker:
@@ -77,21 +148,21 @@ class _Unpacker:
                 f"{self._name} has archives nested more than {DEEPEST_NESTING} deep. Unpack it first."
             )
         head = file.read(0, 512)
-        try:
-            with file.open() as stream:
-                if head.startswith(_OLD_WORKBOOK) or (head.startswith(_ZIP) and self._is_workbook(file)):
-                    text = sheet_text(stream, file.name, self._options)
-                    return [self._keep(file.name, text, is_sheet=True)]
-                if not (head.startswith(_ZIP) or _is_tar(head) or _decompressor(head)):
-                    return [self._keep(file.name, _as_utf8(file, _encoding(head, self._options) or ""))]
-                members = list(self._members(file, stream, head, depth))
-        except _DAMAGE as error:
-            raise InputError(
-                f"{file.name} is damaged or cut short ({error}). Get a whole copy of it."
-            ) from error
+        with _explained(file), file.open() as stream:
+            if head.startswith(_OLD_WORKBOOK) or (head.startswith(_ZIP) and self._is_workbook(file)):
+                text = sheet_text(stream, file.name, self._options)
+                return [self._keep(file.name, text, is_sheet=True)]
+            if not _is_packed(head):
+                return [self._keep(file.name, _as_utf8(file, _encoding(head, self._options) or ""))]
+            members = list(self._members(file, stream, head, depth))
         self.flush()
         chosen = members if [member.name for member in members] == [file.name] else self._choose(members)
         return [plain for member in chosen for plain in self.open(member, depth + 1)]
+
+    def extract(self, name: str, source: IO[bytes], packed: int) -> File:
+        """Keep what a decompressor gives. This task may expand `packed` bytes of the source."""
+        self._consumed = packed
+        return self._keep(name, iter(partial(self._read_metered, source, None, _CHUNK), b""))
 
     def flush(self) -> None:
         if self._pack:
@@ -169,6 +240,27 @@ def _open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo, file: File) ->
         raise InputError(
             f"{file.name} needs a password, or has a compression that Python lacks. Unpack it first."
         ) from error
+
+
+@contextmanager
+def _explained(file: File) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise InputError(f"{file.name} is damaged or cut short ({error}). Get a whole copy of it.") from error
+
+
+def _first_bytes(file: File) -> bytes | None:
+    """The start of a compressed file's content, or None if it is not such a file."""
+    decompress = _decompressor(file.read(0, 512))
+    try:
+        return decompress(file.open()).read(512) if decompress else None
+    except _DAMAGE:
+        return None
+
+
+def _is_packed(head: bytes) -> bool:
+    return bool(head.startswith((*_ZIP, _OLD_WORKBOOK)) or _is_tar(head) or _decompressor(head))
 
 
 def _is_tar(head: bytes) -> bool:

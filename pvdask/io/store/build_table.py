@@ -60,6 +60,7 @@ class TableSource:
     load: Callable[..., Loaded]
     columns: Columns
     date_columns: tuple[str, ...]
+    has_ids: bool
     # These two are estimates. If they prove wrong, the rows are written again.
     n_entries: float
     single_precision: bool
@@ -72,7 +73,15 @@ class TableSource:
     def of_store(cls, store: Store) -> "TableSource":
         segments = _stored_segments(store, 0, {})
         single = store.grid.value_type == "float32"
-        return cls(segments, _load_stored, store.columns, store.date_columns, store.n_entries, single)
+        return cls(
+            segments,
+            _load_stored,
+            store.columns,
+            store.date_columns,
+            bool(store.options.id_column),
+            store.n_entries,
+            single,
+        )
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,7 @@ class _Target:
     load: Callable[..., Loaded]
     # From the codes of the earlier store's `table()` to those of this version's files.
     recoding: Recoding | None
+    has_ids: bool
     grid: Grid
     folder: Location
     scratch: Location
@@ -152,7 +162,15 @@ def _write(
         recoding = Recoding.between(earlier.columns.categories, source.columns.categories, grid.n_columns)
     hashes = {place: list(map(_hash_label, labels)) for place, labels in source.columns.categories.items()}
     target = tasks.broadcast(
-        _Target(source.load, recoding, grid, draft.folder, draft.scratch, Recoding.of(hashes, grid.n_columns))
+        _Target(
+            source.load,
+            recoding,
+            source.has_ids,
+            grid,
+            draft.folder,
+            draft.scratch,
+            Recoding.of(hashes, grid.n_columns),
+        )
     )
 
     def finished(handles: list[tasks.Handle], label: str) -> list[tuple[dict[int, Written], list[int]]]:
@@ -237,7 +255,10 @@ def _write_block(number: int, block: Block, texts: pa.Array, target: _Target) ->
     hashed = None if target.label_hashes is None else target.label_hashes.apply(block, np.float64)
     written = build.write_block(target.folder, target.grid, number, block, hashed=hashed)
     checksums = save_chunk(target.folder, "row", texts, target.grid.chunks[:1], (number,))
-    record = {"digest": digest([written.record["digest"], build.digest_texts(texts)]), "ids": _bounds(texts)}
+    record = {
+        "digest": digest([written.record["digest"], build.digest_texts(texts)]),
+        "ids": _bounds(texts) if target.has_ids else None,
+    }
     return Written(written.checksums | checksums, written.record | record)
 
 

@@ -32,7 +32,10 @@ METADATA = "zarr.json"
 Checksums = dict[str, str]
 
 _FAULTS_NAMED = 5
+# A Blosc chunk says how it was made, so any reader decodes all three.
 _BLOSC = Blosc("lz4", 1, Blosc.SHUFFLE)
+_BLOSC_OF_BITS, _BLOSC_PLAIN = Blosc("lz4", 1, Blosc.BITSHUFFLE), Blosc("lz4", 0, Blosc.NOSHUFFLE)
+_TRIED_VALUES, _WORTH_COMPRESSING = 2**15, 0.8
 
 
 def read_if_there(location: Location) -> bytes | None:
@@ -153,7 +156,18 @@ def save_chunk(
     else:
         whole = np.zeros(chunks, values.dtype)
         whole[tuple(map(slice, values.shape))] = values
-    return _save(folder, {_chunk_name(path, place): _BLOSC.encode(whole)})
+    return _save(folder, {_chunk_name(path, place): _compressed(whole.reshape(-1))})
+
+
+def _compressed(values: np.ndarray) -> bytes:
+    """Measurements hardly shrink, and solvers would pay for decoding them on every pass."""
+    if values.dtype == bool:
+        return _BLOSC_OF_BITS.encode(values)
+    if values.dtype.kind == "f" and len(values) > 4 * _TRIED_VALUES:
+        tried = values[:_TRIED_VALUES]
+        if len(_BLOSC.encode(tried)) > _WORTH_COMPRESSING * tried.nbytes:
+            return _BLOSC_PLAIN.encode(values)
+    return _BLOSC.encode(values)
 
 
 def save_array(
