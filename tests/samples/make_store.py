@@ -19,5 +19,14 @@ if __name__ == "__main__":
         read(source / "ml", folder / "ratings", layout="sparse").add_layer("probe", [0], [1])
         table = write(source / "table.csv", "id,weight,colour\nb,0.1,red\na,,blue\n")
         read(table, folder / "table", layout="dense", id_column="id")
+        # A block that a batch kept, and a label whose code is out of the alphabet's order.
+        first = write(source / "first.csv", "n,colour\n" + "".join(f"{n % 4},red\n" for n in range(1_030)))
+        read(first, folder / "appended", layout="sparse")
+        read(
+            write(source / "batch.csv", "n,colour\n0.1,blue\n"),
+            folder / "appended",
+            layout="sparse",
+            mode="append",
+        )
     for lock in folder.glob("*/.*.lock"):
         lock.unlink()

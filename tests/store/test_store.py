@@ -18,7 +18,7 @@ from pvdask.io.store.manifest import MANIFEST, is_store
 from pvdask.io.store.store import Store
 from tests.readers.reading import columns_of, rating_lines, ratings_of, read, write
 
-SAMPLES = Path(__file__).parents[1] / "samples/store-v1"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture(scope="module")
@@ -147,8 +147,16 @@ def test_a_store_without_a_sound_manifest_is_refused(edit, message, tmp_path):
         assert columns_of(read(source)) == {"a": [1], "b": [2]}
 
 
-def test_stores_of_format_1_still_open():
-    ratings, table = (Store.open(Location.of(SAMPLES / name)) for name in ("ratings", "table"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_stores_of_every_format_still_open(version):
+    ratings, table = (
+        Store.open(Location.of(SAMPLES / f"store-v{version}/{name}")) for name in ("ratings", "table")
+    )
+    assert ratings.manifest.format_version == table.manifest.format_version == version
+    assert [load().to_pylist() for load in ratings.id_loaders() + table.id_loaders()] == [
+        ["1", "7"],
+        ["b", "a"],
+    ]
     assert ratings_of(ratings) == {("1", "10"): 4.5, ("1", "20"): 0, ("7", "20"): 3}
     assert ratings_of(ratings, hide=["probe"], dates=True) == {("1", "10"): 11574, ("7", "20"): 11576}
     assert (ratings.titles, list(ratings.attributes()["gender"])) == ({"10": "Ten"}, ["F", ""])
@@ -156,3 +164,13 @@ def test_stores_of_format_1_still_open():
     assert (list(table.row_ids()), table.options.id_column) == (["b", "a"], "id")
     ratings.verify()
     table.verify()
+
+
+def test_a_store_of_format_2_that_kept_a_block_still_opens():
+    store = Store.open(Location.of(SAMPLES / "store-v2/appended"))
+    assert columns_of(store) == {
+        "n": [n % 4 for n in range(1_030)] + [0.1],
+        "colour": ["red"] * 1_030 + ["blue"],
+    }
+    assert len(set(store.manifest.homes.values())) == 2
+    store.verify()

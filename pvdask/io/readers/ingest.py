@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pvdask.data.names import match_names
-from pvdask.data.table import Columns
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
@@ -22,14 +21,14 @@ from pvdask.io.readers.tables import read_table
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.store import ids, versions
 from pvdask.io.store.build import Origin
-from pvdask.io.store.build_ratings import Ratings, build_ratings, merge_ids, shuffle_store
+from pvdask.io.store.build_ratings import Ratings, build_ratings, shuffle_store
 from pvdask.io.store.build_table import TableSource, build_table
 from pvdask.io.store.manifest import Manifest, NewerFormatError, digest, is_store
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.shuffle import Entries, RepeatedEntryError, write_partition
 from pvdask.io.store.store import Store
 from pvdask.io.store.versions import Draft
-from pvdask.parallel import progress, tasks
+from pvdask.parallel import progress
 
 
 def ingest(
@@ -167,7 +166,7 @@ def _assemble(
             ratings, earlier, draft, layout, Origin(options.to_dict(), sources, parsed.fields)
         )
     except RepeatedEntryError as error:
-        user, item = str(ratings.users[error.args[0]]), ratings.columns.name(error.args[1])
+        user, item = ratings.user(error.args[0]), ratings.columns.name(error.args[1])
         first, second = parsed.places(user, item)
         raise InputError(
             f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
@@ -186,18 +185,11 @@ def _with_labels(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> 
             ids.encode(listed)[0], nothing, np.empty(0, np.int64), nothing, np.empty(0, np.float32)
         )
         partitions.append(write_partition(entries, draft.scratch / "users"))
-    all_ids = merge_ids(partitions, earlier)
-    rows, items = map(ids.as_text, tasks.gather([all_ids])[0])
-    if not len(rows) or not len(items):
-        raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
-    attributes = {}
-    if users:
-        table = pa.concat_tables(users).combine_chunks()
-        table = table.take(pc.index_in(rows, table["user"].combine_chunks()))
-        attributes = {name: table[name].combine_chunks() for name in table.column_names[1:]}
     titles = (earlier.titles if earlier else {}) | parsed.titles
-    columns = Columns(len(items), tuple(items.to_pylist()), ratings=True)
-    return Ratings(partitions, all_ids, rows, columns, titles, attributes)
+    ratings = Ratings.of(partitions, earlier, titles, pa.concat_tables(users) if users else None)
+    if not ratings.n_users or not ratings.columns.count:
+        raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
+    return ratings
 
 
 def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | TableSource:

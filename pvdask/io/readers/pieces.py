@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -111,9 +112,9 @@ def hold_pieces(
     held = [tasks.broadcast(value) for value in shared]
 
     def attempt(numbers: Sequence[int]) -> tuple[list[tasks.Handle], list[Any]]:
-        started = [tasks.submit(name, _attempt, function, pieces[n], *own[n], *held) for n in numbers]
+        started = tasks.submit_each(name, _attempt, [(function, pieces[n], *own[n], *held) for n in numbers])
         brief = (
-            [tasks.submit("summarise", _summarise, summary, one) for one in started] if summary else started
+            tasks.submit_each("summarise", partial(_summarise, summary), zip(started)) if summary else started
         )
         return started, tasks.gather(brief, name.replace("-", " "))
 

@@ -26,21 +26,22 @@ def unpack_all(
     listed = tasks.run_each("list-members", packing.zip_members, [(file, choose) for file in large.values()])
     members = {place: found for place, found in zip(large, listed, strict=True) if found}
     joined = _inflate({place: file for place, file in large.items() if place not in members}, scratch)
-    handles = []
-    for place, file in enumerate(files):
-        folder = scratch / f"unpacked-{place}"
-        if place in members:
-            handles += [
-                tasks.submit(
-                    "unpack-files", packing.unpack_members, file, share, folder / str(n), options, choose
-                )
-                for n, share in enumerate(_shares(members[place]))
-            ]
-        else:
-            handles.append(
-                tasks.submit("unpack-files", packing.unpack, joined.get(place, file), folder, options, choose)
-            )
-    return list(chain(*tasks.gather(handles, "unpack files")))
+    whole = {
+        place: (joined.get(place, file), scratch / f"unpacked-{place}", options, choose)
+        for place, file in enumerate(files)
+        if place not in members
+    }
+    handles = dict(
+        zip(whole, zip(tasks.submit_each("unpack-files", packing.unpack, whole.values())), strict=True)
+    )
+    for place, found in members.items():
+        calls = [
+            (files[place], share, scratch / f"members-{place}-{number}", options, choose)
+            for number, share in enumerate(_shares(found))
+        ]
+        handles[place] = tuple(tasks.submit_each("unpack-files", packing.unpack_members, calls))
+    in_order = [handle for place in range(len(files)) for handle in handles[place]]
+    return list(chain(*tasks.gather(in_order, "unpack files")))
 
 
 def _shares(members: list[tuple[int, int]]) -> list[tuple[int, ...]]:
@@ -61,23 +62,16 @@ def _inflate(files: dict[int, File], scratch: Location) -> dict[int, File]:
     marks = dict(
         zip(files, tasks.run_each("read-marks", packing.stream_mark, zip(files.values())), strict=True)
     )
-    searches = {
-        place: [
-            tasks.submit("find-streams", packing.find_stream, file, marks[place], start, start + SHARE_BYTES)
-            for start in range(SHARE_BYTES, file.size, SHARE_BYTES)
-        ]
-        for place, file in files.items()
-        if marks[place]
-    }
-    started = {}
+    searches, started = {}, {}
+    for place in filter(marks.get, files):
+        starts = range(SHARE_BYTES, files[place].size, SHARE_BYTES)
+        ranges = [(files[place], marks[place], start, start + SHARE_BYTES) for start in starts]
+        searches[place] = tasks.submit_each("find-streams", packing.find_stream, ranges)
     for place, handles in searches.items():
         if borders := list(filter(None, tasks.gather(handles))):
-            started[place] = [
-                tasks.submit(
-                    "inflate-streams", _attempt, files[place].part(*span), scratch / f"streams-{place}-{n}"
-                )
-                for n, span in enumerate(pairwise([0, *borders, files[place].size]))
-            ]
+            spans = enumerate(pairwise([0, *borders, files[place].size]))
+            calls = [(files[place].part(*span), scratch / f"streams-{place}-{n}") for n, span in spans]
+            started[place] = tasks.submit_each("inflate-streams", _attempt, calls)
     joined = {}
     for place, handles in started.items():
         # A share that ends in mid-stream shows a false border or damage. One task then reads the whole file.

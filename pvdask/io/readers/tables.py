@@ -274,17 +274,9 @@ def _collect_stats(
     )
     has_ids = keep_ids and selection.identifier is not None
     row_ids = tasks.submit("join-ids", _join_ids, handles) if has_ids else None
-    return (
-        tasks.reduce(
-            [
-                tasks.submit("add-stats", _add_stats, handles[start : start + _ADDED_AT_ONCE])
-                for start in range(0, len(handles), _ADDED_AT_ONCE)
-            ],
-            _add_stats,
-        )[0],
-        sizes,
-        row_ids,
-    )
+    # The first sums are made on the workers in any case, so that no ids come to the driver.
+    groups = [(handles[start : start + _ADDED_AT_ONCE],) for start in range(0, len(handles), _ADDED_AT_ONCE)]
+    return tasks.reduce(tasks.submit_each("add-stats", _add_stats, groups), _add_stats)[0], sizes, row_ids
 
 
 def _add_stats(results: list[_PieceStats]) -> _PieceStats:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pvdask._loops.regroup import count_codes
 from pvdask.data.block import Block
@@ -42,24 +44,40 @@ _MERGED_AT_ONCE = 8
 
 @dataclass(frozen=True)
 class Ratings:
-    """A source's ratings, and the labels of the whole version. `all_ids` are those of `merge_ids`."""
+    """A source's ratings, and the labels of the whole version. The users' ids stay with the workers."""
 
     partitions: Sequence[Partition]
     all_ids: tasks.Handle
-    users: pa.Array
+    n_users: int
     columns: Columns
     titles: dict[str, str]
-    attributes: dict[str, pa.Array]
+    users: pa.Table | None  # the ids first, then the attributes; of two rows with one id, the first counts
+
+    @classmethod
+    def of(
+        cls,
+        partitions: Sequence[Partition],
+        earlier: Store | None,
+        titles: dict[str, str],
+        users: pa.Table | None,
+    ) -> "Ratings":
+        all_ids = _all_ids(partitions, earlier)
+        n_users, items = tasks.run("list-items", _count_users, all_ids)
+        columns = Columns(len(items), tuple(ids.as_text(items).to_pylist()), ratings=True)
+        return cls(partitions, all_ids, n_users, columns, titles, users)
+
+    def user(self, row: int) -> str:
+        return tasks.run("name-user", _user_at, self.all_ids, row)
 
 
-def merge_ids(partitions: Sequence[Partition], earlier: Store | None) -> tasks.Handle:
+def _all_ids(partitions: Sequence[Partition], earlier: Store | None) -> tasks.Handle:
     """The distinct row ids and column ids of all the partitions and of the `earlier` store, in order."""
     handles: list[Any] = [*partitions, *([tasks.submit("read-ids", _ids_of, earlier)] if earlier else [])]
     while True:
         groups = [
             handles[start : start + _MERGED_AT_ONCE] for start in range(0, len(handles), _MERGED_AT_ONCE)
         ]
-        handles = [tasks.submit("merge-ids", _merge_ids, group) for group in groups]
+        handles = tasks.submit_each("merge-ids", _merge_ids, zip(groups))
         if len(handles) == 1:
             return handles[0]
 
@@ -80,14 +98,17 @@ def build_ratings(
     ratings: Ratings, earlier: Store | None, draft: Draft, layout: str | None, origin: Origin
 ) -> Manifest:
     """The entries of the `earlier` store give way to the source's. Blocks that do not change are kept."""
-    n_rows, n_columns, folder = len(ratings.users), ratings.columns.count, draft.folder
+    n_rows, n_columns, folder = ratings.n_users, ratings.columns.count, draft.folder
     size, duplicates = rows_per_block(n_rows, n_columns), origin.options["duplicates"]
 
-    def routes_of(partitions: Sequence[Partition]) -> list[Route]:
-        return tasks.run_each("number-rows", route, [(piece, ratings.all_ids, size) for piece in partitions])
+    def routes_of(partitions: Sequence[Partition]) -> list[tasks.Handle]:
+        return tasks.submit_each(
+            "number-rows", route, [(piece, ratings.all_ids, size) for piece in partitions]
+        )
 
     routes = routes_of(ratings.partitions)
-    n_entries = sum(int(piece.record_offsets[-1]) for piece in routes)
+    rated = tasks.run("count-ratings", _ratings_by_block, routes)
+    n_entries = int(rated.sum())
     layout = layout or layout_for(n_entries + (earlier.n_entries if earlier else 0), n_rows, n_columns)
     single = duplicates != "mean" and all(piece.single_precision for piece in ratings.partitions)
     single &= earlier is None or earlier.grid.value_type == "float32"
@@ -98,26 +119,30 @@ def build_ratings(
     counts, before = np.zeros(n_columns, np.int64), []
     if earlier is not None:
         if has_dates == earlier.has_dates and _can_keep(earlier, grid, ratings.columns):
-            blocks = keep_blocks(earlier.manifest, _unchanged(earlier, grid, ratings.users, routes))
+            unchanged = tasks.run("compare-users", _unchanged, earlier, grid, ratings.all_ids, rated)
+            blocks = keep_blocks(earlier.manifest, unchanged)
         changed = [number for number in range(earlier.grid.n_blocks) if number not in blocks]
         if blocks:
             counts[: earlier.grid.n_columns] = earlier.column_counts - _column_counts(earlier, changed)
         before = routes_of(shuffle_store(earlier, changed, draft.scratch / "earlier"))
 
-    shared = (tasks.broadcast(before + routes), len(before), duplicates, has_dates, grid, folder)
+    all_routes = tasks.submit("join-routes", list, before + routes)
+    shared = (all_routes, len(before), duplicates, has_dates, grid, folder)
     numbers = [number for number in range(grid.n_blocks) if number not in blocks]
-    handles = [tasks.submit("write-rows", _write_block, number, *shared) for number in numbers]
+    described = (ratings.all_ids, tasks.broadcast((ratings.titles, ratings.users)), folder, size)
+    labelling = tasks.submit("write-labels", _write_labels, *described)
     try:
-        labels = _write_labels(ratings, folder, size)
+        handles = tasks.submit_each("write-rows", _write_block, [(number, *shared) for number in numbers])
+        results = tasks.gather(tasks.submit_each("list-blocks", itemgetter(0), zip(handles)), "write rows")
     finally:
-        results = tasks.gather(handles, "write rows")
+        labels = tasks.gather([labelling])[0]
     for number, result in zip(numbers, results, strict=True):
         if isinstance(result, RepeatedEntryError):
             raise result
-        blocks[number] = result[0]
-        counts += result[1]
+        blocks[number] = result
+    counts += tasks.reduce(handles, _add_counts)[1] if handles else 0
     in_order = [blocks[number] for number in range(grid.n_blocks)]
-    attributes = list(ratings.attributes)
+    attributes = [] if ratings.users is None else ratings.users.column_names[1:]
     return conclude(folder, grid, ratings.columns, in_order, counts, labels, origin, has_dates, attributes)
 
 
@@ -134,13 +159,30 @@ def _can_keep(earlier: Store, grid: Grid, columns: Columns) -> bool:
     return same_places and (old.n_columns <= 2**16) == (grid.n_columns <= 2**16)
 
 
-def _unchanged(earlier: Store, grid: Grid, users: pa.Array, routes: Sequence[Route]) -> list[int]:
-    before, rated = earlier.files.texts("row"), sum(np.diff(piece.record_offsets) for piece in routes)
+def _unchanged(earlier: Store, grid: Grid, all_ids: tuple[ids.Ids, ids.Ids], rated: np.ndarray) -> list[int]:
+    """The blocks that have the same users as before, and none of the source's ratings."""
+    loaders = earlier.id_loaders()
     return [
         number
-        for number in np.flatnonzero(np.equal(rated, 0)[: earlier.grid.n_blocks]).tolist()
-        if before[earlier.grid.rows(number)].equals(users[grid.rows(number)])
+        for number in np.flatnonzero(rated[: len(loaders)] == 0).tolist()
+        if loaders[number]().equals(ids.as_text(all_ids[0][grid.rows(number)]))
     ]
+
+
+def _ratings_by_block(routes: list[Route]) -> np.ndarray:
+    return np.diff(np.sum([piece.record_offsets for piece in routes], 0))
+
+
+def _count_users(all_ids: tuple[ids.Ids, ids.Ids]) -> tuple[int, ids.Ids]:
+    return len(all_ids[0]), all_ids[1]
+
+
+def _user_at(all_ids: tuple[ids.Ids, ids.Ids], row: int) -> str:
+    return str(all_ids[0][row])
+
+
+def _add_counts(results: list[tuple[Any, np.ndarray]]) -> tuple[None, np.ndarray]:
+    return None, np.sum([counts for _, counts in results], 0, np.int64)
 
 
 def _column_counts(store: Store, numbers: Sequence[int]) -> np.ndarray:
@@ -179,22 +221,31 @@ def _write_block(
     has_dates: bool,
     grid: Grid,
     folder: Location,
-) -> tuple[Written, np.ndarray] | RepeatedEntryError:
+) -> tuple[Written | RepeatedEntryError, np.ndarray]:
     try:
         block, days = gather_block(routes, n_earlier, grid, number, duplicates)
     except RepeatedEntryError as error:
-        return error  # The first in row order is reported, whichever worker is quickest.
+        # The first in row order is reported, whichever worker is quickest.
+        return error, np.zeros(0, np.int32)
     return write_block(folder, grid, number, block, days if has_dates else None), _count(block)
 
 
-def _write_labels(ratings: Ratings, folder: Location, rows_per_block: int) -> tuple[Checksums, str]:
-    names = ratings.columns.names or ()
-    arrays = {"row": ratings.users, "column": pa.array(names, pa.string())}
-    arrays |= {f"attributes/{place}": values for place, values in enumerate(ratings.attributes.values())}
-    labels_digest = digest([list(ratings.attributes), [digest_texts(texts) for texts in arrays.values()]])
-    if ratings.titles:
-        arrays["title"] = pa.array([ratings.titles.get(name) for name in names], pa.string())
-    checksums = save_groups(folder, ["attributes"] if ratings.attributes else [])
+def _write_labels(
+    all_ids: tuple[ids.Ids, ids.Ids],
+    described: tuple[dict[str, str], pa.Table | None],
+    folder: Location,
+    rows_per_block: int,
+) -> tuple[Checksums, str]:
+    (rows, items), (titles, users) = map(ids.as_text, all_ids), described
+    arrays, attributes = {"row": rows, "column": items}, []
+    if users is not None:
+        attributes, places = users.column_names[1:], pc.index_in(rows, users["user"].combine_chunks())
+        for place, name in enumerate(attributes):
+            arrays[f"attributes/{place}"] = users[name].take(places).combine_chunks()
+    labels_digest = digest([attributes, [digest_texts(texts) for texts in arrays.values()]])
+    if titles:
+        arrays["title"] = pa.array([titles.get(name) for name in items.to_pylist()], pa.string())
+    checksums = save_groups(folder, ["attributes"] if attributes else [])
     for path, texts in arrays.items():
         dimension, chunk = ("column", 2**18) if path in ("column", "title") else ("row", rows_per_block)
         checksums |= save_array(folder, path, texts, dimension, chunk)

@@ -173,17 +173,15 @@ def _write(
         )
     )
 
-    def finished(handles: list[tasks.Handle], label: str) -> list[tuple[dict[int, Written], list[int]]]:
-        return tasks.gather([tasks.submit("list-blocks", itemgetter(0, 1), one) for one in handles], label)
-
     groups = list(_groups(segments, len(blocks) * grid.rows_per_block, grid.rows_per_block))
-    handles = [tasks.submit("write-rows", _write_group, start, group, target) for start, group in groups]
+    handles = tasks.submit_each("write-rows", _write_group, [(*group, target) for group in groups])
+    listed = tasks.gather(tasks.submit_each("list-blocks", itemgetter(0, 1), zip(handles)), "write rows")
     fragments = defaultdict(list)
-    for (start, _), (written, shared) in zip(groups, finished(handles, "write rows"), strict=True):
+    for (start, _), (written, shared) in zip(groups, listed, strict=True):
         blocks |= written
         for number in shared:
             fragments[number].append(start)
-    joins = [tasks.submit("join-rows", _join, *item, target) for item in fragments.items()]
+    joins = tasks.submit_each("join-rows", _join, [(*item, target) for item in fragments.items()])
     blocks |= dict(zip(fragments, tasks.gather(joins), strict=True))
     findings = tasks.reduce(handles, _add_findings)[2]
     counts = findings[_ADDED] + (earlier.column_counts - findings.get(_REMOVED, 0) if earlier else 0)
