@@ -21,10 +21,10 @@ from pvdask.io.location import Location
 from pvdask.parallel import progress, tasks
 
 _FORMAT_VERSION = 1
-_MARKER = "simulated.json"
+_RATINGS_MARKER = "simulated.json"
 _TITLES = "movie_titles.csv"
 # Readers of Parquet, pvdask's among them, pass over a file whose name starts with an underscore.
-TRUTH = "_truth.parquet"
+_TABLE_MARKER, TRUTH = "_simulated.json", "_truth.parquet"
 _PRIZE_FILE = re.compile(r"combined_data_\d+\.txt|movie_titles\.(csv|txt)|(training_set/)?mv_\d+\.txt")
 _TABLE_FILE = re.compile(r"(part-\d+|_truth)\.parquet")
 _MOST_COMBINED_FILES = 4
@@ -48,11 +48,11 @@ def simulate(
     `overwrite` replaces an earlier simulation, and never any other file.
     """
     _check_sizes(rows, columns, ratings, seed)
-    _make_room(folder, _PRIZE_FILE, overwrite)
+    _make_room(folder / _RATINGS_MARKER, _PRIZE_FILE, overwrite)
     synthetic = SyntheticRatings(rows, columns, ratings, seed)
     films_by_file = _film_files(columns) if per_film else _combined_files(synthetic.counts)
     settings = {"rows": rows, "columns": columns, "ratings": ratings, "seed": seed}
-    with _claiming(folder, settings, [_TITLES, *films_by_file]) as sizes:
+    with _claiming(folder / _RATINGS_MARKER, settings, [_TITLES, *films_by_file]) as sizes:
         sizes[_TITLES] = _write(folder / _TITLES, _titles(synthetic))
         films = _film_texts(synthetic)
         for name, count in films_by_file.items():
@@ -72,13 +72,13 @@ def simulate_table(
     _check_least({"--rows": (rows, 1), "--columns": (columns, 1), "--seed": (seed, 0)})
     if classes is not None:
         _check_least({"--classes": (classes, 2)})
-    _make_room(folder, _TABLE_FILE, overwrite)
+    _make_room(folder / _TABLE_MARKER, _TABLE_FILE, overwrite)
     synthetic = SyntheticTable(rows, columns, classes, seed)
     names = [f"part-{number:05d}.parquet" for number in range(synthetic.n_parts)]
     settings = {"rows": rows, "columns": columns, "classes": classes, "seed": seed}
     ahead = 2 * sum(worker.threads for worker in tasks.workers())
     with (
-        _claiming(folder, settings, [*names, TRUTH]) as sizes,
+        _claiming(folder / _TABLE_MARKER, settings, [*names, TRUTH]) as sizes,
         (folder / TRUTH).writing(),
         tempfile.TemporaryFile() as stream,
     ):
@@ -112,23 +112,23 @@ def _write_part(synthetic: SyntheticTable, number: int, file: Location) -> tuple
 
 @contextmanager
 def _claiming(
-    folder: Location, settings: Mapping[str, int | None], names: list[str]
+    marker: Location, settings: Mapping[str, int | None], names: list[str]
 ) -> Iterator[dict[str, int | None]]:
     """Claim the names first, so that what a killed run leaves is known to be ours. The caller gives sizes."""
     sizes: dict[str, int | None] = dict.fromkeys(names)
-    _write_marker(folder, settings, sizes)
+    _write_marker(marker, settings, sizes)
     try:
         yield sizes
-        _write_marker(folder, settings, sizes)
+        _write_marker(marker, settings, sizes)
     except BaseException:
-        _remove(folder, sizes)
+        _remove(marker, sizes)
         raise
 
 
 def is_simulated(location: Location) -> bool:
     """Whether this is a simulation's folder, or a file or folder in it, as the simulator left it."""
     for folder in (location, location.parent, location.parent.parent):
-        if claimed := _claimed_sizes(folder):
+        if claimed := _simulation_in(folder)[1]:
             inside = f"{location}/".removeprefix(f"{folder}/")
             files = _data_files(folder, _TABLE_FILE if TRUTH in claimed else _PRIZE_FILE, claimed)
             sizes = {n: size for n, size in files.items() if f"{n}/".startswith(inside)}
@@ -159,14 +159,15 @@ def _check_sizes(rows: int, columns: int, ratings: int, seed: int) -> None:
         )
 
 
-def _make_room(folder: Location, kind: re.Pattern[str], overwrite: bool) -> None:
+def _make_room(marker: Location, kind: re.Pattern[str], overwrite: bool) -> None:
+    folder = marker.parent
     if folder.info():
         raise InputError(f"{folder} is a file, but data is simulated into a folder. Name a new folder.")
-    claimed = _claimed_sizes(folder)
+    earlier, claimed = _simulation_in(folder)
     data_files = _data_files(folder, kind, claimed)
     strangers = _strangers(data_files, claimed)
-    if not claimed and (folder / _MARKER).exists():
-        strangers.append(_MARKER)
+    if marker != earlier and marker.exists():
+        strangers.append(marker.name)
     if strangers:
         raise InputError(
             f"{folder} holds {name_some(strangers)}, which the simulator did not write and never replaces. "
@@ -175,7 +176,8 @@ def _make_room(folder: Location, kind: re.Pattern[str], overwrite: bool) -> None
     if not overwrite and folder.files():
         remedy = "replace the simulation in it" if claimed else "write beside its files"
         raise InputError(f"{folder} is not empty. Name a new folder, or add --overwrite to {remedy}.")
-    _remove(folder, data_files)
+    if earlier:
+        _remove(earlier, data_files)
 
 
 def _data_files(folder: Location, kind: re.Pattern[str], claimed: dict[str, int | None]) -> dict[str, int]:
@@ -188,29 +190,37 @@ def _strangers(sizes: dict[str, int], claimed: dict[str, int | None]) -> list[st
     return [name for name, size in sizes.items() if claimed.get(name, -1) not in (size, None)]
 
 
-def _claimed_sizes(folder: Location) -> dict[str, int | None]:
-    """The files of the simulation in this folder, if any. Sizes are None until it is complete."""
+def _simulation_in(folder: Location) -> tuple[Location | None, dict[str, int | None]]:
+    """The marker of the simulation in this folder, if any, and its files."""
+    for marker in folder / _RATINGS_MARKER, folder / _TABLE_MARKER:
+        if claimed := _claimed_sizes(marker):
+            return marker, claimed
+    return None, {}
+
+
+def _claimed_sizes(marker: Location) -> dict[str, int | None]:
+    """Sizes are None until the simulation is complete."""
     try:
-        marker = json.loads((folder / _MARKER).read())
-        version, sizes = int(marker["format_version"]), dict(marker["simulated_files"])
+        content = json.loads(marker.read())
+        version, sizes = int(content["format_version"]), dict(content["simulated_files"])
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     if version > _FORMAT_VERSION:
         raise InputError(
-            f"{folder / _MARKER} has format version {version}, but this pvdask knows only "
+            f"{marker} has format version {version}, but this pvdask knows only "
             f"{_FORMAT_VERSION}. Upgrade pvdask."
         )
     return sizes
 
 
-def _write_marker(folder: Location, settings: Mapping[str, int | None], sizes: dict[str, int | None]) -> None:
-    marker = {"format_version": _FORMAT_VERSION, **settings, "simulated_files": sizes}
-    (folder / _MARKER).write(json.dumps(marker, indent=1).encode())
+def _write_marker(marker: Location, settings: Mapping[str, int | None], sizes: dict[str, int | None]) -> None:
+    content = {"format_version": _FORMAT_VERSION, **settings, "simulated_files": sizes}
+    marker.write(json.dumps(content, indent=1).encode())
 
 
-def _remove(folder: Location, names: Iterable[str]) -> None:
-    for name in [*names, _MARKER]:
-        (folder / name).remove()
+def _remove(marker: Location, names: Iterable[str]) -> None:
+    for name in [*names, marker.name]:
+        (marker.parent / name).remove()
 
 
 def _film_files(columns: int) -> dict[str, int]:

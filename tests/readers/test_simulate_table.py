@@ -1,14 +1,14 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
 from pvdask.cli.stores import simulate as command
 from pvdask.datasets import synthetic_table
-from pvdask.datasets.simulate import TRUTH, is_simulated, simulate_table
+from pvdask.datasets.simulate import TRUTH, is_simulated, simulate, simulate_table
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
 from pvdask.io.readers.ingest import ingest
@@ -21,8 +21,7 @@ def small_parts(monkeypatch):
 
 
 def written(folder):
-    table = pa.concat_tables(map(pq.read_table, sorted(folder.glob("part-*"))))
-    return table.to_pandas(), pq.read_table(folder / TRUTH).to_pandas()
+    return pd.read_parquet(folder), pd.read_parquet(folder / TRUTH)
 
 
 def test_a_table_has_six_factors_half_its_cells_and_the_truth_apart(tmp_path):
@@ -60,6 +59,20 @@ def test_the_seed_fixes_the_files_and_overwriting_leaves_no_earlier_part(tmp_pat
         simulate_table(Location.of(tmp_path / "a"), rows=10)
     simulate_table(Location.of(tmp_path / "a"), rows=10, overwrite=True)
     assert len(written(tmp_path / "a")[0]) == 10
+
+
+def test_tables_and_ratings_replace_each_other(tmp_path):
+    folder = Location.of(tmp_path)
+    simulate(folder, rows=5, columns=2, ratings=6)
+    simulate_table(folder, rows=10, overwrite=True)
+    assert len(pd.read_parquet(tmp_path)) == 10
+    assert is_simulated(folder / "part-00000.parquet")
+    simulate(folder, rows=5, columns=2, ratings=6, overwrite=True)
+    assert {file.name for file in folder.files()} == {
+        "combined_data_1.txt",
+        "movie_titles.csv",
+        "simulated.json",
+    }
 
 
 @pytest.mark.parametrize(
