@@ -48,6 +48,7 @@ class Ratings:
 
     partitions: Sequence[Partition]
     all_ids: tasks.Handle
+    earlier_ids: tasks.Handle | None
     n_users: int
     columns: Columns
     titles: dict[str, str]
@@ -61,18 +62,18 @@ class Ratings:
         titles: dict[str, str],
         users: pa.Table | None,
     ) -> "Ratings":
-        all_ids = _all_ids(partitions, earlier)
+        earlier_ids = tasks.submit("read-ids", _ids_of, earlier) if earlier else None
+        all_ids = _all_ids([*partitions, earlier_ids] if earlier else list(partitions))
         n_users, items = tasks.run("list-items", _count_users, all_ids)
         columns = Columns(len(items), tuple(ids.as_text(items).to_pylist()), ratings=True)
-        return cls(partitions, all_ids, n_users, columns, titles, users)
+        return cls(partitions, all_ids, earlier_ids, n_users, columns, titles, users)
 
     def user(self, row: int) -> str:
         return tasks.run("name-user", _user_at, self.all_ids, row)
 
 
-def _all_ids(partitions: Sequence[Partition], earlier: Store | None) -> tasks.Handle:
-    """The distinct row ids and column ids of all the partitions and of the `earlier` store, in order."""
-    handles: list[Any] = [*partitions, *([tasks.submit("read-ids", _ids_of, earlier)] if earlier else [])]
+def _all_ids(handles: list[Partition | tasks.Handle]) -> tasks.Handle:
+    """The distinct row ids and column ids of partitions and of an earlier store, in order."""
     while True:
         groups = [
             handles[start : start + _MERGED_AT_ONCE] for start in range(0, len(handles), _MERGED_AT_ONCE)
@@ -119,7 +120,9 @@ def build_ratings(
     counts, before = np.zeros(n_columns, np.int64), []
     if earlier is not None:
         if has_dates == earlier.has_dates and _can_keep(earlier, grid, ratings.columns):
-            unchanged = tasks.run("compare-users", _unchanged, earlier, grid, ratings.all_ids, rated)
+            unchanged = tasks.run(
+                "compare-users", _unchanged, ratings.earlier_ids, ratings.all_ids, grid, rated
+            )
             blocks = keep_blocks(earlier.manifest, unchanged)
         changed = [number for number in range(earlier.grid.n_blocks) if number not in blocks]
         if blocks:
@@ -159,14 +162,13 @@ def _can_keep(earlier: Store, grid: Grid, columns: Columns) -> bool:
     return same_places and (old.n_columns <= 2**16) == (grid.n_columns <= 2**16)
 
 
-def _unchanged(earlier: Store, grid: Grid, all_ids: tuple[ids.Ids, ids.Ids], rated: np.ndarray) -> list[int]:
+def _unchanged(
+    earlier_ids: tuple[ids.Ids, ids.Ids], all_ids: tuple[ids.Ids, ids.Ids], grid: Grid, rated: np.ndarray
+) -> list[int]:
     """The blocks that have the same users as before, and none of the source's ratings."""
-    loaders = earlier.id_loaders()
-    return [
-        number
-        for number in np.flatnonzero(rated[: len(loaders)] == 0).tolist()
-        if loaders[number]().equals(ids.as_text(all_ids[0][grid.rows(number)]))
-    ]
+    before, now = ids.as_text(earlier_ids[0]), ids.as_text(all_ids[0])
+    unrated = np.flatnonzero(rated == 0).tolist()
+    return [number for number in unrated if before[grid.rows(number)].equals(now[grid.rows(number)])]
 
 
 def _ratings_by_block(routes: list[Route]) -> np.ndarray:
