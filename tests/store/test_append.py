@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import xarray
 
+from pvdask.exceptions import InputError
 from pvdask.io.location import Location
 from pvdask.io.store.store import Store
 from tests.readers.reading import columns_of, rating_lines, ratings_of, read, write
@@ -102,6 +103,20 @@ def test_ratings_in_batches_keep_the_blocks_that_they_do_not_touch(layout, tmp_p
         whole |= batch
         assert_same(store, read(write(tmp_path / "all.csv", rating_lines(whole)), layout=layout))
         assert blocks_kept(store) == kept
+
+
+def test_a_batch_may_not_mix_dates_with_numbers(tmp_path):
+    def append(name, line):
+        return read(write(tmp_path / name, f"n,seen,later\n{line}\n"), tmp_path / "store", mode="append")
+
+    append("first.csv", "1,1970-01-03,")
+    with pytest.raises(InputError, match=r"'seen' holds dates in the store, but not in .*serial\.csv"):
+        append("serial.csv", "2,45322,")
+    with pytest.raises(InputError, match="'n' holds numbers in the store"):
+        append("shifted.csv", "1970-01-04,,")
+    store = append("gaps.csv", "2,,1970-01-05")
+    assert columns_of(store) == {"n": [1, 2], "seen": [2, None], "later": [None, 4]}
+    assert store.date_columns == ("seen", "later")
 
 
 def test_a_replaced_row_is_erased_from_the_files(tmp_path, place):  # noqa: F811

@@ -123,11 +123,8 @@ def _read(
         table = open_tabular(source.data, options)
         roles = find_roles(table, options, source.named_as_ratings)
         if roles is None:
-            if earlier is None or earlier.columns.ratings:
-                return read_table(table, options, scratch)
-            return read_table(
-                table, options, scratch, replace(earlier.columns, categories=earlier.stored_categories)
-            )
+            is_batch = earlier is not None and not earlier.columns.ratings
+            return read_table(table, options, scratch, earlier if is_batch else None)
         if options.format == "auto" and not source.named_as_ratings:
             progress.note(
                 f"Reading {table.name} as user, item and rating. If it is a table, give --format table"

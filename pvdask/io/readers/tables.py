@@ -28,11 +28,13 @@ from pvdask.io.readers.type_inference import ColumnStats, check_values, infer_ca
 from pvdask.io.store.build_table import Loaded, Segment, TableSource
 from pvdask.io.store.layouts import narrowed
 from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.store import Store
 from pvdask.parallel import progress, tasks
 
 _UNNAMED = re.compile(r"(Unnamed: \d+)?")
 _SAMPLED_COLUMNS = 256
 _ADDED_AT_ONCE = 16
+_PADDING = 16
 
 # By position in the source: the convention of a column's values, or else its categories.
 _Readings = dict[int, Convention | tuple[str, ...]]
@@ -80,9 +82,10 @@ class _Reader:
 
 
 def read_table(
-    table: Tabular, options: ReadOptions, scratch: Location, earlier: Columns | None = None
+    table: Tabular, options: ReadOptions, scratch: Location, store: Store | None = None
 ) -> TableSource:
-    """A batch for a store with the columns `earlier` gets those columns, and their categories' codes too."""
+    """A batch for a `store` gets its columns, and their categories' codes too."""
+    earlier = None if store is None else replace(store.columns, categories=store.stored_categories)
     names, unnamed = _names(table, options)
     selection = _select_columns(table, names, unnamed, options, earlier)
     numbers = table.numbers.intersection(selection.read) - selection.labelled
@@ -134,7 +137,8 @@ def read_table(
         for number, (size, piece, form) in enumerate(zip(sizes, table.pieces, table.formats, strict=True))
     ]
     density, single = _estimate(table, reader)
-    review = partial(_review, table, names, reader, stats)
+    clashes = {} if store is None else _clashes(store, selection.read, dates)
+    review = partial(_review, table, names, reader, stats, clashes)
     n_entries = density * sum(sizes) * columns.count
     return TableSource(
         segments,
@@ -157,16 +161,34 @@ def _estimate(table: Tabular, reader: _Reader) -> tuple[float, bool]:
     return len(present) / max(len(values), 1), narrowed(present, np.float32).dtype == np.float32
 
 
+def _clashes(store: Store, read: list[int], dates: tuple[str, ...]) -> dict[int, str]:
+    """By position in the batch, what the store holds in the columns that only one side reads as dates."""
+    differing = set(dates).symmetric_difference(store.date_columns)
+    return {
+        j: "numbers" if store.columns.name(place) in dates else "dates"
+        for place, j in enumerate(read)
+        if store.columns.name(place) in differing and store.column_counts[place]
+    }
+
+
 def _review(
     table: Tabular,
     names: list[str],
     reader: _Reader,
     stats: dict[int, ColumnStats],
+    clashes: dict[int, str],
     later: dict[int, ColumnStats],
 ) -> None:
     """The checks that wait until every row has been read."""
     for j in sorted(reader.numbers):
         check_values(names[j], later[j], Convention(), table.pieces)
+    stats = stats | later
+    for j, held in clashes.items():
+        if stats[j].n_values:
+            raise InputError(
+                f"Column {names[j]!r} holds {held} in the store, but not in {table.name}. Write it as {held} "
+                "there too, or replace the store instead of appending."
+            )
     if reader.identifier is not None:
         repeated, count = reader.buckets.repeated(len(table.pieces))
         if repeated:
@@ -175,7 +197,6 @@ def _review(
                 f"Several rows of {table.name} have the id {name_some(repeated, 3)}{more}. Each is "
                 "kept as a row of its own, and they stay together in every split."
             )
-    stats = stats | later
     valued = {names[j]: stats[j] for j, reading in reader.readings.items() if isinstance(reading, Convention)}
     for value, where in sentinels(valued).items():
         warn(
@@ -185,7 +206,9 @@ def _review(
 
 
 def _block_of(columns: list[np.ndarray], start: int, stop: int) -> Block:
-    return Block.from_dense(np.array([values[start:stop] for values in columns]).T)
+    # Columns that lie a power of two apart evict each other from the cache as they are turned into rows.
+    padded = np.empty((len(columns), stop - start + _PADDING), np.result_type(*{c.dtype for c in columns}))
+    return Block.from_dense(np.stack([c[start:stop] for c in columns], out=padded[:, :-_PADDING]).T)
 
 
 def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
