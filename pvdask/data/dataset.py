@@ -33,7 +33,7 @@ class Dataset:
     date_unit: str | None = None
     # All the rows of which these are a sample, these included.
     population: LabelledTable | None = None
-    # The ids as the population has them, if joining groups has changed `ids`.
+    # The ids as the population has them. Joining groups may change `ids`.
     own_ids: np.ndarray | None = None
     # How many times likelier than others each row was to be sampled, as its class is rare. Its weight has
     # been divided by that.
@@ -55,6 +55,13 @@ class Dataset:
     @property
     def row_weights(self) -> np.ndarray:
         return np.ones(len(self)) if self.weights is None else self.weights
+
+    @property
+    def is_weighted(self) -> bool:
+        """By the user, and not merely to make up for oversampling."""
+        if self.weights is None or self.oversampling is None:
+            return self.weights is not None
+        return not np.allclose(self.weights * self.oversampling, 1)
 
     @property
     def n_all_rows(self) -> int:

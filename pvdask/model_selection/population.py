@@ -6,12 +6,13 @@ Whatever is chosen by a score is chosen on the sample. Solvers then stream the w
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.utils import format_bytes
 
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
@@ -27,6 +28,8 @@ MOST_ROWS = 2**18
 # A rare class gets this share of the sample. Each value of a target that has few gets these rows.
 _RARE_SHARE, _FEWEST_ROWS = 1 / 32, 12
 _MOST_TASKS = 64
+# The driver with its libraries and a local scheduler, and what it holds for a row.
+_IDLE_BYTES, _ROW_BYTES = 350 * 2**20, 400
 
 IdLoader = Callable[[], pa.Array]
 # The values are the rows' ids.
@@ -45,6 +48,7 @@ class Draw:
     # Its targets, and those here, are as the table codes them.
     _population: LabelledTable | None
     _y: np.ndarray
+    _own_ids: np.ndarray
     _oversampling: np.ndarray | None
 
     def rows_of(self, given: Any) -> Any:
@@ -64,13 +68,37 @@ class Draw:
         if names := data.table.columns.names:
             kept = pd.Index(population.columns.names).get_indexer(names).tolist()
             population = population.with_features(partial(Table.select, kept=kept))
-        data = replace(data, population=population)
+        data = replace(data, population=population, own_ids=self._own_ids)
         if has_classes:
             values, firsts = np.unique(self._y, return_index=True)
             data = replace(data, y=self._y).with_targets(partial(look_up, values, data.y[firsts]))
         if self._oversampling is None:
             return data
         return replace(data, weights=data.row_weights / self._oversampling, oversampling=self._oversampling)
+
+
+def numbers_or_text(ids: np.ndarray) -> np.ndarray:
+    numbers = pd.to_numeric(ids, errors="coerce")
+    return ids if np.isnan(numbers).any() else numbers
+
+
+def check_driver_room(n_rows: int, streams: bool) -> None:
+    """Call it before the driver reads any ids or targets. If the models stream, it reads a sample's."""
+    from distributed.system import MEMORY_LIMIT
+
+    n_rows = min(n_rows, MOST_ROWS) if streams else n_rows
+    if (needed := _IDLE_BYTES + _ROW_BYTES * n_rows) > MEMORY_LIMIT:
+        cause = (
+            f"The driver needs about {format_bytes(needed)} for {n_rows:,} rows, and has "
+            f"{format_bytes(MEMORY_LIMIT)}."
+        )
+        if n_rows <= MOST_ROWS:
+            raise InputError(f"{cause} Give its machine or container more memory.")
+        raise InputError(
+            f"{cause} Budgets and noisy copies keep some numbers there for every row.",
+            "Give it more memory, or choose other models.",
+            "Give it more memory, or leave out --budget and --copies.",
+        )
 
 
 def look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -110,15 +138,15 @@ def draw_labelled(
 
     blocks = rows.submit("draw-rows", _drawn, rate, seed)
     runs = np.array_split(np.arange(len(blocks)), min(len(blocks), _MOST_TASKS))
-    joined = tasks.submit_each("join-rows", Examples.stack, [(blocks[run[0] : run[-1] + 1],) for run in runs])
-    held = tasks.submit_each("hold-rows", attrgetter("block"), [(own,) for own in joined])
-    found = tasks.run_each("read-labels", attrgetter("numbers", "y", "groups"), [(own,) for own in joined])
-    numbers, y, ids = map(np.concatenate, zip(*found, strict=True))
+    joined = tasks.submit_each("join-rows", _join, [(blocks[run[0] : run[-1] + 1],) for run in runs])
+    held = tasks.submit_each("hold-rows", itemgetter(0), [(own,) for own in joined])
+    found = tasks.run_each("read-labels", itemgetter(slice(1, None)), [(own,) for own in joined])
+    numbers, y, ids, own_ids = map(np.concatenate, zip(*found, strict=True))
     parts = tuple(Part(handle, len(own[0])) for handle, own in zip(held, found, strict=True) if len(own[0]))
     drawn = Table(parts, table.columns).regroup(block_sizes(len(y), rows_per_block(len(y), table.n_columns)))
     oversampling = rate(y) / share if np.ptp(rate(y)) else None
     population = rows.then(_named_by_group) if share < 1 else None
-    return Draw(drawn, numbers, ids, census.n_labelled, population, y, oversampling)
+    return Draw(drawn, numbers, ids, census.n_labelled, population, y, own_ids, oversampling)
 
 
 def _labelled_table(
@@ -170,6 +198,8 @@ def _label(positions: dict[str, Any], labels: dict[str, np.ndarray], block: Bloc
     found = dict(place.arrays)
     for role, position in positions.items():
         found[role] = place.ids(numbers) if position == IDS else block.column(position)
+        if position == IDS and role != "groups":
+            found[role] = numbers_or_text(found[role])
         if role in labels:
             found[role] = labels[role][np.nan_to_num(found[role], nan=-1).astype(int)]
     weights = pd.to_numeric(found.pop("weights", np.ones(block.n_rows)), errors="coerce").astype(float)
@@ -231,8 +261,18 @@ class _Census:
         )
 
 
-def _drawn(examples: Examples, rate: Callable[[np.ndarray], np.ndarray], seed: int) -> Examples:
-    """The ids travel as the groups."""
-    examples = examples.take(examples.weights > 0)
-    examples = examples.take(uniform_draws(examples.numbers, seed) < rate(examples.y))
-    return replace(examples, groups=examples.ids, time=None, find_ids=None)
+def _drawn(examples: Examples, rate: Callable[[np.ndarray], np.ndarray], seed: int) -> tuple[Any, ...]:
+    drawn = examples.take((uniform_draws(examples.numbers, seed) < rate(examples.y)) & (examples.weights > 0))
+    ids = drawn.ids
+    return (
+        drawn.block,
+        drawn.numbers,
+        drawn.y,
+        ids,
+        ids if drawn.groups is None else _named_by_group(drawn).ids,
+    )
+
+
+def _join(parts: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    blocks, *by_row = zip(*parts, strict=True)
+    return Block.stack(blocks), *map(np.concatenate, by_row)

@@ -6,6 +6,7 @@ or item's traits summarise who rated what, and set the mean of its prior.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse
@@ -14,14 +15,12 @@ from pvdask._loops.recommender import UNKNOWNS, add_pair_scores, solve_rows
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.recommender.ratings import Ratings, with_values
+from pvdask.recommender.ratings import Ratings, total, with_values
 
 _DIRECTIONS = 96
 _POWER_STEPS = 3
 # A mask is shrunk as if it had this many more ratings, since a short one says little.
 _FEW = 10.0
-# Draws whose factors go through one matrix product.
-_STACKED = 8
 
 
 @saved_as("items-activity")
@@ -33,8 +32,12 @@ class Activity:
     most: float
 
     @classmethod
-    def of(cls, counts: np.ndarray) -> "Activity":
-        least, most = np.log1p(np.quantile(counts, [0.002, 0.998]))
+    def of(cls, frequencies: np.ndarray) -> "Activity":
+        """From how often each count occurs."""
+        counts = np.arange(len(frequencies))
+        least, most = np.log1p(
+            np.quantile(counts, [0.002, 0.998], weights=frequencies, method="inverted_cdf")
+        )
         return cls(float(least), float(most))
 
     def traits(self, counts: np.ndarray) -> np.ndarray:
@@ -62,15 +65,15 @@ def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
     image = np.random.default_rng(seed).normal(size=(len(counts), size))
     for _ in range(_POWER_STEPS + 1):
         projection = damping * np.linalg.qr(damping * image)[0]
-        image = table.reduce("project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
+        image = total(table, "project-mask", _power_step, tasks.broadcast(projection.astype(np.float32)))
     # Whitened, so that users' traits have a mean square of 1 and no correlation.
     energies, turn = np.linalg.eigh(projection.T @ image / table.n_rows)
     kept = energies > 1e-4 * energies.max()
     whitening = turn[:, kept] / np.sqrt(energies[kept])
     own = image @ whitening / np.sqrt(np.maximum(counts, 1))[:, None]
     own /= np.sqrt(np.median((own**2).mean(axis=0)))
-    users = UserTraits(Activity.of(ratings.user_counts), (projection @ whitening).astype(np.float32))
-    return users, np.hstack([Activity.of(counts).traits(counts), own.astype(np.float32)])
+    users = UserTraits(Activity.of(ratings.count_frequencies), (projection @ whitening).astype(np.float32))
+    return users, np.hstack([Activity.of(np.bincount(counts)).traits(counts), own.astype(np.float32)])
 
 
 def _unit_mask(block: Block) -> scipy.sparse.csr_array:
@@ -123,13 +126,19 @@ class BPMF:
         return scores / len(self.draws)
 
     def all_scores(self, block: Block) -> np.ndarray:
-        users = np.stack(list(self._users(block)), axis=1)
-        scores = users[:, :, 0].sum(axis=1, keepdims=True) + sum(draw.items[:, 0] for draw in self.draws)
-        for start in range(0, len(self.draws), _STACKED):
-            items = np.hstack([draw.items[:, 1:UNKNOWNS] for draw in self.draws[start : start + _STACKED]])
-            scores += users[:, start : start + _STACKED, 1:UNKNOWNS].reshape(block.n_rows, -1) @ items.T
-        scores /= len(self.draws)
-        return scores
+        users = list(self._users(block))
+        biases = sum(own[:, :1] for own in users)
+        left = np.hstack(
+            [*(own[:, 1:UNKNOWNS] for own in users), biases, np.ones((block.n_rows, 1), np.float32)]
+        )
+        return (left / len(users)) @ self._stacked_items.T
+
+    @cached_property
+    def _stacked_items(self) -> np.ndarray:
+        """Every draw's factors, then 1 and the sum of the biases, so that one product gives all scores."""
+        items = [draw.items for draw in self.draws]
+        biases = sum(own[:, :1] for own in items)
+        return np.hstack([*(own[:, 1:UNKNOWNS] for own in items), np.ones_like(biases), biases])
 
     @property
     def parameters(self) -> dict[str, int]:
