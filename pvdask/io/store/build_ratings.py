@@ -184,7 +184,7 @@ def _user_at(all_ids: tuple[ids.Ids, ids.Ids], row: int) -> str:
 
 
 def _add_counts(results: list[tuple[Any, np.ndarray]]) -> tuple[None, np.ndarray]:
-    return None, np.sum([counts for _, counts in results], 0, np.int64)
+    return None, np.array([counts for _, counts in results]).sum(axis=0, dtype=np.int64)
 
 
 def _column_counts(store: Store, numbers: Sequence[int]) -> np.ndarray:
