@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pvdask._loops.chunks import add_by_bit
 from pvdask._loops.numerals import (
     COMMA,
     COMMA_OR_THOUSANDS,
@@ -75,6 +76,25 @@ def read_cells(column: pa.Array, missing: tuple[str, ...]) -> Cells:
 def missing_numbers(missing: tuple[str, ...]) -> tuple[float, ...]:
     found = filter(None, (_read_number(token.strip()) for token in missing))
     return tuple(value for _, value in found)
+
+
+def read_numbers(column: pa.Array, missing: tuple[str, ...]) -> np.ndarray:
+    """A Parquet column of numbers, with NaN where one is missing. Float32 stays float32."""
+    if column.type != pa.float32():
+        column = column.cast(pa.float64(), safe=False)
+    validity, content = column.buffers()
+    values = np.frombuffer(content, f"f{column.type.byte_width}", column.offset + len(column))[
+        column.offset :
+    ]
+    # Adding 0.0 turns -0.0 into 0.0.
+    if column.null_count:
+        addends = np.array([np.nan, 0.0], values.dtype)
+        values = add_by_bit(values, np.frombuffer(validity, np.uint8), column.offset, addends)
+    else:
+        values = values + 0.0
+    for number in missing_numbers(missing):
+        values[values == np.float64(number)] = np.nan
+    return values
 
 
 def spelling_of(text: str, missing: tuple[str, ...] = ()) -> int:
