@@ -49,6 +49,8 @@ class CrossValidation:
     masks: bool = False
     # Of the folds that are done.
     results: list[list[FoldResult]] = field(default_factory=list)
+    # See `FitContext.is_trial`. Those that saw a sample are built on later.
+    is_trial: bool = False
 
     @classmethod
     def plan(
@@ -78,7 +80,8 @@ class CrossValidation:
         # The stacks for more gaps fall back on the constant, so they need it among the models.
         masks = 0 < len(rivals) < len(learners) and is_guarded(data, learners)
         pairs = [(splitter.training(data, own), own) for own in folds]
-        return cls(data, positions, rivals, transform, pairs, masks and data.table.n_columns <= MOST_COLUMNS)
+        masks = masks and data.table.n_columns <= MOST_COLUMNS
+        return cls(data, positions, rivals, transform, pairs, masks, is_trial=len(data) == n_rows)
 
     def masked(self, number: int) -> np.ndarray:
         """The rows of a fold that are also scored with more of their cells hidden."""
@@ -101,7 +104,7 @@ class CrossValidation:
 
     def fold(self, number: int, learners: list[Learner]) -> list[FoldResult]:
         rows = *self.folds[number], self.masked(number)
-        return _fold(self.transform.apply(self.data), *rows, learners, f"fold {number + 1}")
+        return _fold(self.transform.apply(self.data), *rows, learners, f"fold {number + 1}", self.is_trial)
 
 
 def _fold(
@@ -111,8 +114,9 @@ def _fold(
     masked: np.ndarray,
     learners: list[Learner],
     label: str,
+    is_trial: bool,
 ) -> list[FoldResult]:
-    fitted = fit_learners(learners, data.take(training).persist(), label)
+    fitted = fit_learners(learners, data.take(training).persist(), label, is_trial=is_trial)
     return score_fold([fitted], data.table, held, masked, learners[0].seed)
 
 
@@ -141,4 +145,4 @@ def _fold_in_task(
     table = Table.of_block(Block.stack(blocks), data.table.columns)
     # The refit repeats these warnings once, and in the user's own process.
     with fewer_warnings(silent=True):
-        return _fold(replace(data, table=table), training, held, masked, learners, "")
+        return _fold(replace(data, table=table), training, held, masked, learners, "", True)

@@ -141,7 +141,11 @@ def is_guarded(data: Dataset, learners: Sequence[Learner]) -> bool:
 
 
 def fit_learners(
-    learners: Sequence[Learner], data: Dataset, label: str, earlier: Mapping[str, FittedLearner] | None = None
+    learners: Sequence[Learner],
+    data: Dataset,
+    label: str,
+    earlier: Mapping[str, FittedLearner] | None = None,
+    is_trial: bool = False,
 ) -> dict[FittedLearner, float]:
     """Each fitted learner, with its seconds. `earlier` holds them on other rows, for a warm start."""
     # The first fold in time may have rows of one time or one group alone, which no inner fold can split.
@@ -154,7 +158,7 @@ def fit_learners(
 
     def timed_fit(learner: Learner, peers: list[FittedLearner], cache: Any) -> tuple[FittedLearner, float]:
         started = time.perf_counter()
-        context = FitContext(peers, cache, warm.get(learner.name))
+        context = FitContext(peers, cache, warm.get(learner.name), is_trial)
         estimator = None if has_one_class else learner.fit(data, context)
         needs_link = data.n_classes and learner.sees_rows and not hasattr(estimator, "predict_proba")
         link = (1.0, 0.0) if needs_link and estimator is not None else None

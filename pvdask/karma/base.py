@@ -100,11 +100,11 @@ class KarmaModel(Model):
         return self._scores(X)[:, 0]
 
     @all_or_nothing
-    def _fit(self, X: Any, y: Any, cache: KernelCache, *by_row: Any) -> Any:
+    def _fit(self, X: Any, y: Any, cache: KernelCache, *by_row: Any, is_trial: bool = False) -> Any:
         self._check_settings()
         data = self._labelled_rows(X, y, *by_row)
         if self._learns_kernel(data, cache):
-            self._fit_learned(data, cache)
+            self._fit_learned(data, cache, is_trial)
         else:
             self._fit_searched(self._with_features(data), cache)
 
@@ -120,7 +120,7 @@ class KarmaModel(Model):
     def _asks_for_learnt_kernel(self) -> bool:
         return bool(self.kernel.get(LEARNED)) if isinstance(self.kernel, dict) else self.kernel == LEARNED
 
-    def _fit_learned(self, data: Dataset, cache: KernelCache) -> None:
+    def _fit_learned(self, data: Dataset, cache: KernelCache, is_trial: bool) -> None:
         earlier = getattr(self, "_schema_", None), getattr(self, "classes_", None)
         data = self._with_features(data, one_hot=False)
         losses, C, epsilon = self._loss_choices()
@@ -147,7 +147,7 @@ class KarmaModel(Model):
         ridges = {} if C is None else {loss: 0.5 / (C * scale)}
         limits = (-np.inf, np.inf) if data.n_classes else limits_of(targets.T, data.weights)
         is_streamed = pool_rows(n_rows, self.effort) < n_rows and self.solver != "exact"
-        settings = centres, self.effort, self.tol, self._seed(), not is_streamed
+        settings = centres, self.effort, self.tol, self._seed(), not is_streamed, is_trial
         request = LearningRequest(bool(data.n_classes), ridges, *settings)
         if is_streamed and (kept := self._warm_function(data, loss, C, earlier)):
             function, start_rows = replace(kept, limits=limits), self._searched_[2]
@@ -339,9 +339,11 @@ class KarmaModel(Model):
         return key == request.key and n_outputs == len(targets) and 1 / STALE_FACTOR <= growth <= STALE_FACTOR
 
 
-def fit_with_cache(model: KarmaModel, X: Any, y: Any, cache: KernelCache, *by_row: Any) -> KarmaModel:
+def fit_with_cache(
+    model: KarmaModel, X: Any, y: Any, cache: KernelCache, *by_row: Any, is_trial: bool = False
+) -> KarmaModel:
     """`by_row` are the arguments of `fit` after y. Fits that share a cache must agree in them."""
-    return model._fit(X, y, cache, *by_row)
+    return model._fit(X, y, cache, *by_row, is_trial=is_trial)
 
 
 def learns_kernel(model: KarmaModel, data: Dataset, cache: KernelCache) -> bool:

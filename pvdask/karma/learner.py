@@ -47,7 +47,7 @@ class _KarmaLearner(Learner):
                 ):
                     taken = "degree" if estimator.kernel == "paper" else "kernel"
                     estimator.set_params(**{taken: peer.parameters[taken]})
-        return fit_with_cache(estimator, data, None, context.cache)
+        return fit_with_cache(estimator, data, None, context.cache, is_trial=context.is_trial)
 
     def check_memory(self, data: Dataset) -> None:
         estimator = self._unfitted(data)

@@ -61,6 +61,8 @@ class FitContext:
     cache: Any
     # This learner's estimator on other rows, for a warm start.
     earlier: Any = None
+    # Whether the fit only serves to judge the learner, so that it may skip what merely steadies a model.
+    is_trial: bool = False
 
 
 @dataclass(frozen=True)

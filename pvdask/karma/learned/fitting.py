@@ -116,11 +116,12 @@ def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> Learned
     own = statistics, categories, order, parts[rows], targets[rows], weights[rows], dependence
     pool = tasks.submit("encode-rows", _prepare, data.table.take(drawn).handles(), request, *own)
     # With time, folds are half as large, and the last has the most rows before it.
-    count = min(_CHAINS if data.time is None else len(folds), len(folds)) if len(rows) < _FEW_ROWS else 1
+    chains = 1 if request.is_trial else _CHAINS
+    count = min(chains if data.time is None else len(folds), len(folds)) if len(rows) < _FEW_ROWS else 1
     folds = Folds(folds.train[-count:], folds.held[-count:])
     calls = [
         (pool, folds.train[n % count], folds.held[n] if 1 < count > n else None, n)
-        for n in range(max(count, _CHAINS))
+        for n in range(max(count, chains))
     ]
     logs, found = zip(*tasks.run_each("learn-kernel", _chain, calls), strict=True)
     averaged = {name: np.mean([own[name] for own in logs], axis=0) for name in logs[0]}

@@ -45,6 +45,8 @@ class Request:
     seed: int
     # Whether the pool holds all the rows.
     is_whole: bool
+    # See `FitContext.is_trial`.
+    is_trial: bool
 
 
 @dataclass(frozen=True, eq=False)
