@@ -7,9 +7,10 @@ import math
 import sys
 import time
 import unicodedata
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.console import Console
 from rich.live import Live
@@ -23,6 +24,8 @@ from pvdask.parallel import progress
 
 _SHOWN_AFTER_SECONDS = 1.0
 _FIRST_PLAIN_LINE_SECONDS, _LONGEST_SILENCE_SECONDS = 5.0, 60.0
+# Less of the way than this says too little about the rest.
+_LEAST_SHARE = 0.05
 _WIDTH_OF_A_LOG = 200
 _SOLVE = None  # the key of the step that follows a solver, beside those of counted steps
 _SPINNER = Spinner("line", style="cyan")
@@ -55,17 +58,24 @@ class _Step:
     share_at_start: float = 0.0
     due: float = -math.inf
     detail: str = ""
+    # The time and the share at each advance.
+    _advances: list[tuple[float, float]] = field(default_factory=list)
 
     def reach(self, share: float, now: float) -> None:
-        if share != self.share and share > self.share_at_start:
-            self.due = now + (now - self.started) * (1 - share) / (share - self.share_at_start)
+        """There is an estimate once the step is well under way, and for as long as it keeps up its pace."""
+        if share != self.share and (gained := share - self.share_at_start) > 0:
+            self._advances.append((now, share))
+            halfway = bisect(self._advances, ((self.started + now) / 2, math.inf))
+            lately = share - self._advances[halfway - 1][1] if halfway else gained
+            is_steady = gained >= _LEAST_SHARE and lately >= gained / 4
+            self.due = now + (now - self.started) * (1 - share) / gained if is_steady else -math.inf
         self.share = share
 
     def status(self, now: float) -> str:
-        """The estimate counts down between advances, and is withdrawn once it has run out."""
+        """The estimate counts down between advances, and is withdrawn once it has run out or they have stopped."""
         if self.share is None:
             return duration(now - self.started)
-        if self.due <= now:
+        if self.due <= now or now - self.started > 4 * (self._advances[-1][0] - self.started):
             return f"{self.share:.0%} after {duration(now - self.started)}"
         return f"{self.share:.0%}, {duration(max(round(self.due - now), 1))} left"
 

@@ -65,6 +65,24 @@ def test_a_solver_moves_toward_its_goal_and_a_new_solve_starts_afresh():
     assert "exact" not in screen.drawn()
 
 
+@pytest.mark.parametrize(
+    "gaps",
+    [
+        [0.999999**index for index in range(100)],
+        [1, *(0.1 * 0.9999**index for index in range(99))],
+        [1] + [0.1] * 99,
+    ],
+    ids=["crawls", "slows", "stalls"],
+)
+def test_a_solver_that_is_not_getting_there_promises_no_time(gaps):
+    screen = Screen(Bars)
+    for index, value in enumerate(gaps):
+        screen.now = index
+        screen.listener.round_ended(gap(index, value))
+        assert index < 6 or "left" not in screen.drawn()
+    assert "% after 1 min 39 s" in screen.drawn()
+
+
 def test_a_log_gets_few_plain_lines():
     screen = Screen(PlainLines)
     screen.listener.stage_started("quick")
@@ -76,7 +94,8 @@ def test_a_log_gets_few_plain_lines():
     screen.listener.stage_ended("ingest", 600)
     lines = screen.lines()
     assert 8 < len(lines) < 25
-    assert lines[0] == "ingest > parse files: 1%, 9 min 53 s left"
+    assert lines[0] == "ingest > parse files: 1% after 7 s"
+    assert lines[3].endswith(" left")
     assert lines[-1] == "ingest: 10 min 0 s"
 
 
