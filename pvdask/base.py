@@ -1,7 +1,8 @@
 """What every estimator shares: taking X and y, predicting block by block, and saving."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -180,7 +181,13 @@ class Model(BaseEstimator):
         return self._schema_.features(as_table(X), type(self).__name__)
 
     def _scores(self, X: Any) -> np.ndarray:
-        return np.concatenate(tasks.gather(self._submit_scores(self._features(X)), "predict"))
+        features = self._features(X)
+        with in_place_if_few(features, [self]):
+            return np.concatenate(tasks.gather(self._submit_scores(features), "predict"))
+
+    def _is_here(self) -> bool:
+        """False if workers hold a part of the fitted model."""
+        return True
 
     def _seed(self) -> int:
         """`random_state=None` is seed 0, so that the same call always gives the same model."""
@@ -188,6 +195,12 @@ class Model(BaseEstimator):
         if state is None or isinstance(state, Integral):
             return int(state or 0)
         return int(check_random_state(state).randint(2**31))
+
+
+def in_place_if_few(table: Table, models: Iterable[Any]) -> AbstractContextManager[None]:
+    """A few rows are scored on this thread, unless a model is too large to have left the workers."""
+    is_quick = table.is_few and all(own._is_here() for own in models if isinstance(own, Model))  # noqa: SLF001
+    return tasks.in_place() if is_quick else nullcontext()
 
 
 def save_model(model: Any, path: str | os.PathLike[str], overwrite: bool) -> None:

@@ -19,6 +19,15 @@ def _shrink(value: float, threshold: float) -> float:
 
 
 @jit
+def _ends(values: np.ndarray) -> tuple[float, float]:
+    """The lowest and the highest. NumPy's own take numba a second to compile."""
+    low = high = values[0]
+    for place in range(len(values)):
+        low, high = min(low, values[place]), max(high, values[place])
+    return low, high
+
+
+@jit
 def _best_response(residual: float, epsilon: float, ridge: float, lower: float, upper: float) -> float:
     """The coefficient that attains the loss, which is also the loss's slope."""
     return min(max(_shrink(residual, epsilon) / max(ridge, 1e-200), lower), upper)
@@ -50,7 +59,8 @@ def _balance(
     weights: np.ndarray,
 ) -> float:
     """The shift at which the responses sum to zero. With ridge > 0 the sum is piecewise linear in it."""
-    low, high = residuals.min() - epsilon, residuals.max() + epsilon
+    lowest, highest = _ends(residuals)
+    low, high = lowest - epsilon, highest + epsilon
     at_low = _total_response(residuals, low, epsilon, ridge, lower, upper, weights)
     at_high = _total_response(residuals, high, epsilon, ridge, lower, upper, weights)
     enough = 1e-14 * (at_low - at_high)
@@ -97,18 +107,18 @@ def _median_shift(
     residuals: np.ndarray, epsilon: float, lower: np.ndarray, upper: np.ndarray, weights: np.ndarray
 ) -> float:
     """The best intercept of a piecewise linear loss: like LIBSVM, the middle of a range of equals."""
-    ends = np.empty(2)
-    tie = 1e-9 * max(upper.max(), -lower.min())
-    for end, level in enumerate((tie, -tie)):
-        low, high = residuals.min() - epsilon, residuals.max() + epsilon
+    (lowest, highest), total = _ends(residuals), 0.0
+    tie = 1e-9 * max(_ends(upper)[1], -_ends(lower)[0])
+    for level in (tie, -tie):
+        low, high = lowest - epsilon, highest + epsilon
         for _ in range(36):
             middle = (low + high) / 2
             if _total_response(residuals, middle, epsilon, 0.0, lower, upper, weights) > level:
                 low = middle
             else:
                 high = middle
-        ends[end] = (low + high) / 2
-    return ends.mean()
+        total += (low + high) / 2
+    return total / 2
 
 
 @jit

@@ -15,6 +15,8 @@ from numba.extending import intrinsic
 STRIP_ROWS = 32
 # Each word adds up to 8 to a byte, which holds 255.
 _WORDS_A_BYTE_COUNTS = 31
+# Postings that are copied at a time.
+POSTINGS = 32
 # The length of the recommender's float32 vectors.
 WIDTH = 32
 _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
@@ -22,7 +24,7 @@ _VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 TILE_HEIGHT, TILE_WIDTH = 4, 16
 
 
-def _unpack(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+def unpack(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
     """The values, with each array as a structure that has `data` and `nitems`."""
     return [
         context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
@@ -40,7 +42,7 @@ def _row_at(builder: Any, array: Any, row: Any, kind: Any) -> Any:
     return builder.bitcast(first, kind.as_pointer())
 
 
-def _broadcast(builder: Any, kind: Any, scalar: Any) -> Any:
+def broadcast(builder: Any, kind: Any, scalar: Any) -> Any:
     first = builder.insert_element(kind(ir.Undefined), scalar, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), kind.count)(None))
 
@@ -50,7 +52,7 @@ def _add_to(builder: Any, place: Any, vector: Any) -> None:
 
 
 def _add_multiple(builder: Any, total: Any, vector: Any, scalar: Any) -> None:
-    term = builder.fmul(vector, _broadcast(builder, vector.type, scalar), flags=["contract"])
+    term = builder.fmul(vector, broadcast(builder, vector.type, scalar), flags=["contract"])
     builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
 
 
@@ -64,7 +66,7 @@ def count_strip(typing_context: Any, strips: Any, number: Any, words: Any, overl
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        strips_, number_, words_, overlaps_ = _unpack(context, builder, signature.args, arguments)
+        strips_, number_, words_, overlaps_ = unpack(context, builder, signature.args, arguments)
         index, n_words = cgutils.intp_t, words_.nitems
         lanes = ir.VectorType(ir.IntType(32), STRIP_ROWS)
         octets = ir.VectorType(ir.IntType(8), 4 * STRIP_ROWS)
@@ -85,7 +87,7 @@ def count_strip(typing_context: Any, strips: Any, number: Any, words: Any, overl
             with cgutils.for_range(builder, stop, start) as loop:
                 row = builder.add(builder.mul(number_, n_words), loop.index)
                 theirs = builder.load(_row_at(builder, strips_, row, lanes), align=4)
-                own = _broadcast(builder, lanes, _item(builder, words_, loop.index))
+                own = broadcast(builder, lanes, _item(builder, words_, loop.index))
                 counts = builder.call(popcount, [builder.bitcast(builder.and_(theirs, own), octets)])
                 builder.store(builder.add(builder.load(by_byte), counts), by_byte)
             pairs = add_halves(builder.bitcast(builder.load(by_byte), lanes), 8, 0x00FF00FF)
@@ -112,7 +114,7 @@ def add_strip(
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        strip_, columns_, values_, weights_, *outputs = _unpack(context, builder, signature.args, arguments)
+        strip_, columns_, values_, weights_, *outputs = unpack(context, builder, signature.args, arguments)
         floats = ir.VectorType(context.get_value_type(strip.dtype), STRIP_ROWS)
         integers = ir.VectorType(ir.IntType(strip.dtype.bitwidth), STRIP_ROWS)
         product_sum = cgutils.alloca_once_value(builder, floats(None))
@@ -122,7 +124,7 @@ def add_strip(
             cells = builder.load(_row_at(builder, strip_, column, floats), align=4)
             _add_multiple(builder, product_sum, cells, _item(builder, values_, loop.index))
             weight = builder.zext(_item(builder, weights_, column), integers.element)
-            weight, cell_bits = _broadcast(builder, integers, weight), builder.bitcast(cells, integers)
+            weight, cell_bits = broadcast(builder, integers, weight), builder.bitcast(cells, integers)
             counted = builder.select(builder.icmp_unsigned("<", cell_bits, weight), cell_bits, weight)
             builder.store(builder.add(builder.load(overlap_sum), counted), overlap_sum)
 
@@ -135,29 +137,61 @@ def add_strip(
 
 
 @intrinsic
-def add_postings(
-    typing_context: Any, pairs: Any, inverted: Any, start: Any, stop: Any, value: Any, weight: Any
+def queue_postings(
+    typing_context: Any, queue: Any, place: Any, inverted: Any, start: Any, value: Any, weight: Any
 ) -> Any:
-    """Add one entry to the product and the overlap of every row that shares its column, both in one step.
+    """Note what one entry adds to the product and the overlap of the next POSTINGS rows that have its column.
 
-    for row, other_value in zip(*(array[start:stop] for array in inverted)):
-        pairs[row] += (value * other_value, weight)
+    (rows, terms), (other_rows, other_values) = queue, inverted
+    for step in range(POSTINGS):
+        rows[place + step] = other_rows[start + step]
+        terms[place + step] = value * other_values[start + step], weight
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pairs_, inverted_, start_, stop_, *entry = _unpack(context, builder, signature.args, arguments)
-        rows_, values_ = _unpack(context, builder, inverted, cgutils.unpack_tuple(builder, inverted_))
-        pair, lane = ir.VectorType(context.get_value_type(pairs.dtype), 2), ir.IntType(32)
-        own = builder.insert_element(builder.insert_element(pair(None), entry[0], lane(0)), entry[1], lane(1))
-        with cgutils.for_range_slice(builder, start_, stop_, cgutils.intp_t(1)) as (posting, _):
-            row = builder.zext(_item(builder, rows_, posting), cgutils.intp_t)
-            theirs = builder.insert_element(pair([1, 1]), _item(builder, values_, posting), lane(0))
-            place, term = _row_at(builder, pairs_, row, pair), builder.fmul(own, theirs, flags=["contract"])
-            total = builder.fadd(builder.load(place, align=4), term, flags=["contract"])
-            builder.store(total, place, align=4)
+        queue_, place_, inverted_, start_, value_, weight_ = arguments
+        rows_, terms_ = unpack(context, builder, queue, cgutils.unpack_tuple(builder, queue_))
+        postings = unpack(context, builder, inverted, cgutils.unpack_tuple(builder, inverted_))
+
+        def vector_at(array: Any, offset: Any, dtype: Any, count: int) -> Any:
+            kind = ir.VectorType(context.get_value_type(dtype), count)
+            return builder.bitcast(builder.gep(array.data, [offset]), kind.as_pointer())
+
+        rows, values = (
+            builder.load(vector_at(array, start_, kind.dtype, POSTINGS), align=1)
+            for array, kind in zip(postings, inverted, strict=True)
+        )
+        products = builder.fmul(values, broadcast(builder, values.type, value_))
+        in_turn = [lane // 2 + lane % 2 * POSTINGS for lane in range(2 * POSTINGS)]
+        order = ir.VectorType(ir.IntType(32), 2 * POSTINGS)(in_turn)
+        terms = builder.shuffle_vector(products, broadcast(builder, values.type, weight_), order)
+        builder.store(rows, vector_at(rows_, place_, queue[0].dtype, POSTINGS), align=1)
+        twice = builder.add(place_, place_)
+        builder.store(terms, vector_at(terms_, twice, queue[1].dtype, 2 * POSTINGS), align=1)
         return context.get_dummy_value()
 
-    return types.void(pairs, inverted, types.intp, types.intp, pairs.dtype, pairs.dtype), generate
+    return types.void(queue, types.intp, inverted, types.intp, queue[1].dtype, queue[1].dtype), generate
+
+
+@intrinsic
+def add_queued(typing_context: Any, queue: Any, count: Any, pairs: Any) -> Any:
+    """Add to a product and its overlap in one step.
+
+    for row, term in zip(*(array[:count] for array in queue)):
+        pairs[row] += term
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        queue_, count_, pairs_ = unpack(context, builder, signature.args, arguments)
+        rows_, terms_ = unpack(context, builder, queue, cgutils.unpack_tuple(builder, queue_))
+        pair = ir.VectorType(context.get_value_type(pairs.dtype), 2)
+        with cgutils.for_range(builder, count_) as loop:
+            row = builder.zext(_item(builder, rows_, loop.index), cgutils.intp_t)
+            term = builder.load(_row_at(builder, terms_, loop.index, pair), align=4)
+            _add_to(builder, _row_at(builder, pairs_, row, pair), term)
+        return context.get_dummy_value()
+
+    return types.void(queue, types.intp, pairs), generate
 
 
 @intrinsic
@@ -169,7 +203,7 @@ def add_tile(typing_context: Any, vectors: Any, count: Any, row: Any, column: An
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, count_, row_, column_, target = _unpack(context, builder, signature.args, arguments)
+        source, count_, row_, column_, target = unpack(context, builder, signature.args, arguments)
         floats = ir.VectorType(ir.FloatType(), TILE_WIDTH)
 
         def offset(down: Any, across: Any) -> Any:
@@ -196,7 +230,7 @@ def copy_vector(typing_context: Any, vectors: Any, index: Any, out: Any, place: 
     """out[place] = vectors[index]"""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, index_, target, place_ = _unpack(context, builder, signature.args, arguments)
+        source, index_, target, place_ = unpack(context, builder, signature.args, arguments)
         vector = builder.load(_row_at(builder, source, index_, _VECTOR), align=4)
         builder.store(vector, _row_at(builder, target, place_, _VECTOR), align=4)
         return context.get_dummy_value()
@@ -211,7 +245,7 @@ def sum_vectors(
     """out[:] = weights[start:stop] @ vectors[picks[start:stop]]"""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, picks_, weights_, start_, stop_, target = _unpack(context, builder, signature.args, arguments)
+        source, picks_, weights_, start_, stop_, target = unpack(context, builder, signature.args, arguments)
         total = cgutils.alloca_once_value(builder, _VECTOR(None))
         with cgutils.for_range_slice(builder, start_, stop_, cgutils.intp_t(1)) as (entry, _):
             index = builder.zext(_item(builder, picks_, entry), cgutils.intp_t)

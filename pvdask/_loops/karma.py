@@ -1,7 +1,4 @@
-"""From rows to their scaled values, and from products and overlaps to kernel entries.
-
-Constants come in arrays of the tiles' type, because a Python float would widen float32 loops.
-"""
+"""From rows to their scaled values, and from half of a kernel matrix to the other half."""
 
 import numpy as np
 
@@ -46,85 +43,6 @@ def scale_rows(
             squares += value * value
         totals[0, row], totals[1, row], totals[2, row] = squares, overlap, mean
     return totals
-
-
-@jit
-def exponents(
-    products: np.ndarray, x: np.ndarray, z: np.ndarray, gamma: np.ndarray, root: bool, out: np.ndarray
-) -> None:
-    """−γ times the squared distance between rows, or with `root` the distance."""
-    z_scale, z_norm, rate, zero = z[VALUE_SCALE], z[SQUARED_NORM], -gamma[0], gamma.dtype.type(0)
-    for row in range(x.shape[1]):
-        twice, norm = x[VALUE_SCALE, row] + x[VALUE_SCALE, row], x[SQUARED_NORM, row]
-        source, target = products[row], out[row]
-        for other in range(len(z_scale)):
-            squared = max(norm + z_norm[other] - twice * z_scale[other] * source[other], zero)
-            target[other] = rate * (np.sqrt(squared) if root else squared)
-
-
-@jit
-def _horner(coefficients: np.ndarray, points: np.ndarray, out: np.ndarray) -> None:
-    out[:] = coefficients[-1]
-    for power in range(len(coefficients) - 2, -1, -1):
-        coefficient = coefficients[power]
-        for place in range(len(points)):
-            out[place] = out[place] * points[place] + coefficient
-
-
-@jit
-def combine(
-    products: np.ndarray,
-    overlaps: np.ndarray,
-    x: np.ndarray,
-    z: np.ndarray,
-    overlap_polynomial: np.ndarray,
-    base_polynomial: np.ndarray,
-    channel_weights: np.ndarray,
-    scale_products: bool,
-    out: np.ndarray,
-    first_row: int,
-    first_column: int,
-) -> None:
-    """Write P(o)·(B(g) + a·o + b·r·r′) into `out` from the given corner on; g and o are the scaled inputs."""
-    width = z.shape[1]
-    g, o = np.empty(width, out.dtype), np.empty(width, out.dtype)
-    base, factor = np.empty(width, out.dtype), np.empty(width, out.dtype)
-    z_value = z[VALUE_SCALE] if scale_products else np.ones(width, out.dtype)
-    z_overlap, z_mean, mask_weight = z[OVERLAP_SCALE], z[ROW_MEAN], channel_weights[0]
-    for row in range(x.shape[1]):
-        x_value = x[VALUE_SCALE, row] if scale_products else out.dtype.type(1)
-        x_overlap, x_mean = x[OVERLAP_SCALE, row], channel_weights[1] * x[ROW_MEAN, row]
-        row_products, row_overlaps = products[row], overlaps[row]
-        for other in range(width):
-            g[other] = row_products[other] * x_value * z_value[other]
-            o[other] = row_overlaps[other] * x_overlap * z_overlap[other]
-        _horner(base_polynomial, g, base)
-        _horner(overlap_polynomial, o, factor)
-        target = out[first_row + row, first_column:]
-        for other in range(width):
-            target[other] = factor[other] * (base[other] + mask_weight * o[other] + x_mean * z_mean[other])
-
-
-@jit
-def write_literal(
-    products: np.ndarray,
-    overlaps: np.ndarray,
-    degree: int,
-    out: np.ndarray,
-    first_row: int,
-    first_column: int,
-    width: int,
-) -> None:
-    """Write the paper's kernel into `out`, from the given corner on."""
-    factors, one = np.empty(width, out.dtype), out.dtype.type(1)
-    for row in range(len(products)):
-        sums, counts, target = products[row], overlaps[row], out[first_row + row, first_column:]
-        factors[:] = one
-        for _ in range(degree - 1):
-            for other in range(width):
-                factors[other] = factors[other] * counts[other] + one
-        for other in range(width):
-            target[other] = sums[other] * factors[other]
 
 
 @jit

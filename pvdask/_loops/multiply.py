@@ -26,7 +26,6 @@ def multiply_both_ways(
     return by_row, by_column
 
 
-@jit
 def sum_by_column(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray, n_columns: int
 ) -> np.ndarray:
@@ -34,54 +33,76 @@ def sum_by_column(
     n_vectors = weights.shape[2]
     if n_vectors >= MANY_VECTORS:
         sums = np.zeros((n_columns, 2, n_vectors), weights.dtype)
-        for row in range(len(weights)):
-            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                column, value = np.uint32(indices[entry]), values[entry]
-                for vector in range(n_vectors):
-                    sums[column, 0, vector] += value * weights[row, 0, vector]
-                    sums[column, 1, vector] += weights[row, 1, vector]
+        _many_by_column(indptr, indices, values, weights, sums)
         return sums
-    pairs = np.zeros((n_vectors, n_columns, 2), weights.dtype)
+    pairs = np.zeros((n_vectors, 2 * n_columns), weights.dtype)
+    _few_by_column(indptr, indices, values, weights, pairs)
+    return np.ascontiguousarray(pairs.T).reshape(n_columns, 2, n_vectors)
+
+
+@jit
+def _many_by_column(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray, sums: np.ndarray
+) -> None:
     for row in range(len(weights)):
-        for vector in range(n_vectors):
-            target, for_value, for_mask = (
-                pairs[vector].ravel(),
-                weights[row, 0, vector],
-                weights[row, 1, vector],
-            )
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column, value = np.uint32(indices[entry]), values[entry]
+            for vector in range(weights.shape[2]):
+                sums[column, 0, vector] += value * weights[row, 0, vector]
+                sums[column, 1, vector] += weights[row, 1, vector]
+
+
+@jit
+def _few_by_column(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray, pairs: np.ndarray
+) -> None:
+    for row in range(len(weights)):
+        for vector in range(len(pairs)):
+            target, for_value, for_mask = pairs[vector], weights[row, 0, vector], weights[row, 1, vector]
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
                 place = np.uint64(2) * np.uint32(indices[entry])
                 target[place] += values[entry] * for_value
                 target[place + np.uint64(1)] += for_mask
-    return np.ascontiguousarray(pairs.transpose(1, 2, 0))
 
 
-@jit
 def sum_by_row(
     indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """Xw and Mw, the transpose of `sum_by_column`."""
-    n_rows, n_vectors = len(indptr) - 1, weights.shape[2]
-    sums = np.zeros((n_rows, 2, n_vectors), weights.dtype)
+    n_vectors = weights.shape[2]
+    sums = np.zeros((len(indptr) - 1, 2, n_vectors), weights.dtype)
     if n_vectors >= MANY_VECTORS:
-        for row in range(n_rows):
-            for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                column, value = np.uint32(indices[entry]), values[entry]
-                for vector in range(n_vectors):
-                    sums[row, 0, vector] += value * weights[column, 0, vector]
-                    sums[row, 1, vector] += weights[column, 1, vector]
-        return sums
-    pairs = np.ascontiguousarray(weights.transpose(2, 0, 1)).reshape(n_vectors, -1)
-    for row in range(n_rows):
-        for vector in range(n_vectors):
+        _many_by_row(indptr, indices, values, weights, sums)
+    else:
+        _few_by_row(indptr, indices, values, np.ascontiguousarray(weights.reshape(-1, n_vectors).T), sums)
+    return sums
+
+
+@jit
+def _many_by_row(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, weights: np.ndarray, sums: np.ndarray
+) -> None:
+    for row in range(len(sums)):
+        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            column, value = np.uint32(indices[entry]), values[entry]
+            for vector in range(weights.shape[2]):
+                sums[row, 0, vector] += value * weights[column, 0, vector]
+                sums[row, 1, vector] += weights[column, 1, vector]
+
+
+@jit
+def _few_by_row(
+    indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, pairs: np.ndarray, sums: np.ndarray
+) -> None:
+    for row in range(len(sums)):
+        for vector in range(len(pairs)):
             source = pairs[vector]
-            from_values = from_mask = weights.dtype.type(0)
+            from_values = from_mask = pairs.dtype.type(0)
             for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
                 place = np.uint64(2) * np.uint32(indices[entry])
                 from_values += values[entry] * source[place]
                 from_mask += source[place + np.uint64(1)]
             sums[row, 0, vector], sums[row, 1, vector] = from_values, from_mask
-    return sums
 
 
 @jit
@@ -124,11 +145,12 @@ def covary_by_group(
 ) -> None:
     """Add to sums[group, column]: Σ w, Σ w·x²‖e‖², and then Σ w·x·e for each of a row's residuals e."""
     for row in range(len(residuals)):
-        own, errors = sums[groups[row]], weights[row] * residuals[row]
-        squares = (errors * residuals[row]).sum()
+        own, weight, errors, squares = sums[groups[row]], weights[row], residuals[row], 0.0
+        for output in range(len(errors)):
+            squares += weight * errors[output] * errors[output]
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             column, value = np.uint32(indices[entry]), values[entry]
-            own[column, 0] += weights[row]
+            own[column, 0] += weight
             own[column, 1] += value * value * squares
             for output in range(len(errors)):
-                own[column, 2 + output] += value * errors[output]
+                own[column, 2 + output] += value * weight * errors[output]

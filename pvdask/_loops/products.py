@@ -7,20 +7,12 @@ Loops index with unsigned integers, which spares numba's test for negative indic
 
 import numpy as np
 
-from pvdask._loops.intrinsics import STRIP_ROWS, add_postings, add_strip, count_strip
+from pvdask._loops.intrinsics import POSTINGS, STRIP_ROWS, add_queued, add_strip, count_strip, queue_postings
 from pvdask._loops.jit import jit
 from pvdask._loops.rows import Compressed
 
-
-@jit
-def pack_flags(flags: np.ndarray, words: np.ndarray) -> None:
-    """Any fixed order of the bits will do, so eight words of flags are simply laid over each other."""
-    spread = flags.view(np.uint32)
-    for word in range(len(words)):
-        packed = np.uint64(0)
-        for shift in range(8):
-            packed |= spread[8 * word + shift] << np.uint64(shift)
-        words[word] = packed
+# So many postings stay in the nearest cache.
+_QUEUE = 1024
 
 
 @jit
@@ -34,15 +26,17 @@ def fill_dense(
     bits: np.ndarray,
 ) -> None:
     """Write column j of each row at places[j], unless that is negative, and its bit if it is `counted`."""
-    observed = np.zeros(32 * bits.shape[1], np.uint8)
     for row in range(len(indptr) - 1):
-        observed[:] = 0
+        word, flags = np.uint32(0), np.uint64(0)
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            place = places[np.uint32(indices[entry])]
-            if place >= 0:
-                dense[row, np.uint32(place)] = values[entry]
-                observed[np.uint32(place)] = counted[np.uint32(place)]
-        pack_flags(observed, bits[row])
+            if places[np.uint32(indices[entry])] >= 0:
+                place = np.uint32(places[np.uint32(indices[entry])])
+                dense[row, place] = values[entry]
+                # Places ascend, so a word is built in a register and never read back.
+                flags = flags if place >> 5 == word else np.uint64(0)
+                flags |= np.uint64(counted[place]) << np.uint64(place & 31)
+                word = np.uint32(place >> 5)
+                bits[row, word] = flags
 
 
 @jit
@@ -53,23 +47,33 @@ def fill_strips(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, str
             strip[np.uint32(indices[entry]), lane] = values[entry]
 
 
-@jit
 def invert(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, n_columns: int) -> Compressed:
-    """For each column, the rows that have it and their values."""
-    starts = np.zeros(n_columns + 2, np.uint32)
+    """For each column, the rows that have it and their values. Spare postings follow the last column's."""
+    starts, size = np.zeros(n_columns + 2, np.uint32), indptr[-1] - indptr[0] + POSTINGS
+    rows, inverted = np.zeros(size, np.uint16), np.zeros(size, values.dtype)
+    _fill_postings(indptr, indices, values, starts, rows, inverted)
+    return starts[:-1], rows, inverted
+
+
+@jit
+def _fill_postings(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    rows: np.ndarray,
+    inverted: np.ndarray,
+) -> None:
     for entry in range(indptr[0], indptr[-1]):
         starts[indices[entry] + 2] += 1
-    for column in range(n_columns):
-        starts[column + 2] += starts[column + 1]
-    rows = np.empty(indptr[-1] - indptr[0], np.uint16)
-    inverted = np.empty(len(rows), values.dtype)
+    for column in range(2, len(starts)):
+        starts[column] += starts[column - 1]
     for row in range(len(indptr) - 1):
         for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             cursor = np.uint32(indices[entry] + 1)
             rows[starts[cursor]] = row
             inverted[starts[cursor]] = values[entry]
             starts[cursor] += 1
-    return starts[:-1], rows, inverted
 
 
 @jit
@@ -106,7 +110,6 @@ def add_common(
             )
 
 
-@jit
 def add_tail(
     indptr: np.ndarray,
     indices: np.ndarray,
@@ -116,17 +119,48 @@ def add_tail(
     products: np.ndarray,
     overlaps: np.ndarray,
 ) -> None:
-    starts, postings = inverted[0], inverted[1:]
-    pairs = np.zeros(2 * products.shape[1], products.dtype)
+    """A column has few postings, and a loop over them would end at a mispredicted branch for every entry.
+
+    So they are copied to a queue a vector at a time, too many being overwritten, and added in one long loop.
+    """
+    width, dtype = products.shape[1], products.dtype
+    size = _QUEUE + width + POSTINGS
+    queue, pairs = (np.empty(size, np.uint16), np.empty(2 * size, dtype)), np.zeros(2 * width, dtype)
+    _add_tail(indptr, indices, values, weights, inverted[0], inverted[1:], queue, pairs, products, overlaps)
+
+
+@jit
+def _add_tail(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    starts: np.ndarray,
+    postings: tuple[np.ndarray, np.ndarray],
+    queue: tuple[np.ndarray, np.ndarray],
+    pairs: np.ndarray,
+    products: np.ndarray,
+    overlaps: np.ndarray,
+) -> None:
     for row in range(len(indptr) - 1):
-        for entry in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            column = np.uint32(indices[entry])
-            weight = values.dtype.type(weights[column])
-            add_postings(
-                pairs, postings, starts[column], starts[column + np.uint32(1)], values[entry], weight
-            )
+        entry, last = np.uint64(indptr[row]), np.uint64(indptr[row + 1])
+        if entry == last:
+            continue
+        while entry < last:
+            queued = 0
+            while entry < last and queued < _QUEUE:
+                column, value = np.uint32(indices[entry]), values[entry]
+                start, weight = np.int64(starts[column]), values.dtype.type(weights[column])
+                count, done = np.int64(starts[column + np.uint32(1)]) - start, POSTINGS
+                queue_postings(queue, queued, postings, start, value, weight)
+                while done < count:
+                    queue_postings(queue, queued + done, postings, start + done, value, weight)
+                    done += POSTINGS
+                queued += count
+                entry += np.uint64(1)
+            add_queued(queue, queued, pairs)
         row_products, row_overlaps = products[row], overlaps[row]
         for other in range(len(row_products)):
             row_products[other] += pairs[2 * other]
             row_overlaps[other] += pairs[2 * other + 1]
-        pairs[:] = 0
+            pairs[2 * other] = pairs[2 * other + 1] = 0

@@ -33,13 +33,13 @@ def compress(dense: np.ndarray) -> Compressed:
 @jit
 def take_rows(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, rows: np.ndarray) -> Compressed:
     taken = np.zeros(len(rows) + 1, np.int64)
-    for place, row in enumerate(rows):
-        taken[place + 1] = taken[place] + indptr[row + 1] - indptr[row]
+    for place in range(len(rows)):
+        taken[place + 1] = taken[place] + indptr[rows[place] + 1] - indptr[rows[place]]
     new_indices = np.empty(taken[-1], np.int32)
     new_values = np.empty(taken[-1], values.dtype)
-    for place, row in enumerate(rows):
-        source, target = np.uint64(indptr[row]), np.uint64(taken[place])
-        for step in range(np.uint64(indptr[row + 1] - indptr[row])):
+    for place in range(len(rows)):
+        source, target = np.uint64(indptr[rows[place]]), np.uint64(taken[place])
+        for step in range(np.uint64(taken[place + 1]) - target):
             new_indices[target + step] = indices[source + step]
             new_values[target + step] = values[source + step]
     return taken, new_indices, new_values
@@ -48,8 +48,9 @@ def take_rows(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, rows:
 @jit
 def join_rows(left: Compressed, right: Compressed) -> Compressed:
     """Each row's entries on the left, then those on the right."""
-    indptr = left[0] + right[0]
-    new_indices, new_values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], left[2].dtype)
+    indptr = np.zeros(len(left[0]), np.int64)
+    total = left[0][-1] + right[0][-1]
+    new_indices, new_values = np.empty(total, np.int32), np.empty(total, left[2].dtype)
     filled = np.uint64(0)
     for row in range(len(indptr) - 1):
         for starts, indices, values in (left, right):
@@ -58,6 +59,7 @@ def join_rows(left: Compressed, right: Compressed) -> Compressed:
                 new_indices[filled + step] = indices[source + step]
                 new_values[filled + step] = values[source + step]
             filled += length
+        indptr[row + 1] = filled
     return indptr, new_indices, new_values
 
 
@@ -80,21 +82,28 @@ def renumber(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, number
 
 @jit
 def read_column(indptr: np.ndarray, indices: np.ndarray, values: np.ndarray, column: int) -> np.ndarray:
-    found = np.full(len(indptr) - 1, np.nan)
+    found = np.empty(len(indptr) - 1)
     for row in range(len(found)):
-        start, stop = indptr[row], indptr[row + 1]
-        entry = start + np.searchsorted(indices[start:stop], column)
-        if entry < stop and indices[entry] == column:
-            found[row] = values[entry]
+        low, high = indptr[row], indptr[row + 1]
+        while low < high:
+            middle = (low + high) >> 1
+            low, high = (middle + 1, high) if indices[middle] < column else (low, middle)
+        found[row] = values[low] if low < indptr[row + 1] and indices[low] == column else np.nan
     return found
 
 
-@jit
 def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> np.ndarray:
     """For each column: the count, mean, squares about the mean, lowest and highest value."""
-    # Sums are taken about each column's first value, or a large offset would swallow a small spread.
-    sums = np.zeros((n_columns, 6))
-    sums[:, 3], sums[:, 4] = np.inf, -np.inf
+    sums = np.tile([0, 0, 0, np.inf, -np.inf, 0], (n_columns, 1))
+    _add_moments(indices, values, sums)
+    count, total, squares, low, high, first = sums.T
+    step = total / np.maximum(count, 1)
+    return np.stack([count, first + step, np.maximum(squares - step * total, 0), low, high])
+
+
+@jit
+def _add_moments(indices: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
+    """Sums are taken about each column's first value, or a large offset would swallow a small spread."""
     for entry in range(len(indices)):
         column, value = np.uint32(indices[entry]), values[entry]
         if sums[column, 0] == 0:
@@ -103,12 +112,8 @@ def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> n
         sums[column, 0] += 1
         sums[column, 1] += step
         sums[column, 2] += step * step
-        sums[column, 3], sums[column, 4] = min(sums[column, 3], value), max(sums[column, 4], value)
-    for own in sums:
-        step = own[1] / max(own[0], 1)
-        own[2] = max(own[2] - step * own[1], 0)
-        own[1] = own[5] + step
-    return np.ascontiguousarray(sums[:, :5].T)
+        sums[column, 3] = value if value < sums[column, 3] else sums[column, 3]
+        sums[column, 4] = value if value > sums[column, 4] else sums[column, 4]
 
 
 @jit

@@ -18,7 +18,15 @@ from pvdask.auto.objective import pose
 from pvdask.auto.outliers import warn_of_outlying
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.training import train
-from pvdask.base import Model, all_or_nothing, draw_for, encode_classes, parameters, split_off
+from pvdask.base import (
+    Model,
+    all_or_nothing,
+    draw_for,
+    encode_classes,
+    in_place_if_few,
+    parameters,
+    split_off,
+)
 from pvdask.data.dataset import Dataset
 from pvdask.data.schema import Schema, align
 from pvdask.data.table import Columns, Table
@@ -223,9 +231,11 @@ class _Auto(Model):
         return self._ensemble_.metrics
 
     def _outputs(self, X: Any) -> np.ndarray:
-        features = self._features(X).persist()
-        warn_of_outlying(int(self._ensemble_.outlying(features).sum()))
-        return self._ensemble_.outputs(features)
+        features = self._features(X)
+        with in_place_if_few(features, (own.estimator for own in self._ensemble_.members)):
+            features = features.persist()
+            warn_of_outlying(int(self._ensemble_.outlying(features).sum()))
+            return self._ensemble_.outputs(features)
 
     def _features(self, X: Any) -> Table:
         check_is_fitted(self)

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from pvdask.parallel.cluster.settings import ClusterSettings, Volume, parse_dashboard_address, parse_memory
 
@@ -26,7 +27,7 @@ _OPTIONS = [
         "--workers",
         type=click.IntRange(min=1),
         metavar="N",
-        help="Workers to start, or to wait for at an ADDRESS. Default: one a core; 2 on k8s.",
+        help="Workers to start, or to wait for at an ADDRESS. Default: one a core, as memory allows; 2 on k8s.",
     ),
     click.option(
         "--memory-limit",
@@ -89,9 +90,9 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_cluster(*arguments: Any, **options: Any) -> Any:
-        settings = ClusterSettings(
-            **{field.name: options.pop(field.name) for field in fields(ClusterSettings)}
-        )
+        given = {own.name: options.pop(own.name) for own in fields(ClusterSettings) if own.name in options}
+        sources = map(click.get_current_context().get_parameter_source, given)
+        settings = ClusterSettings(**given, has_flags=ParameterSource.COMMANDLINE in sources)
         return command(*arguments, cluster=settings, **options)
 
     for option in reversed(_OPTIONS):

@@ -5,6 +5,7 @@ import json
 import click
 
 from pvdask.cli.cluster_options import cluster_options
+from pvdask.cli.importing import quick_imports
 from pvdask.cli.reading import catalog_options, reading_options
 from pvdask.formatting import is_measured
 from pvdask.io.store.options import ReadOptions
@@ -41,10 +42,11 @@ def evaluate(
     Example:
       pvdask evaluate runs/outcome next-year.csv --json
     """
-    from pvdask.cli.terminal import print_evaluation
-    from pvdask.datasets.catalog import locate
-    from pvdask.parallel.progress_display import show_progress
-    from pvdask.workflow.evaluation import evaluate_source
+    with quick_imports():
+        from pvdask.cli.terminal import print_evaluation
+        from pvdask.datasets.catalog import locate
+        from pvdask.parallel.progress_display import show_progress
+        from pvdask.workflow.evaluation import evaluate_source
 
     with show_progress(quiet or as_json):
         found = evaluate_source(model, locate(source, catalog, data_dir), reading, cluster, target, weight)

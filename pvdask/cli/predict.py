@@ -3,6 +3,7 @@
 import click
 
 from pvdask.cli.cluster_options import cluster_options
+from pvdask.cli.importing import quick_imports
 from pvdask.cli.reading import catalog_options, reading_options
 from pvdask.cli.run_options import threshold_option
 from pvdask.io.store.options import ReadOptions
@@ -52,10 +53,11 @@ def predict(
       pvdask predict runs/outcome/model new-patients.csv --out predictions.csv
       pvdask predict runs/netflix/model new-ratings.csv --top 10 --out best.csv
     """
-    from pvdask.datasets.catalog import locate
-    from pvdask.io.location import Location
-    from pvdask.parallel.progress_display import show_progress
-    from pvdask.workflow.applying import apply_model
+    with quick_imports():
+        from pvdask.datasets.catalog import locate
+        from pvdask.io.location import Location
+        from pvdask.parallel.progress_display import show_progress
+        from pvdask.workflow.applying import apply_model
 
     with show_progress(quiet):
         located = locate(source, catalog, data_dir)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from pvdask.cli.cluster_options import cluster_options
+from pvdask.cli.importing import quick_imports
 from pvdask.cli.reading import catalog_options, reading_options
 from pvdask.formatting import MEASURES, as_seconds
 from pvdask.parallel import deadline
@@ -178,7 +179,8 @@ def run_options(command: Callable[..., RunSettings]) -> Callable[..., None]:
         )
         with show_progress(quiet):
             settings = command(settings=settings, **options)
-            from pvdask.workflow.run import run
+            with quick_imports():
+                from pvdask.workflow.run import run
 
             metrics = run(settings, started)
         if metrics and not quiet:

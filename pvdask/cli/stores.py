@@ -69,7 +69,7 @@ def ingest(
     with show_progress(quiet), ExitStack() as stack:
         located = locate(source, catalog, data_dir)
         # The work releases the GIL, so this process's threads serve unless workers are asked for.
-        if cluster != ClusterSettings():
+        if cluster.is_asked_for:
             from pvdask.parallel.cluster.connect import connect
             from pvdask.parallel.cluster.reach import check_reach
 

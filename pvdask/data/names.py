@@ -14,8 +14,10 @@ def loosely(name: str) -> str:
 def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, int]:
     """The position of each wanted name that is there: exactly, else ignoring case and stray spaces."""
     exact = {name: position for position, name in enumerate(names)}
-    loose = {loosely(name): position for position, name in reversed(list(enumerate(names)))}
-    found = {name: exact.get(name, loose.get(loosely(name))) for name in wanted}
+    found = {name: exact.get(name) for name in wanted}
+    if inexact := [name for name, position in found.items() if position is None]:
+        loose = {loosely(name): position for position, name in reversed(list(enumerate(names)))}
+        found |= {name: loose.get(loosely(name)) for name in inexact}
     return {name: position for name, position in found.items() if position is not None}
 
 

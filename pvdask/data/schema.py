@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
 
 from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
@@ -170,30 +169,34 @@ def _count_examples(examples: Examples, sizes: dict[int, int]) -> tuple[np.ndarr
 
 def _recode(block: Block, codes: dict[int, dict[float, int]]) -> Block:
     """A category that training did not show becomes a gap."""
-    starts, known = np.zeros(block.n_columns, np.int64), np.zeros(block.n_columns, bool)
-    given = np.unique([value for meaning in codes.values() for value in meaning] + [np.inf])
-    known[list(codes)], starts[list(codes)] = True, np.arange(len(codes)) * len(given)
-    lookup = np.full(len(codes) * len(given), np.nan)
-    for position, meaning in codes.items():
-        lookup[starts[position] + np.searchsorted(given, list(meaning))] = list(meaning.values())
-    values, own = block.values.copy(), known[block.indices]
-    places = np.searchsorted(given, values[own])
-    values[own] = np.where(given[places] == values[own], lookup[starts[block.indices[own]] + places], np.nan)
+    meanings = [(position, *pair) for position, meaning in codes.items() for pair in meaning.items()]
+    columns, given, meant = np.array(meanings, float).reshape(-1, 3).T
+    values, own = block.values.copy(), _is_coded(block, codes)
+    distinct = np.append(np.unique(given), np.inf)
+    lookup = np.full((len(codes), len(distinct)), np.nan)
+    rows = np.searchsorted(sorted(codes), np.arange(block.n_columns))
+    lookup[rows[columns.astype(int)], np.searchsorted(distinct, given)] = meant
+    places = np.searchsorted(distinct, values[own])
+    values[own] = np.where(distinct[places] == values[own], lookup[rows[block.indices[own]], places], np.nan)
     return replace(block, values=values).keep(~np.isnan(values))
 
 
+def _is_coded(block: Block, codes: dict[int, dict[float, int]]) -> np.ndarray:
+    """For each entry."""
+    coded = np.zeros(block.n_columns, bool)
+    coded[list(codes)] = True
+    return coded[block.indices]
+
+
 def _one_hot(block: Block, codes: dict[int, dict[float, int]], widths: np.ndarray) -> Block:
-    starts = np.cumsum(widths) - widths
-    plain = ~np.isin(block.indices, list(codes))
-    rows, features, values = [block.entry_rows[plain]], [starts[block.indices[plain]]], [block.values[plain]]
-    for position, meaning in codes.items():
-        column = pd.Series(block.column(position)).map(meaning).to_numpy(np.float64)
-        present, categories = np.flatnonzero(~np.isnan(column)), np.arange(widths[position])
-        rows.append(np.repeat(present, len(categories)))
-        features.append(np.tile(starts[position] + categories, len(present)))
-        values.append((column[present, None] == categories).ravel().astype(block.values.dtype))
-    entries = np.concatenate(values), (np.concatenate(rows), np.concatenate(features))
-    return Block.from_scipy(scipy.sparse.csr_array(entries, (block.n_rows, int(widths.sum()))))
+    block = _recode(block, codes)
+    counts = widths[block.indices]
+    firsts = np.concatenate([[0], np.cumsum(counts)])
+    sources = np.repeat(np.arange(len(counts)), counts)
+    categories, values = np.arange(len(sources)) - firsts[sources], block.values[sources]
+    values = np.where(_is_coded(block, codes)[sources], values == categories, values)
+    indices = (np.cumsum(widths) - widths)[block.indices][sources] + categories
+    return Block(firsts[block.indptr], indices.astype(np.int32), values, int(widths.sum()))
 
 
 def feature_columns(schema: Schema) -> Columns:

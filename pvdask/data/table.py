@@ -13,6 +13,9 @@ from pvdask.parallel import tasks
 
 Step = Callable[[Block], Block]
 
+# Up to here, handing rows to another thread or to a worker costs about as much as scoring them.
+FEW_ROWS = 64
+
 
 def rows_per_block(n_rows: int, n_columns: int) -> int:
     """About 64 blocks. It follows from the shape alone, so that no result depends on layout or workers."""
@@ -76,6 +79,15 @@ class Table:
     @property
     def n_columns(self) -> int:
         return self.columns.count
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this process has the rows in its memory."""
+        return all(isinstance(part.source, Block) for part in self.parts)
+
+    @property
+    def is_few(self) -> bool:
+        return self.n_rows <= FEW_ROWS and self.is_here
 
     @property
     def offsets(self) -> np.ndarray:
@@ -148,6 +160,9 @@ class Table:
 
     def persist(self) -> "Table":
         """The same table, loaded once and held by the workers while the result is referenced."""
+        if self.is_few and tasks.is_in_place():
+            blocks = (_Apply(part.steps, _same)(part.source) for part in self.parts)
+            return Table(tuple(Part(block, block.n_rows) for block in blocks), self.columns)
         held = zip(self.handles(), self.parts, strict=True)
         return Table(tuple(Part(handle, part.n_rows) for handle, part in held), self.columns)
 

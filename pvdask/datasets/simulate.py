@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from itertools import islice
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from dask.utils import format_bytes
@@ -151,7 +150,9 @@ def _check_sizes(rows: int, columns: int, ratings: int, seed: int) -> None:
             f"{rows:,} customers can give {columns:,} films at most {rows * columns:,} ratings, not "
             f"{ratings:,}. Lower --ratings, or raise --rows or --columns."
         )
-    needed, memory = (rows + columns) * _BYTES_A_CUSTOMER_OR_FILM, psutil.virtual_memory().total
+    from distributed import system
+
+    needed, memory = (rows + columns) * _BYTES_A_CUSTOMER_OR_FILM, system.MEMORY_LIMIT
     if needed > memory:
         raise InputError(
             f"Simulating {rows:,} customers and {columns:,} films needs about {format_bytes(needed)} of "

@@ -14,12 +14,14 @@ import scipy.sparse
 from sklearn.utils import check_array
 
 from pvdask.data.block import Block
-from pvdask.data.table import Columns, Part, Table, rows_per_block
+from pvdask.data.table import FEW_ROWS, Columns, Part, Table, rows_per_block
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.dates import as_days
 from pvdask.io.location import Location
 from pvdask.io.store.store import Store
 from pvdask.parallel import tasks
+
+_TEXT = pd.StringDtype, pd.CategoricalDtype
 
 
 def as_table(X: Any) -> Table:
@@ -36,6 +38,8 @@ def as_table(X: Any) -> Table:
     if _is(X, "pyarrow", "Table") or _is(X, "polars", "DataFrame"):
         X = X.to_pandas()
     if isinstance(X, pd.DataFrame):
+        if (table := _from_few_rows(X)) is not None:
+            return table
         categories = {j: _categories(X.iloc[:, j]) for j in range(X.shape[1]) if _holds_text(X.iloc[:, j])}
         columns = Columns(X.shape[1], _names(X.columns), categories)
         return _from_array(_frame_numbers(X, columns), columns)
@@ -85,13 +89,37 @@ def _is(X: Any, module: str, name: str) -> bool:
 
 def _names(labels: pd.Index) -> tuple[str, ...] | None:
     """Only the default 0, 1, 2, ... names nothing: other numbers, as in pivoted ratings, are ids."""
-    if labels.equals(pd.RangeIndex(len(labels))):
+    names = labels.tolist()
+    if names == list(range(len(names))):
         return None
     if labels.has_duplicates:
         raise InputError(
             f"X has several columns named {name_some(labels[labels.duplicated()])}. Rename them."
         )
-    return tuple(map(str, labels))
+    return tuple(map(str, names))
+
+
+def _from_few_rows(frame: pd.DataFrame) -> Table | None:
+    """pandas takes longer to hand over one column than a model to score a row, so all come at once.
+
+    None leaves more rows, and rarer kinds of column, to the general way.
+    """
+    if not 0 < len(frame) <= FEW_ROWS or frame.shape[1] < 2:
+        return None
+    dtypes = frame.dtypes.tolist()
+    others = [j for j, own in enumerate(dtypes) if not (isinstance(own, np.dtype) and own.kind in "fiub")]
+    cells, categories = frame.to_numpy(object if others else np.float64, copy=True), {}
+    gaps = pd.isna(cells)
+    for j in others:
+        if not (isinstance(dtypes[j], _TEXT) or (dtypes[j] == np.dtype(object) and _is_text(cells[:, j]))):
+            return None
+        texts = [None if gap else str(cell) for cell, gap in zip(cells[:, j], gaps[:, j], strict=True)]
+        categories[j] = tuple(sorted({text for text in texts if text is not None}))
+        cells[:, j] = [np.nan if text is None else categories[j].index(text) for text in texts]
+    single = not others and set(dtypes) == {np.dtype(np.float32)}
+    columns = Columns(len(dtypes), _names(frame.columns), categories)
+    block = _checked_block(cells.astype(np.float32 if single else np.float64), columns)
+    return Table((Part(block, block.n_rows),), columns)
 
 
 def _from_array(X: Any, columns: Columns | None = None) -> Table:
@@ -106,7 +134,8 @@ def _checked_block(X: Any, columns: Columns | None) -> Block:
         X = np.ma.filled(X.astype(np.result_type(X.dtype, np.float32)), np.nan)
     if scipy.sparse.issparse(X) and X.format in ("coo", "csr", "csc"):
         _refuse_repeats(X)
-    X = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_all_finite=False)
+    if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in (np.float64, np.float32)):
+        X = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_all_finite=False)
     block = Block.from_scipy(X) if scipy.sparse.issparse(X) else Block.from_dense(X)
     if np.isfinite(block.values).all():
         return block
@@ -168,8 +197,12 @@ def _from_data_array(X: Any) -> Table:
 
 def _holds_text(column: pd.Series) -> bool:
     if column.dtype == object:
-        return pd.api.types.infer_dtype(column) in ("string", "mixed", "mixed-integer")
+        return _is_text(column)
     return isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_string_dtype(column.dtype)
+
+
+def _is_text(objects: Any) -> bool:
+    return pd.api.types.infer_dtype(objects) in ("string", "mixed", "mixed-integer")
 
 
 def _categories(column: pd.Series) -> tuple[str, ...]:

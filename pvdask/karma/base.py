@@ -257,6 +257,9 @@ class KarmaModel(Model):
     def _submit_scores(self, features: Table) -> list[tasks.Handle]:
         return self._function_.submit(features)
 
+    def _is_here(self) -> bool:
+        return not isinstance(self._function_, KernelPredictor) or self._function_.rows.is_here
+
     def _check_settings(self) -> None:
         check_choice("solver", self.solver, SOLVERS)
         check_number("centres", self.centres, 1, 16_384, whole=True)

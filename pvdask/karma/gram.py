@@ -1,18 +1,19 @@
 """The paper's kernel as a plain function."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from dask.system import CPU_COUNT
 
-from pvdask._loops.dense_gram import Filled
-from pvdask._loops.karma import mirror, write_literal
-from pvdask._loops.panels import TILE_ROWS, Index, Panel, Tiers
+from pvdask._loops.karma import mirror
+from pvdask._loops.panels import Index, Panel, Tiers
 from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
 from pvdask.exceptions import InputError
 from pvdask.io.inputs import as_block
+from pvdask.karma.kernel import Formula
 from pvdask.karma.params import MOST_DEGREE
 from pvdask.parallel.tasks import one_blas_thread
 from pvdask.validation import check_number
@@ -20,7 +21,6 @@ from pvdask.validation import check_number
 _INDEXED_AT_ONCE = 32
 # From this share of observed entries on, skipping the gaps saves less than finding them costs.
 _FILLED_SHARE = 0.3
-_FEWEST_BAND_ROWS, _MOST_BAND_ROWS = 128, 1024
 
 
 def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
@@ -55,8 +55,8 @@ def karma_kernel(X: Any, Z: Any = None, *, degree: int) -> np.ndarray:
     overlap = min(x.row_counts.max(), z.row_counts.max())
     largest = [max(block.values.max(initial=0), -block.values.min(initial=0)) for block in (x, z)]
     if _cannot_overflow(degree, overlap, largest, dtype):
-        return _matrix(x, z, degree, dtype)
-    wide = _matrix(x, z, degree, np.dtype(np.float64))
+        return _block_matrix(x, z, degree, dtype)
+    wide = _block_matrix(x, z, degree, np.dtype(np.float64))
     if not np.abs(wide).max() <= np.finfo(dtype).max:
         raise InputError(
             f"At degree {degree} the kernel overflows {dtype}. Lower it, scale X down, or pass float64."
@@ -76,53 +76,54 @@ def _is_well_filled(X: Any) -> bool:
 
 
 def _filled_matrix(X: Any, Z: Any, degree: int) -> np.ndarray | None:
-    """The fast path for well-filled arrays. None leaves other input, and its errors, to the general path."""
+    """Well-filled arrays need not be compressed first. None leaves other input, and its errors, to that."""
     arrays = [X] if Z is None else [X, Z]
     if not all(map(_is_well_filled, arrays)) or len({(a.shape[1], a.dtype) for a in arrays}) > 1:
         return None
-    with one_blas_thread(), ThreadPoolExecutor(CPU_COUNT) as pool:
-        sides = list(pool.map(Filled.of, arrays))
-        x, z = sides[0], sides[-1]
-        if not _cannot_overflow(degree, X.shape[1], [x.largest, z.largest], X.dtype):
-            return None
-        out = np.empty((len(X), len(z.values)), X.dtype)
-        height = int(np.clip(-(-len(X) // (2 * CPU_COUNT)), _FEWEST_BAND_ROWS, _MOST_BAND_ROWS))
-
-        def fill(top: int) -> None:
-            bottom = min(top + height, len(X))
-            x.write_literal(slice(top, bottom), z, bottom if x is z else len(z.values), degree, out)
-            for left in range(0, top if x is z else 0, TILE_ROWS):
-                mirror(out, top, bottom, left, min(left + TILE_ROWS, top))
-
-        # Under symmetry the last bands are the widest, so they go first.
-        list(pool.map(fill, reversed(range(0, len(X), height))))
-    return out
+    largest = [max(np.fmax.reduce(a, None), -np.fmin.reduce(a, None)) for a in arrays]
+    if not _cannot_overflow(degree, X.shape[1], [largest[0], largest[-1]], X.dtype):
+        return None
+    tiers = Tiers(np.ones(X.shape[1]), np.ones(X.shape[1]))
+    return _matrix(tiers, lambda rows: Panel.of_array(rows, _unscaled(len(rows))), arrays, degree)
 
 
-def _matrix(x: Block, z: Block, degree: int, dtype: np.dtype) -> np.ndarray:
-    """On this process's threads, since the result must fit here anyway."""
-    shares = [column_counts(block.indices, block.n_columns) / block.n_rows for block in {x, z}]
+def _block_matrix(x: Block, z: Block, degree: int, dtype: np.dtype) -> np.ndarray:
+    blocks = [x] if x is z else [x, z]
+    shares = [column_counts(block.indices, block.n_columns) / block.n_rows for block in blocks]
     tiers = Tiers(np.sqrt(shares[0] * shares[-1]), np.ones(x.n_columns))
-    out = np.empty((x.n_rows, z.n_rows), dtype)
 
-    def tiles(block: Block) -> list[tuple[slice, Panel]]:
+    def panel(block: Block) -> Panel:
         rows = block.indptr, block.indices, block.values.astype(dtype, copy=False)
-        return list(tiers.panel(rows, np.empty((0, block.n_rows))).tiles())
+        return tiers.panel(rows, _unscaled(block.n_rows))
 
-    def fill(columns: slice, index: Index, rows: slice, tile: Panel) -> None:
-        write_literal(*index.compare(tile), degree, out, rows.start, columns.start, len(index.tile))
-        if x is z and rows != columns:
-            mirror(out, rows.start, rows.stop, columns.start, columns.stop)
+    return _matrix(tiers, panel, blocks, degree)
 
+
+def _unscaled(n_rows: int) -> np.ndarray:
+    """A summary that leaves products and overlaps as they are."""
+    return np.ones((4, n_rows))
+
+
+def _matrix(tiers: Tiers, panel: Callable[[Any], Panel], sides: list[Any], degree: int) -> np.ndarray:
+    """Of one side with itself, or of two. On this process's threads, since the result must fit here anyway."""
     with one_blas_thread(), ThreadPoolExecutor(CPU_COUNT) as pool:
-        x_tiles, *others = pool.map(tiles, [x] if x is z else [x, z])
-        z_tiles = others[0] if others else x_tiles
+        panels = list(pool.map(panel, sides))
+        x, z = panels[0], panels[-1]
+        out = np.empty((len(x), len(z)), x.dense.dtype)
+        constants = Formula(np.ones(degree), np.array([0, 1]), np.zeros(2)).constants(out.dtype)
+
+        def fill(columns: slice, index: Index, rows: slice, tile: Panel) -> None:
+            index.write(tile, constants, out, (rows.start, columns.start))
+            if x is z and rows != columns:
+                mirror(out, rows.start, rows.stop, columns.start, columns.stop)
+
+        x_tiles, z_tiles = list(x.tiles()), list(z.tiles())
         for start in range(0, len(z_tiles), _INDEXED_AT_ONCE):
-            places, panels = zip(*z_tiles[start : start + _INDEXED_AT_ONCE], strict=True)
+            places, tiles = zip(*z_tiles[start : start + _INDEXED_AT_ONCE], strict=True)
             # Neighbouring calls fill different rows, or threads would wait for each other on fresh pages.
             calls = [
                 pool.submit(fill, columns, index, rows, tile)
-                for columns, index in zip(places, list(pool.map(tiers.index, panels)), strict=True)
+                for columns, index in zip(places, list(pool.map(tiers.index, tiles)), strict=True)
                 for rows, tile in x_tiles
                 if x is not z or rows.start >= columns.start
             ]

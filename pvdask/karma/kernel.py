@@ -1,7 +1,7 @@
 """The kernel operator that solvers evaluate: blocks, products with vectors and normal equations."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -11,7 +11,8 @@ from dask.sizeof import sizeof
 from numpy.polynomial.polynomial import polyval
 
 from pvdask._loops import karma as loops
-from pvdask._loops.panels import Index, Panel
+from pvdask._loops.formula import DECAYS, Constants
+from pvdask._loops.panels import Index, Panel, write_entries
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
@@ -48,16 +49,16 @@ class Formula:
         corner: tuple[int, int] = (0, 0),
     ) -> None:
         """`x` and `z` are the summaries of the two sides' rows."""
-        if self.decay:
-            decayed = np.empty((x.shape[1], z.shape[1]), out.dtype)
-            loops.exponents(
-                products, x, z, np.array([self.gamma], out.dtype), self.decay == "laplace", decayed
-            )
-            # The floor keeps out subnormal numbers, on which every later product would crawl.
-            products = np.exp(np.maximum(decayed, -40, out=decayed), out=decayed)
-        constants = (self.overlap_polynomial, self.base_polynomial, self.channel_weights)
-        factor, base, channels = (constant.astype(out.dtype) for constant in constants)
-        loops.combine(products, overlaps, x, z, factor, base, channels, not self.decay, out, *corner)
+        write_entries(products, overlaps, x, z, self.constants(out.dtype), out, corner)
+
+    def constants(self, dtype: np.dtype | str, beyond_linear: bool = False) -> Constants:
+        """As the compiled loop takes them. `beyond_linear` omits the linear part."""
+        factor, base = self.overlap_polynomial.astype(dtype), self.base_polynomial.astype(dtype)
+        omitted, slope = factor[0] * beyond_linear, 0.0
+        if beyond_linear and not self.decay:
+            slope, base[1] = base[1], 0
+        numbers = np.array([*self.channel_weights, omitted, slope, self.gamma], dtype)
+        return factor, base, numbers, DECAYS[self.decay]
 
     def diagonal(self, summary: np.ndarray, own_overlaps: np.ndarray) -> np.ndarray:
         o = own_overlaps * summary[loops.OVERLAP_SCALE] ** 2
@@ -143,28 +144,31 @@ class Kernel:
 
     def tile(self, x: Panel, z: Index) -> np.ndarray:
         """Kernel entries of one pair of tiles, for a solver that keeps them."""
-        return self._entries(*z.compare(x), x.summary, z.tile.summary, False)
+        return self._entries(x, z, self.formula.constants(self.dtype))
 
     def matrix(self, x: Panel, z: Panel, *, beyond_linear: bool = False) -> np.ndarray:
         """K(x, z). `beyond_linear` omits the linear part. Given one panel twice, it computes half."""
         out = np.empty((len(x), len(z)), self.dtype)
-        for rows, columns, tile in self._tiles(x, z, beyond_linear):
-            out[rows, columns] = tile
+        constants = self.formula.constants(self.dtype, beyond_linear)
+        for rows, columns, tile, index in self.scaling.tiers.pairs(x, z):
+            index.write(tile, constants, out, (rows.start, columns.start))
             if x is z:
-                out[columns, rows] = tile.T
+                loops.mirror(out, rows.start, rows.stop, columns.start, columns.stop)
         return out
 
+    def indexes(self, panels: Iterable[Panel]) -> Iterator[Index]:
+        return (self.index(tile) for panel in panels for _, tile in panel.tiles())
+
     def multiply(
-        self, x: Panel, others: list[Panel], vectors: np.ndarray, beyond_linear: bool = False
+        self, x: Panel, others: Iterable[Index], vectors: np.ndarray, beyond_linear: bool = False
     ) -> np.ndarray:
         """vectors @ K(others, x), without holding the matrix. Rows of x should be the sparser ones."""
-        sums, start = np.zeros((len(x), len(vectors))), 0
-        by_row = vectors.T.astype(self.dtype)
-        for z in others:
-            # A copy of the panel asks for both halves of a symmetric matrix.
-            for rows, columns, tile in self._tiles(x, replace(z), beyond_linear):
-                sums[rows] += tile @ by_row[start:][columns]
-            start += len(z)
+        sums, start, tiles = np.zeros((len(x), len(vectors))), 0, list(x.tiles())
+        by_row, constants = vectors.T.astype(self.dtype), self.formula.constants(self.dtype, beyond_linear)
+        for index in others:
+            own, start = by_row[start : start + len(index.tile)], start + len(index.tile)
+            for rows, tile in tiles:
+                sums[rows] += self._entries(tile, index, constants) @ own
         return np.ascontiguousarray(sums.T)
 
     def normal_equations(
@@ -176,20 +180,9 @@ class Kernel:
             features *= roots[:, None]
         return features, features.T @ features
 
-    def _tiles(self, x: Panel, z: Panel, beyond_linear: bool) -> Iterator[tuple[slice, slice, np.ndarray]]:
-        for rows, columns, products, overlaps in self.scaling.tiers.compare(x, z):
-            summaries = np.ascontiguousarray(x.summary[:, rows]), np.ascontiguousarray(z.summary[:, columns])
-            yield rows, columns, self._entries(products, overlaps, *summaries, beyond_linear)
-
-    def _entries(
-        self, products: np.ndarray, overlaps: np.ndarray, x: np.ndarray, z: np.ndarray, beyond_linear: bool
-    ) -> np.ndarray:
-        out = np.empty((x.shape[1], z.shape[1]), self.dtype)
-        self.formula.write(products, overlaps, x, z, out)
-        if beyond_linear:
-            linear = np.empty_like(out)
-            self.formula.linear_part.write(products, overlaps, x, z, linear)
-            out -= linear
+    def _entries(self, x: Panel, z: Index, constants: Constants) -> np.ndarray:
+        out = np.empty((len(x), len(z.tile)), self.dtype)
+        z.write(x, constants, out, (0, 0))
         return out
 
 

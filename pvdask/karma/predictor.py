@@ -1,11 +1,12 @@
 """A fitted kernel function, and its values on new rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
-from pvdask._loops.panels import Panel
+from pvdask._loops.panels import Index, Panel
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
@@ -52,14 +53,25 @@ class KernelPredictor:
 
     def submit(self, table: Table, covered: Sequence["KernelPredictor"] = ()) -> list[tasks.Handle]:
         """For each block, a task that gives its scores, rows × outputs: its own, then those of `covered`."""
-        functions = []
-        for function in (self, *covered):
+        # The rows travel apart, as panels.
+        functions = [replace(self, rows=Table((), self.rows.columns))]
+        for function in covered:
             coefficients = np.zeros((len(function.coefficients), len(self.support)))
             coefficients[:, np.searchsorted(self.support, function.support)] = function.coefficients
-            # The rows travel apart, as panels.
-            functions.append(replace(function, rows=Table((), self.rows.columns), coefficients=coefficients))
+            functions.append(replace(function, rows=functions[0].rows, coefficients=coefficients))
+        if table.is_few and tasks.is_in_place():
+            return table.submit("predict-kernel", _slab_scores, self._indexes, tuple(functions))
         panels = submit_panels(self.rows, tasks.broadcast(self.kernel))
         return table.submit("predict-kernel", _scores, panels, tasks.broadcast(tuple(functions)))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_indexes"}
+
+    @cached_property
+    def _indexes(self) -> tuple[Index, ...]:
+        """Kept for a few rows at a time, whose scores cost far less than these do."""
+        panels = tasks.gather(submit_panels(self.rows, tasks.broadcast(self.kernel)))
+        return tuple(self.kernel.indexes(panels))
 
     def finish(self, sums: np.ndarray, empty: np.ndarray) -> np.ndarray:
         """From sums over the kernel to scores. `empty` marks the rows with no entries."""
@@ -71,14 +83,16 @@ class KernelPredictor:
 
 
 def _scores(block: Block, others: list[Panel], functions: tuple[KernelPredictor, ...]) -> np.ndarray:
-    if block.n_rows > _SLAB_ROWS:
-        starts = range(0, block.n_rows, _SLAB_ROWS)
-        return np.vstack([_scores(block.rows(at, at + _SLAB_ROWS), others, functions) for at in starts])
+    slabs = (block.rows(at, at + _SLAB_ROWS) for at in range(0, block.n_rows or 1, _SLAB_ROWS))
+    return np.vstack([_slab_scores(slab, functions[0].kernel.indexes(others), functions) for slab in slabs])
+
+
+def _slab_scores(block: Block, others: Iterable[Index], functions: tuple[KernelPredictor, ...]) -> np.ndarray:
     kernel, coefficients = functions[0].kernel, np.vstack([function.coefficients for function in functions])
     linear = [function.linear for function in functions if function.linear is not None]
     empty, block = block.row_counts == 0, functions[0].views.extend(block)
     sums = np.zeros((len(coefficients), block.n_rows))
-    if others:
+    if coefficients.size:
         sums += kernel.multiply(kernel.panel(block), others, coefficients, bool(linear))
     if linear:
         sums += LinearRows.of(block, kernel).multiply(np.concatenate(linear, axis=2))

@@ -19,20 +19,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import dask
 import numpy as np
-import psutil
 from dask.system import CPU_COUNT
-from dask.utils import parse_timedelta
 from threadpoolctl import ThreadpoolController
 
-from pvdask.exceptions import RunError
 from pvdask.parallel import deadline, progress
+from pvdask.parallel.roll_call import RollCall, lack_of_memory
 
 Handle = Any
 
 _POLL_SECONDS = 0.25
-_ROLL_CALL_SECONDS = 1.0
 _FAN_IN = 16
 _this_thread = threading.local()
 
@@ -47,7 +43,7 @@ class Worker:
 def active_client() -> Any:
     """The Dask client that tasks go to. Inside a task there is none: nested work runs in place."""
     distributed = sys.modules.get("distributed")
-    if distributed is None or _in_task():
+    if distributed is None or is_in_place():
         return None
     try:
         return distributed.default_client()
@@ -78,7 +74,7 @@ def submit_each(
 
 
 def _submit_here(function: Callable[..., Any], arguments: Sequence[Any]) -> Handle:
-    if not _in_task():
+    if not is_in_place():
         return _pool(os.getpid()).submit(_run_on_thread, function, arguments)
     handle: concurrent.futures.Future[Any] = concurrent.futures.Future()
     handle.set_result(_run_on_thread(function, arguments))
@@ -151,13 +147,14 @@ def workers() -> list[Worker]:
 
     It may decide where things run and what is kept, never what is computed.
     """
-    client = active_client()
-    machine = psutil.virtual_memory().total
+    from distributed import system
+
+    client, machine = active_client(), system.MEMORY_LIMIT
     if client is None:
-        return [Worker("", 1 if _in_task() else CPU_COUNT, machine // 2)]
-    started = time.monotonic()
+        return [Worker("", 1 if is_in_place() else CPU_COUNT, machine // 2)]
+    roll_call = RollCall(client)
     while not (found := client.scheduler_info(n_workers=-1)["workers"]):
-        _check_workers(time.monotonic() - started)
+        roll_call.check()
         time.sleep(_POLL_SECONDS)
     return [
         Worker(address, info["nthreads"], info["memory_limit"] or machine // len(found))
@@ -181,20 +178,29 @@ def _pool(process_id: int) -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(CPU_COUNT, f"pvdask-{process_id}")
 
 
-def _in_task() -> bool:
-    """In a task of ours or of someone else's. Waiting there for more tasks could block every worker."""
+def is_in_place() -> bool:
+    """Under `in_place`, or in anyone's task, where waiting for more tasks could block every worker."""
     worker = sys.modules.get("distributed.worker")
     in_dask_task = worker is not None and hasattr(worker.thread_state, "execution_state")
     return in_dask_task or getattr(_this_thread, "in_task", False)
 
 
-def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+@contextmanager
+def in_place() -> Iterator[None]:
+    """Tasks that start in here run at once, on this thread."""
     outer, _this_thread.in_task = getattr(_this_thread, "in_task", False), True
     try:
         with one_blas_thread():
-            return function(*arguments)
+            yield
     finally:
         _this_thread.in_task = outer
+
+
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    if getattr(_this_thread, "in_task", False):
+        return function(*arguments)
+    with in_place():
+        return function(*arguments)
 
 
 def _run_on_thread(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -216,7 +222,7 @@ def _report(handles: Sequence[Handle], label: str | None) -> None:
 def _gather_threads(handles: Sequence[Handle], label: str | None) -> list[Any]:
     results = []
     for handle in handles:
-        while concurrent.futures.wait([handle], _POLL_SECONDS).not_done:
+        while not handle.done() and concurrent.futures.wait([handle], _POLL_SECONDS).not_done:
             _report(handles, label)
             deadline.check()
         results.append(handle.result())
@@ -230,33 +236,19 @@ def _gather_dask(client: Any, handles: Sequence[Handle], label: str | None) -> l
         return await client.gather(list(handles), asynchronous=True)
 
     pending = asyncio.run_coroutine_threadsafe(fetch(), client.loop.asyncio_loop)
-    workers_seen = time.monotonic()
+    roll_call = RollCall(client)
     try:
         while concurrent.futures.wait([pending], _POLL_SECONDS).not_done:
             _report(handles, label)
             deadline.check()
-            if time.monotonic() - workers_seen > _ROLL_CALL_SECONDS and client.nthreads():
-                workers_seen = time.monotonic()
-            _check_workers(time.monotonic() - workers_seen - _ROLL_CALL_SECONDS)
+            roll_call.check(sum(handle.done() for handle in handles))
         return pending.result()
     except KilledWorker as error:
-        raise RunError(
-            f"Task {error.task.rpartition('-')[0]} lost every worker that tried it, most likely for lack of "
-            "memory.",
-            "Give the cluster's workers a higher memory_limit.",
-            "Give workers more with --memory-limit.",
-        ) from error
+        name = error.task.rpartition("-")[0]
+        cause = f"Task {name} lost every worker that tried it, most likely for lack of memory."
+        raise lack_of_memory(cause) from error
     finally:
         pending.cancel()
-
-
-def _check_workers(seconds_without_workers: float) -> None:
-    patience = parse_timedelta(dask.config.get("pvdask.worker-deadline", "300s"))
-    if seconds_without_workers > patience:
-        raise RunError(
-            f"The cluster has had no workers for {patience:g} seconds. Start workers and repeat the "
-            "command, or wait longer by setting DASK_PVDASK__WORKER_DEADLINE (for example to 30m)."
-        )
 
 
 def _cancel(client: Any, handles: Sequence[Handle]) -> None:

@@ -26,14 +26,13 @@ from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.model_selection.learner import FittedLearner
 from pvdask.parallel import progress
-from pvdask.parallel.cluster.connect import connect
 from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun, load_saved
 from pvdask.workflow.probe import Probe, read_probe
 from pvdask.workflow.settings import EVERY_ITEM
-from pvdask.workflow.sources import store_of, with_defaults
+from pvdask.workflow.sources import is_small, store_of, with_defaults
 from pvdask.workflow.targets import StoredTable
 
 # What the training data's flags say of its content. How a file was saved may differ each time.
@@ -79,7 +78,11 @@ def ingested(
         if cluster.where != LOCAL:
             place = shared / f".store-{uuid.uuid4().hex}"
             stack.callback(place.remove)
-        client = stack.enter_context(connect(cluster))
+        client = None
+        if cluster.is_asked_for or not is_small(source.location):
+            from pvdask.parallel.cluster.connect import connect
+
+            client = stack.enter_context(connect(cluster))
         with progress.stage("ingest"):
             store = store_of(client, source.location, place, reading)
         yield store, scratch

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.estimators import as_estimator
 from pvdask.auto.outliers import warn_of_outlying
-from pvdask.base import save_model
+from pvdask.base import in_place_if_few, save_model
 from pvdask.data.schema import align, name_columns
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError
@@ -116,9 +116,11 @@ class RunModel:
         ndarray of shape (n_rows, n_targets)
         """
         table = self._run.aligned(as_table(X))
-        outlying = np.any([model.outlying(model.features(table)) for model in self._run.models], axis=0)
-        warn_of_outlying(int(outlying.sum()))
-        columns = [model.decide(model.outputs(model.features(table))) for model in self._run.models]
+        models = self._run.models
+        with in_place_if_few(table, (own.estimator for model in models for own in model.members)):
+            outlying = np.any([model.outlying(model.features(table)) for model in models], axis=0)
+            warn_of_outlying(int(outlying.sum()))
+            columns = [model.decide(model.outputs(model.features(table))) for model in models]
         mixed = len({column.dtype.kind for column in columns}) > 1
         return np.column_stack([column.astype(object) for column in columns] if mixed else columns)
 

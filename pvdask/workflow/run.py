@@ -2,7 +2,8 @@
 
 import hashlib
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from pvdask.exceptions import InputError
 from pvdask.io import serialization
 from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.parallel import checkpoint, deadline, progress
-from pvdask.parallel.cluster.connect import connect
-from pvdask.parallel.cluster.dashboard import dashboard
 from pvdask.parallel.cluster.reach import check_reach
+from pvdask.parallel.cluster.settings import ClusterSettings
 from pvdask.report.page import render_report
 from pvdask.report.run_summary import Recorder, as_json, describe_run
 from pvdask.workflow import output
@@ -26,10 +27,10 @@ from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_item
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import read_probe
-from pvdask.workflow.registry import Registry
+from pvdask.workflow.registry import Registry, is_registry
 from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import RunSettings
-from pvdask.workflow.sources import store_of, with_defaults
+from pvdask.workflow.sources import store_of, unchanged_store, with_defaults
 from pvdask.workflow.targets import StoredTable, annotation_positions
 
 
@@ -47,24 +48,22 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
         output.claim_output(out, settings.overwrite)
     registry = Registry(Location.of(settings.registry)) if settings.registry else None
     homes = [place for place in (out, registry and registry.location) if place]
-    recorder = Recorder()
+    key, recorder = settings.key + probe_digest, Recorder()
+    reading = _reading(settings, source)
+    place = Location.of(settings.store) if settings.store else homes[-1] / "store"
+    if registry and not settings.cluster.is_asked_for and is_registry(registry.location):
+        held = unchanged_store(source.location, place, reading, settings.layout, settings.ingest)
+        if held and _is_finished(Retraining(registry, held.fingerprint, key), out):
+            return None
     with ExitStack() as stack:
-        client = stack.enter_context(connect(settings.cluster))
-        for watcher in (dashboard(client), progress.listening(recorder), recorder.watching_memory(client)):
-            stack.enter_context(watcher)
+        client = stack.enter_context(_watched_cluster(settings.cluster, recorder))
         # With a registry, the driver copies the output from there, so workers need not reach it.
         check_reach(client, [], homes[-1:])
         with progress.stage("ingest"):
-            store = _ingest(client, settings, source, homes[-1] / "store")
+            store = _ingest(client, settings, source, reading, place)
             metrics = _describe(settings, source, store)
-        key = settings.key + probe_digest
         retraining = Retraining(registry, store.fingerprint, key) if registry else None
-        if retraining and (finished := retraining.finished_version()):
-            progress.note(
-                f"Nothing new: version {finished.name} was made from this data with these settings."
-            )
-            if out and not (out / output.METRICS).info():
-                copy_run(finished.location, out)
+        if retraining and _is_finished(retraining, out):
             return None
 
         key = hashlib.sha256(
@@ -80,14 +79,42 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
     return metrics
 
 
-def _ingest(client: Any, settings: RunSettings, source: Located, default: Location) -> Store:
+@contextmanager
+def _watched_cluster(settings: ClusterSettings, recorder: Recorder) -> Iterator[Any]:
+    from pvdask.parallel.cluster.connect import connect
+    from pvdask.parallel.cluster.dashboard import dashboard
+
+    with (
+        connect(settings) as client,
+        dashboard(client),
+        progress.listening(recorder),
+        recorder.watching_memory(client),
+    ):
+        yield client
+
+
+def _is_finished(retraining: Retraining, out: Location | None) -> bool:
+    """Whether the registry already has this run's result. If so, `out` gets a copy."""
+    finished = retraining.finished_version()
+    if finished:
+        progress.note(f"Nothing new: version {finished.name} was made from this data with these settings.")
+        if out and not (out / output.METRICS).info():
+            copy_run(finished.location, out)
+    return finished is not None
+
+
+def _reading(settings: RunSettings, source: Located) -> ReadOptions:
     named = [
         name
         for name in (*settings.targets, settings.model.copies, *settings.judging.columns.values())
         if name
     ]
-    reading = with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
-    location = Location.of(settings.store) if settings.store else default
+    return with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
+
+
+def _ingest(
+    client: Any, settings: RunSettings, source: Located, reading: ReadOptions, location: Location
+) -> Store:
     is_new = not location.exists()
     how = {"layout": settings.layout, "mode": settings.ingest, "overwrite": settings.overwrite}
     store = store_of(client, source.location, location, reading, **how)

@@ -6,12 +6,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from pvdask.io.location import Location
-from pvdask.io.readers.ingest import ingest
+from pvdask.io.readers.ingest import held_store, ingest
 from pvdask.io.store.manifest import is_store
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.reach import check_reach, visible_to_workers
+
+# This process's threads read and score so much in about the time that a cluster takes to start.
+_SMALL_BYTES = 16 * 2**20
+
+
+def is_small(source: Location) -> bool:
+    own = source.info()
+    return sum(file.size for file in ([own] if own else source.files())) <= _SMALL_BYTES
 
 
 def with_defaults(reading: ReadOptions, defaults: dict[str, Any]) -> ReadOptions:
@@ -33,6 +41,15 @@ def store_of(client: Any, source: Location, store: Location, reading: ReadOption
     check_reach(client, [], [store])
     with _within_reach(client, source, store) as reachable:
         return ingest(reachable, store, reading, **how)
+
+
+def unchanged_store(
+    source: Location, store: Location, reading: ReadOptions, layout: str | None, mode: str
+) -> Store | None:
+    """What `store_of` would return, if it would have nothing to write."""
+    if is_store(source) and mode != "append":
+        return Store.open(source)
+    return held_store(source, store, reading, layout, mode)
 
 
 @contextmanager

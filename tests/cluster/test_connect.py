@@ -15,9 +15,10 @@ from click.testing import CliRunner
 from distributed import LocalCluster
 
 from pvdask.cli.cluster_options import cluster_options
-from pvdask.exceptions import InputError, RunError
+from pvdask.exceptions import InputError, PvdaskWarning, RunError
 from pvdask.io.location import Location
 from pvdask.parallel import tasks
+from pvdask.parallel.cluster import local
 from pvdask.parallel.cluster.connect import connect
 from pvdask.parallel.cluster.reach import check_reach, visible_to_workers
 from pvdask.parallel.cluster.settings import ClusterSettings, Volume
@@ -39,6 +40,8 @@ def bare_scheduler():
 
 def test_flags_become_settings():
     assert settings_from("") == ClusterSettings()
+    assert not settings_from("").is_asked_for
+    assert settings_from("--cluster local").is_asked_for
     found = settings_from("--cluster k8s --memory-limit 2GB --volume data:/data:ro --dashboard-address 9000")
     assert found == ClusterSettings(
         "k8s",
@@ -80,6 +83,24 @@ def test_a_local_cluster_listens_on_loopback_only_and_leaves_no_worker():
         assert {found.laddr.ip for found in sockets if found.status == "LISTEN"} == {"127.0.0.1"}
     assert len(started) == 2
     assert not psutil.wait_procs(started, timeout=10)[1]
+
+
+def test_a_container_gets_no_more_workers_than_its_memory_holds(monkeypatch):
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", 3 * 2**29)
+    assert [worker.memory for worker in tasks.workers()] == [3 * 2**28]
+    settings = ClusterSettings(workers=8, dashboard_address="127.0.0.1:0")
+    with pytest.warns(PvdaskWarning, match="Starting 1 of 8 workers"), connect(settings):
+        assert [worker.memory for worker in tasks.workers()] == [2**30]
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "given", "expected"),
+    [(64.5, {}, (32, 2 * 2**30)), (4.25, {}, (5, 3 * 2**28)), (8, {"memory_limit": 2**32}, (2, 2**32))],
+)
+def test_workers_follow_cores_and_memory(monkeypatch, gibibytes, given, expected):
+    monkeypatch.setattr("distributed.system.MEMORY_LIMIT", int(gibibytes * 2**30))
+    monkeypatch.setattr(local, "CPU_COUNT", 32)
+    assert local._sizes(ClusterSettings(**given)) == expected
 
 
 def test_a_dashboard_port_in_use_is_named():

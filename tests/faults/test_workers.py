@@ -1,15 +1,17 @@
 """Workers die, come and go, and the answer stays the same."""
 
 import os
+import sys
 import threading
 import time
 
 import dask
+import numpy as np
 import pytest
 
 from pvdask.exceptions import RunError
 from pvdask.parallel import tasks
-from pvdask.parallel.cluster.connect import connect
+from pvdask.parallel.cluster.connect import connect, wait_until
 from pvdask.parallel.cluster.settings import ClusterSettings
 from tests.rigs.faults import assert_same_result
 from tests.support import worker_cluster
@@ -55,6 +57,29 @@ def test_a_task_that_kills_every_worker_is_named(arena, monkeypatch):
     monkeypatch.setattr(arena.cluster.scheduler, "allowed_failures", 0)
     with arena.cluster.get_client(), pytest.raises(RunError, match=r"fill-memory lost every.*memory_limit"):
         tasks.run("fill-memory", os._exit, 1)
+
+
+def hoard(size):
+    """As libraries do when they load, it takes memory that Dask cannot spill."""
+    sys.hoarded = np.ones(size, np.uint8)
+    time.sleep(0.5)
+
+
+def test_workers_that_are_restarted_again_and_again_name_memory():
+    with worker_cluster(1, "600MB") as cluster, cluster.get_client():
+        cluster.scheduler.allowed_failures = 1000  # Dask blames no task if workers die of their imports.
+        with pytest.raises(RunError, match=r"ran out of memory.*restarted \d times") as caught:
+            tasks.run("hoard", hoard, 600 * 10**6)
+    assert "--memory-limit" in caught.value.for_command
+
+
+def test_workers_that_pause_for_ever_name_memory(monkeypatch):
+    monkeypatch.setattr("pvdask.parallel.roll_call._PAUSED_SECONDS", 1)
+    pausing = {"distributed.worker.memory.pause": 0.01}
+    with dask.config.set(pausing), worker_cluster(1) as cluster, cluster.get_client():
+        assert wait_until(lambda: not cluster.scheduler.running, 30)
+        with pytest.raises(RunError, match=r"1 of 1 workers have paused for lack of memory.*memory_limit"):
+            tasks.run("add", sum, (1, 2))
 
 
 def test_a_scheduler_that_goes_away_is_named():

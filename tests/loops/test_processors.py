@@ -8,7 +8,7 @@ import numba
 import numpy as np
 import pytest
 
-from pvdask._loops import karma, products
+from pvdask._loops import formula, products
 from tests.rigs.programs import ROOT
 from tests.support import quick_compiling
 
@@ -24,8 +24,8 @@ SUMMARY = np.ones((4, 4), np.float32)
         (products.count_dense, (BITS, WORDS, TILE), r"llvm\.ctpop\.v\d+i8"),
         (products.add_common, (*ROWS, np.zeros((1, 1, 32), np.float32), TILE, TILE), r"fmul .*<32 x float>"),
         (
-            karma.combine,
-            (TILE, TILE, SUMMARY, SUMMARY, LINE, LINE, LINE, True, TILE, 0, 0),
+            formula.combine,
+            (TILE, TILE, BITS, WORDS, SUMMARY, SUMMARY, (LINE, LINE, TILE[0], 0), TILE, 0, 0),
             r"fmul .*x float>",
         ),
     ],

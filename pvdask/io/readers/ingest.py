@@ -49,11 +49,7 @@ def ingest(
     replaces = versions.current_version(store)
     earlier = Store.open(store) if mode == "append" and versions.was_published(store) else None
 
-    if original:
-        content = original.fingerprint
-    else:  # A batch is known by its content, so that a copy of it is known too.
-        content = sources.content_digest(files) if mode == "append" else sources.listing_digest(files)
-    identity = digest([content, replace(options, expect=()).to_dict()])
+    identity = _identity(original, files, options, mode)
     if current := _if_current(store, identity, options, layout, mode):
         progress.note(f"The store {store} already holds this {'batch' if earlier else 'source'}")
         return current
@@ -77,6 +73,23 @@ def ingest(
             raise RunError(f"Cannot write the store {store}: {error}. Repeat the command.") from error
         raise
     return Store(store, manifest)
+
+
+def held_store(
+    source: Location, store: Location, options: ReadOptions, layout: str | None, mode: str
+) -> Store | None:
+    """The store, if `ingest` would leave it as it is."""
+    original = Store.open(source) if not source.info() and is_store(source) else None
+    files = [] if original else sources.find_files(source)
+    return _if_current(store, _identity(original, files, options, mode), options, layout, mode)
+
+
+def _identity(original: Store | None, files: list[File], options: ReadOptions, mode: str) -> str:
+    if original:
+        content = original.fingerprint
+    else:  # A batch is known by its content, so that a copy of it is known too.
+        content = sources.content_digest(files) if mode == "append" else sources.listing_digest(files)
+    return digest([content, replace(options, expect=()).to_dict()])
 
 
 def _if_current(

@@ -11,19 +11,26 @@ from multiprocessing import resource_tracker
 
 import dask
 from dask.system import CPU_COUNT
-from distributed import Client, LocalCluster, Nanny
+from dask.utils import format_bytes
+from distributed import Client, LocalCluster, Nanny, system
 from distributed.core import Status
 
-from pvdask.exceptions import InputError, RunError
+from pvdask.exceptions import InputError, RunError, warn
 from pvdask.parallel.cluster.settings import DASK_CONFIG, WORKER_ENVIRONMENT, ClusterSettings
 
 # A scheduler logs it as critical when a task ends just after its client has left.
 SILENT = logging.CRITICAL + 1
 
-LOCAL_CONFIG = DASK_CONFIG | {"distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT}
+LOCAL_CONFIG = DASK_CONFIG | {
+    "distributed.nanny.pre-spawn-environ": WORKER_ENVIRONMENT,
+    # Dask closes a nanny for good if its worker happens to be restarting this long after an earlier death.
+    "distributed.deploy.lost-worker-timeout": "365d",
+}
 
 _LOOPBACK = "127.0.0.1"
 _START_TRIES = 5
+# What is left for the driver and the scheduler, and the least that a worker gets unasked.
+_DRIVER_BYTES, _WORKER_BYTES = 512 * 2**20, 768 * 2**20
 
 
 class _Nanny(Nanny):
@@ -51,22 +58,37 @@ class _Nanny(Nanny):
 def local_client(settings: ClusterSettings, *, quiet: bool) -> Iterator[Client]:
     if settings.dashboard_address:
         check_dashboard_free(settings.dashboard_address)
-    sized = {"memory_limit": settings.memory_limit} if settings.memory_limit else {}
+    count, memory_limit = _sizes(settings)
     with ExitStack() as stack:
         stack.enter_context(dask.config.set(LOCAL_CONFIG))
         with _start_explained(), _ctrl_c_withheld(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Port \d+ is already in use")
             cluster = LocalCluster(
-                n_workers=settings.workers or CPU_COUNT,
+                n_workers=count,
+                memory_limit=memory_limit,
                 threads_per_worker=1,
                 worker_class=_Nanny,
                 host=_LOOPBACK,
                 dashboard_address=settings.dashboard_address or f"{_LOOPBACK}:8787",
                 silence_logs=SILENT if quiet else False,
-                **sized,
             )
             stack.enter_context(cluster)
         yield stack.enter_context(Client(cluster))
+
+
+def _sizes(settings: ClusterSettings) -> tuple[int, int]:
+    """How many workers, and the memory of each. Dask's limits are a container's, where there is one."""
+    room = max(system.MEMORY_LIMIT - _DRIVER_BYTES, system.MEMORY_LIMIT // 2)
+    each = settings.memory_limit or _WORKER_BYTES
+    # Limits that the user chose may take all there is, since workers seldom reach them together.
+    most = max((system.MEMORY_LIMIT if settings.memory_limit else room) // each, 1)
+    if (settings.workers or 0) > most:
+        warn(
+            f"Starting {most} of {settings.workers} workers, since {format_bytes(system.MEMORY_LIMIT)} of "
+            f"memory holds no more at {format_bytes(each)} each. The result is the same."
+        )
+    count = min(settings.workers or CPU_COUNT, most)
+    return count, settings.memory_limit or room // count
 
 
 def check_dashboard_free(address: str) -> None:

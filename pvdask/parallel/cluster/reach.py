@@ -1,15 +1,16 @@
-"""Whether workers see the same files as this process. A local cluster's always do."""
+"""Whether workers see the same files as this process. A local cluster's always do, as do its own threads."""
 
 import hashlib
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
-
-from distributed import Client, LocalCluster
+from typing import TYPE_CHECKING, Any
 
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 _SAMPLE_BYTES = 2**16
 
@@ -19,9 +20,9 @@ _SHARE_THE_DISK = (
 _GIVE_KEYS = "Give workers the same AWS_* environment variables as here (on k8s, in a --secret)."
 
 
-def check_reach(client: Client, readable: Sequence[Location], writable: Sequence[Location]) -> None:
+def check_reach(client: "Client | None", readable: Sequence[Location], writable: Sequence[Location]) -> None:
     """Raise unless workers can read the files or folders in `readable`, and write in those of `writable`."""
-    if isinstance(client.cluster, LocalCluster):
+    if _is_here(client):
         return
     for verb, locations, find_problem in [("read", readable, _reading), ("write to", writable, _writing)]:
         for location in locations:
@@ -30,25 +31,33 @@ def check_reach(client: Client, readable: Sequence[Location], writable: Sequence
                 raise InputError(f"Workers cannot {verb} {location}. {problem} {remedy}")
 
 
-def visible_to_workers(client: Client, location: Location) -> bool:
+def visible_to_workers(client: "Client | None", location: Location) -> bool:
     """Whether every worker sees this file or folder, which must exist here."""
-    return isinstance(client.cluster, LocalCluster) or not _reading(client, location)
+    return _is_here(client) or not _reading(client, location)
 
 
-def _reading(client: Client, location: Location) -> str | None:
+def _is_here(client: "Client | None") -> bool:
+    if client is None:
+        return True
+    from distributed import LocalCluster
+
+    return isinstance(client.cluster, LocalCluster)
+
+
+def _reading(client: "Client", location: Location) -> str | None:
     below = [] if location.info() else location.files()
     files = [location / file.name for file in below[:1] + below[-1:]] or [location]
     return _first_problem(client, _compare, {file: _sample(file) for file in files})
 
 
-def _writing(client: Client, location: Location) -> str | None:
+def _writing(client: "Client", location: Location) -> str | None:
     with _probe_folder(location) as folder:
         token = folder / "driver"
         token.write(folder.name.encode())
         return _reading(client, token) or _first_problem(client, _leave_mark, folder)
 
 
-def _first_problem(client: Client, check: Callable[[Any], str | None], argument: Any) -> str | None:
+def _first_problem(client: "Client", check: Callable[[Any], str | None], argument: Any) -> str | None:
     for worker, problem in sorted(client.run(_attempt, check, argument).items()):
         if problem:
             return f"On {worker}: {problem}"

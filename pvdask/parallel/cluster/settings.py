@@ -1,6 +1,6 @@
 """Where a run's work is done. The command line imports this, so it stays light."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from pvdask.exceptions import InputError
 
@@ -74,6 +74,13 @@ class ClusterSettings:
     secrets: tuple[str, ...] = ()
     volumes: tuple[Volume, ...] = ()
     worker_spec: str | None = None
+    # Whether a flag was given, if only to repeat its default.
+    has_flags: bool = field(default=False, compare=False)
+
+    @property
+    def is_asked_for(self) -> bool:
+        """If not, a small job may do without a cluster."""
+        return self.has_flags or self != ClusterSettings()
 
     def __post_init__(self) -> None:
         if self.where not in (LOCAL, KUBERNETES) and ":" not in self.where:
@@ -81,10 +88,10 @@ class ClusterSettings:
                 f"--cluster is {self.where!r}. Expected local, k8s or a scheduler's address, "
                 "such as tcp://127.0.0.1:8786."
             )
-        for field in fields(self):
-            given = getattr(self, field.name) != field.default
-            if given and field.name in _KUBERNETES_ONLY and self.where != KUBERNETES:
-                raise InputError(f"{_KUBERNETES_ONLY[field.name]} applies only with --cluster k8s.")
+        for own in fields(self):
+            given = getattr(self, own.name) != own.default
+            if given and own.name in _KUBERNETES_ONLY and self.where != KUBERNETES:
+                raise InputError(f"{_KUBERNETES_ONLY[own.name]} applies only with --cluster k8s.")
         if self.max_workers is not None and self.max_workers < (self.workers or 1):
             raise InputError(f"--max-workers is {self.max_workers}, which is below --workers {self.workers}.")
 
