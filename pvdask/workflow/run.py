@@ -14,7 +14,6 @@ from pvdask.exceptions import InputError
 from pvdask.io import serialization
 from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs
-from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.parallel import checkpoint, deadline, progress
 from pvdask.parallel.cluster.reach import check_reach
@@ -30,7 +29,7 @@ from pvdask.workflow.probe import read_probe
 from pvdask.workflow.registry import Registry, is_registry
 from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import RunSettings
-from pvdask.workflow.sources import store_of, unchanged_store, with_defaults
+from pvdask.workflow.sources import store_of, store_without_workers, with_defaults
 from pvdask.workflow.targets import StoredTable, annotation_positions
 
 
@@ -49,10 +48,9 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
     registry = Registry(Location.of(settings.registry)) if settings.registry else None
     homes = [place for place in (out, registry and registry.location) if place]
     key, recorder = settings.key + probe_digest, Recorder()
-    reading = _reading(settings, source)
-    place = Location.of(settings.store) if settings.store else homes[-1] / "store"
+    place, held = Location.of(settings.store) if settings.store else homes[-1] / "store", None
     if registry and not settings.cluster.is_asked_for and is_registry(registry.location):
-        held = unchanged_store(source.location, place, reading, settings.layout, settings.ingest)
+        held = store_without_workers(source.location, place, **_how_to_ingest(settings, source))
         if held and _is_finished(Retraining(registry, held.fingerprint, key), out):
             return None
     with ExitStack() as stack:
@@ -60,7 +58,7 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
         # With a registry, the driver copies the output from there, so workers need not reach it.
         check_reach(client, [], homes[-1:])
         with progress.stage("ingest"):
-            store = _ingest(client, settings, source, reading, place)
+            store = _ingest(client, settings, source, place, held)
             metrics = _describe(settings, source, store)
         retraining = Retraining(registry, store.fingerprint, key) if registry else None
         if retraining and _is_finished(retraining, out):
@@ -81,7 +79,7 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
 
 @contextmanager
 def _watched_cluster(settings: ClusterSettings, recorder: Recorder) -> Iterator[Any]:
-    from pvdask.parallel.cluster.connect import connect
+    from pvdask.parallel.cluster.connect import check_memory_to_fit, connect
     from pvdask.parallel.cluster.dashboard import dashboard
 
     with (
@@ -90,6 +88,7 @@ def _watched_cluster(settings: ClusterSettings, recorder: Recorder) -> Iterator[
         progress.listening(recorder),
         recorder.watching_memory(client),
     ):
+        check_memory_to_fit()
         yield client
 
 
@@ -103,21 +102,26 @@ def _is_finished(retraining: Retraining, out: Location | None) -> bool:
     return finished is not None
 
 
-def _reading(settings: RunSettings, source: Located) -> ReadOptions:
+def _how_to_ingest(settings: RunSettings, source: Located) -> dict[str, Any]:
     named = [
         name
         for name in (*settings.targets, settings.model.copies, *settings.judging.columns.values())
         if name
     ]
-    return with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
+    reading = with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
+    return {
+        "reading": reading,
+        "layout": settings.layout,
+        "mode": settings.ingest,
+        "overwrite": settings.overwrite,
+    }
 
 
 def _ingest(
-    client: Any, settings: RunSettings, source: Located, reading: ReadOptions, location: Location
+    client: Any, settings: RunSettings, source: Located, location: Location, held: Store | None
 ) -> Store:
     is_new = not location.exists()
-    how = {"layout": settings.layout, "mode": settings.ingest, "overwrite": settings.overwrite}
-    store = store_of(client, source.location, location, reading, **how)
+    store = held or store_of(client, source.location, location, **_how_to_ingest(settings, source))
     stored = StoredTable.of(store, settings.targets)
     try:
         if not is_for_every_item(settings, store):

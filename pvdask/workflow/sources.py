@@ -43,13 +43,13 @@ def store_of(client: Any, source: Location, store: Location, reading: ReadOption
         return ingest(reachable, store, reading, **how)
 
 
-def unchanged_store(
-    source: Location, store: Location, reading: ReadOptions, layout: str | None, mode: str
+def store_without_workers(
+    source: Location, store: Location, reading: ReadOptions, **how: Any
 ) -> Store | None:
-    """What `store_of` would return, if it would have nothing to write."""
-    if is_store(source) and mode != "append":
-        return Store.open(source)
-    return held_store(source, store, reading, layout, mode)
+    """What `store_of` returns, if the source is small or there is nothing to write."""
+    if (is_store(source) and how["mode"] != "append") or is_small(source):
+        return store_of(None, source, store, reading, **how)
+    return held_store(source, store, reading, how["layout"], how["mode"])
 
 
 @contextmanager

@@ -11,16 +11,19 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import metadata
 
 import dask
+from dask.utils import format_bytes
 from distributed import Client, Security, comm
 from distributed.utils import silence_logging_cmgr
 from distributed.versions import VersionMismatchWarning
 
 from pvdask.exceptions import InputError, RunError, import_extra, warn
-from pvdask.parallel import progress
+from pvdask.parallel import progress, tasks
 from pvdask.parallel.cluster.local import SILENT, local_client
 from pvdask.parallel.cluster.settings import KUBERNETES, LOCAL, ClusterSettings
 
 _ANSWER_SECONDS = 10
+# What a worker takes once it has loaded the libraries that a fit needs.
+_LEAST_BYTES_TO_FIT = 400 * 2**20
 _PACKAGES = ("pvdask", "dask", "distributed", "numpy", "scipy", "numba", "zarr", "pyarrow")
 _SCHEDULER_NEEDS = ("Python", "pvdask", "dask", "distributed")
 
@@ -44,6 +47,17 @@ def connect(settings: ClusterSettings) -> Iterator[Client]:
             raise RunError(
                 "The connection to the Dask scheduler was lost. Once it is back, repeat the command."
             ) from error
+
+
+def check_memory_to_fit() -> None:
+    """Smaller workers start and ingest, and are then restarted for minutes before anything else gives up."""
+    least = min(worker.memory for worker in tasks.workers())
+    if least < _LEAST_BYTES_TO_FIT:
+        raise InputError(
+            f"A worker has {format_bytes(least)} of memory, and needs {format_bytes(_LEAST_BYTES_TO_FIT)} "
+            "for a fit's libraries alone. Give each 1GB or more with --memory-limit. In a container, raise "
+            "the container's memory too."
+        )
 
 
 def _client(settings: ClusterSettings, quiet: bool) -> AbstractContextManager[Client]:
