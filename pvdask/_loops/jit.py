@@ -44,7 +44,7 @@ class _Cache(FunctionCache):
 
 
 def _compile_in_turn(loop: Any, signature: Any) -> Any:
-    # A loop that another one calls takes no lock. With one lock at most, no two processes wait for each other.
+    # A loop that another calls takes no lock. With one lock at most, no two processes wait for each other.
     is_called = global_compiler_lock.is_locked()
     with global_compiler_lock:
         rtsys.initialize(loop.targetctx)

@@ -105,7 +105,7 @@ def _unscaled(n_rows: int) -> np.ndarray:
 
 
 def _matrix(tiers: Tiers, panel: Callable[[Any], Panel], sides: list[Any], degree: int) -> np.ndarray:
-    """Of one side with itself, or of two. On this process's threads, since the result must fit here anyway."""
+    """Of one side with itself, or of two. On this process's threads, since the result must fit here."""
     with one_blas_thread(), ThreadPoolExecutor(CPU_COUNT) as pool:
         panels = list(pool.map(panel, sides))
         x, z = panels[0], panels[-1]

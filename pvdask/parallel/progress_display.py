@@ -72,7 +72,7 @@ class _Step:
         self.share = share
 
     def status(self, now: float) -> str:
-        """The estimate counts down between advances, and is withdrawn once it has run out or they have stopped."""
+        """The estimate counts down between advances, and is withdrawn if it runs out or they stop."""
         if self.share is None:
             return duration(now - self.started)
         if self.due <= now or now - self.started > 4 * (self._advances[-1][0] - self.started):
