@@ -27,7 +27,7 @@ _OPTIONS = [
         "--workers",
         type=click.IntRange(min=1),
         metavar="N",
-        help="Workers to start, or to wait for at an ADDRESS. Default: one a core if memory allows; 2 on k8s.",
+        help="Workers to start, or to await at an ADDRESS. Default: one a core, if memory allows; 2 on k8s.",
     ),
     click.option(
         "--memory-limit",
