@@ -93,7 +93,8 @@ class Centres:
     def multiply(self, rows: Encoded, coefficients: np.ndarray) -> np.ndarray:
         # In float64, so that a row's prediction does not depend on the rows beside it.
         rows, centres = Encoded(*(part.astype(float) for part in rows)), self._precise_centres
-        sums = rows.features @ (centres.linear.T @ coefficients) + coefficients.sum(axis=0)
+        sums = np.linalg.multi_dot([rows.features, centres.linear.T, coefficients])
+        sums += np.ones(len(coefficients)) @ coefficients
         for own, tile in self._tiles(rows, centres):
             sums[own] += tile @ coefficients
         return sums
