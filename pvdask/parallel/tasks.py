@@ -117,7 +117,11 @@ def run_each(name: str, function: Callable[..., Any], calls: Iterable[Sequence[A
 
 def stream(name: str, function: Callable[..., Any], calls: Iterable[Sequence[Any]]) -> Iterator[Any]:
     """The results of `run_each` one by one. Few are held at a time, and no worker waits for the others."""
-    waiting, width = list(calls), 2 * sum(worker.threads for worker in workers())
+    # Without a cluster, `workers` would import Dask's scheduler, which takes longer than a small job's work.
+    waiting, width = (
+        list(calls),
+        2 * (sum(own.threads for own in workers()) if active_client() else CPU_COUNT),
+    )
     total, running = len(waiting), deque[Handle]()
     for done in range(total):
         if len(running) <= width:
