@@ -147,7 +147,7 @@ def _add_tail(
         if entry == last:
             continue
         while entry < last:
-            queued = 0
+            queued = np.int64(0)
             while entry < last and queued < _QUEUE:
                 column, value = np.uint32(indices[entry]), values[entry]
                 start, weight = np.int64(starts[column]), values.dtype.type(weights[column])
