@@ -159,7 +159,10 @@ class Kernel:
     def indexes(self, panels: Iterable[Panel]) -> Iterator[Index]:
         return (self.index(tile) for panel in panels for _, tile in panel.tiles())
 
-    def multiply(
+    def multiply(self, x: Panel, others: list[Panel], vectors: np.ndarray) -> np.ndarray:
+        return self.multiply_indexed(x, self.indexes(others), vectors)
+
+    def multiply_indexed(
         self, x: Panel, others: Iterable[Index], vectors: np.ndarray, beyond_linear: bool = False
     ) -> np.ndarray:
         """vectors @ K(others, x), without holding the matrix. Rows of x should be the sparser ones."""

@@ -93,7 +93,7 @@ def _slab_scores(block: Block, others: Iterable[Index], functions: tuple[KernelP
     empty, block = block.row_counts == 0, functions[0].views.extend(block)
     sums = np.zeros((len(coefficients), block.n_rows))
     if coefficients.size:
-        sums += kernel.multiply(kernel.panel(block), others, coefficients, bool(linear))
+        sums += kernel.multiply_indexed(kernel.panel(block), others, coefficients, bool(linear))
     if linear:
         sums += LinearRows.of(block, kernel).multiply(np.concatenate(linear, axis=2))
     by_function = np.split(sums, np.cumsum([len(function.coefficients) for function in functions])[:-1])
