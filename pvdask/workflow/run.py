@@ -2,7 +2,8 @@
 
 import hashlib
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,8 @@ from pvdask.io.location import Location
 from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
 from pvdask.parallel import checkpoint, deadline, progress
-from pvdask.parallel.cluster.connect import connect
-from pvdask.parallel.cluster.dashboard import dashboard
 from pvdask.parallel.cluster.reach import check_reach
+from pvdask.parallel.cluster.settings import ClusterSettings
 from pvdask.report.page import render_report
 from pvdask.report.run_summary import Recorder, as_json, describe_run
 from pvdask.workflow import output
@@ -26,10 +26,10 @@ from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_item
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import read_probe
-from pvdask.workflow.registry import Registry
+from pvdask.workflow.registry import Registry, is_registry
 from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import RunSettings
-from pvdask.workflow.sources import store_of, with_defaults
+from pvdask.workflow.sources import store_of, store_without_workers, with_defaults
 from pvdask.workflow.targets import StoredTable, annotation_positions
 
 
@@ -47,24 +47,21 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
         output.claim_output(out, settings.overwrite)
     registry = Registry(Location.of(settings.registry)) if settings.registry else None
     homes = [place for place in (out, registry and registry.location) if place]
-    recorder = Recorder()
+    key, recorder = settings.key + probe_digest, Recorder()
+    place, held = Location.of(settings.store) if settings.store else homes[-1] / "store", None
+    if registry and not settings.cluster.is_asked_for and is_registry(registry.location):
+        held = store_without_workers(source.location, place, **_how_to_ingest(settings, source))
+        if held and _is_finished(Retraining(registry, held.fingerprint, key), out):
+            return None
     with ExitStack() as stack:
-        client = stack.enter_context(connect(settings.cluster))
-        for watcher in (dashboard(client), progress.listening(recorder), recorder.watching_memory(client)):
-            stack.enter_context(watcher)
+        client = stack.enter_context(_watched_cluster(settings.cluster, recorder))
         # With a registry, the driver copies the output from there, so workers need not reach it.
         check_reach(client, [], homes[-1:])
         with progress.stage("ingest"):
-            store = _ingest(client, settings, source, homes[-1] / "store")
+            store = _ingest(client, settings, source, place, held)
             metrics = _describe(settings, source, store)
-        key = settings.key + probe_digest
         retraining = Retraining(registry, store.fingerprint, key) if registry else None
-        if retraining and (finished := retraining.finished_version()):
-            progress.note(
-                f"Nothing new: version {finished.name} was made from this data with these settings."
-            )
-            if out and not (out / output.METRICS).info():
-                copy_run(finished.location, out)
+        if retraining and _is_finished(retraining, out):
             return None
 
         key = hashlib.sha256(
@@ -80,17 +77,51 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
     return metrics
 
 
-def _ingest(client: Any, settings: RunSettings, source: Located, default: Location) -> Store:
+@contextmanager
+def _watched_cluster(settings: ClusterSettings, recorder: Recorder) -> Iterator[Any]:
+    from pvdask.parallel.cluster.connect import check_memory_to_fit, connect
+    from pvdask.parallel.cluster.dashboard import dashboard
+
+    with (
+        connect(settings) as client,
+        dashboard(client),
+        progress.listening(recorder),
+        recorder.watching_memory(client),
+    ):
+        check_memory_to_fit()
+        yield client
+
+
+def _is_finished(retraining: Retraining, out: Location | None) -> bool:
+    """Whether the registry already has this run's result. If so, `out` gets a copy."""
+    finished = retraining.finished_version()
+    if finished:
+        progress.note(f"Nothing new: version {finished.name} was made from this data with these settings.")
+        if out and not (out / output.METRICS).info():
+            copy_run(finished.location, out)
+    return finished is not None
+
+
+def _how_to_ingest(settings: RunSettings, source: Located) -> dict[str, Any]:
     named = [
         name
         for name in (*settings.targets, settings.model.copies, *settings.judging.columns.values())
         if name
     ]
     reading = with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
-    location = Location.of(settings.store) if settings.store else default
+    return {
+        "reading": reading,
+        "layout": settings.layout,
+        "mode": settings.ingest,
+        "overwrite": settings.overwrite,
+    }
+
+
+def _ingest(
+    client: Any, settings: RunSettings, source: Located, location: Location, held: Store | None
+) -> Store:
     is_new = not location.exists()
-    how = {"layout": settings.layout, "mode": settings.ingest, "overwrite": settings.overwrite}
-    store = store_of(client, source.location, location, reading, **how)
+    store = held or store_of(client, source.location, location, **_how_to_ingest(settings, source))
     stored = StoredTable.of(store, settings.targets)
     try:
         if not is_for_every_item(settings, store):
