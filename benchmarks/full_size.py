@@ -101,7 +101,9 @@ def main(share: float, folder: Path | None, workers: int, peer: bool) -> None:
     modelled, peaks = job.seconds(workers), ("driver_peak_bytes", "worker_peak_bytes")
     rows = [
         [name, f"{own['seconds']:.0f}", f"{seconds:.0f}", *(f"{own[peak] / 1e9:.2f}" for peak in peaks)]
-        for own, (name, seconds) in zip(timings, modelled.items(), strict=False)
+        for name, seconds in modelled.items()
+        for own in timings
+        if own["stage"].startswith(name)
     ]
     print(f"\n{job}. The cost model gives a worker {job.worker_bytes(workers) / 1e9:.2f} GB.\n")
     print_table(["stage", "seconds", "cost model", "driver, GB", "fullest worker, GB"], rows)

@@ -6,6 +6,9 @@ import numpy as np
 
 from pvdask.karma.problem import Loss, encode_targets
 
+# A Hessian that leaves out the rows just past a rounded corner gives steps that overshoot.
+_REACH = 3
+
 
 @dataclass(frozen=True)
 class RowLoss:
@@ -62,8 +65,8 @@ class Responses:
 
     @property
     def is_curved(self) -> np.ndarray:
-        """Where the smoothed loss's second derivative is 1/ρ, and not 0."""
-        return (self.excess > 0) & (self.excess < self.smooth_ridges * self.bounds)
+        """Where the smoothed loss's second derivative is 1/ρ, and not 0, or may be after a step."""
+        return (self.excess > 0) & (self.excess < _REACH * self.smooth_ridges * self.bounds)
 
     def _total(self, sizes: np.ndarray, ridges: np.ndarray) -> np.ndarray:
         return np.vecdot(sizes, self.excess - ridges * sizes / 2)
