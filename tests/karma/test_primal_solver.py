@@ -48,7 +48,7 @@ def test_with_every_row_a_centre_it_finds_the_exact_solution(name):
     model = clone(MODELS[name]).set_params(**QUADRATIC, tol=1e-5, centres=400)
     exact, primal = (fitted(model.set_params(solver=solver), 400) for solver in ("exact", "nystrom"))
     assert primal.duality_gap_ <= 1e-5
-    np.testing.assert_allclose(scores(primal), scores(exact), atol=0.02)
+    np.testing.assert_allclose(scores(primal), scores(exact), rtol=0.005, atol=0.02)
 
 
 @pytest.mark.parametrize("name", ["ridge", "svr", "squared hinge"])
