@@ -10,6 +10,7 @@ from sklearn.linear_model import LogisticRegression
 
 import pvdask
 from pvdask import InputError, KarmaRidge, KarmaSVC, KarmaSVR, PvdaskWarning
+from pvdask._loops.learned import nearest_rows
 from pvdask.karma.learned import fitting
 from pvdask.karma.learned.evidence import likelihood_slopes
 from pvdask.karma.learned.kernel import LearnedKernel
@@ -133,15 +134,46 @@ def test_thousands_of_categories_are_learnt():
 def test_rows_beyond_the_pool_are_used_and_workers_change_nothing(kind, monkeypatch, shared_cluster):
     frame, values = houses(7000, seed=1)
     target = np.digitize(values, [0.5, 2]) if kind is KarmaSVC else values
-    monkeypatch.setattr(fitting, "pool_rows", lambda effort: 500)
+    monkeypatch.setattr(fitting, "_POOL_ROWS", 500)
+    monkeypatch.setattr(fitting, "_SAMPLED_ROWS", 500)
     with shared_cluster.get_client():
         on_workers = kind(centres=150).fit(frame[:5000], target[:5000])
     whole = kind(centres=150).fit(frame[:5000], target[:5000])
-    monkeypatch.setattr(fitting, "_on_all_rows", lambda fit, *_: fit)
-    pool_alone = kind(centres=150).fit(frame[:5000], target[:5000])
+    pool_alone = kind(centres=150).fit(frame[:500], target[:500])
     errors = [1 - own.score(frame[5000:], target[5000:]) for own in (whole, pool_alone)]
     assert errors[0] < 0.95 * errors[1]
     np.testing.assert_allclose(on_workers.predict(frame[5000:]), whole.predict(frame[5000:]), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [KarmaRidge, KarmaSVC])
+def test_near_copies_are_used_where_there_are_any(kind, model, tmp_path):
+    # Each case is measured three times, and its target is its own secret.
+    rng, cases = np.random.default_rng(0), np.arange(900) % 300
+    rows = rng.normal(size=(300, 12))[cases] + 0.03 * rng.normal(size=(900, 12))
+    rows[rng.random(rows.shape) < 0.1] = np.nan
+    target = rng.normal(size=300)[cases]
+    target = np.digitize(target, [-0.5, 0.5]) if kind is KarmaSVC else 100 + 10 * target
+    fitted = kind().fit(rows[:750], target[:750])
+    assert fitted.chosen_params_["neighbours"]
+    assert fitted.score(rows[750:], target[750:]) > 0.9
+    fitted.save(tmp_path / "model")
+    np.testing.assert_allclose(
+        pvdask.load_model(tmp_path / "model").predict(rows[-1:]), fitted.predict(rows)[-1:]
+    )
+    # Copies that are held out together are no help on new groups.
+    assert not kind().fit(rows, target, groups=cases).chosen_params_["neighbours"]
+    assert not model.chosen_params_["neighbours"]
+
+
+def test_the_nearest_rows_are_those_of_a_plain_search():
+    rng = np.random.default_rng(0)
+    queries, rows = (rng.choice([-1000, *range(0, 255, 9)], (n, 7)).astype(np.int16) for n in (20, 300))
+    costs = np.resize(np.int16([0, 24]), 20)
+    bounds = np.where(queries == -1000, costs[:, None], 48)[:, None]
+    expected = np.minimum(np.abs(queries[:, None] - rows), bounds).sum(axis=2)
+    places, distances = nearest_rows(queries, np.ascontiguousarray(rows.T), costs, -1000, 48, 5)
+    np.testing.assert_array_equal(places, np.argsort(expected, axis=1, kind="stable")[:, :5])
+    np.testing.assert_array_equal(distances, np.sort(expected, axis=1)[:, :5])
 
 
 def test_saved_and_pickled(model, tmp_path):

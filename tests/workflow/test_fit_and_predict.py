@@ -147,16 +147,16 @@ def test_a_held_out_target_changes_no_prediction_for_it(fit):
 
 
 def test_many_rows_are_compared_on_a_sample_and_refitted_on_all(fit, monkeypatch, tmp_path):
-    monkeypatch.setattr(learner, "POOL_ROWS", 2500)
+    monkeypatch.setattr(learner, "POOL_ROWS", 2000)
     frame = patients(6000).drop(columns="outcome")
     flags = "--target=level", "--id=id", "--kernel=paper", "--degree=2", "--effort=0.002", "--centres=100"
     metrics, found = fit(hidden(frame, "level"), *flags)
     target = metrics["targets"]["level"]
-    assert (target["labelled"], target["compared_on"]) == (4500, 2500)
+    assert (target["labelled"], target["compared_on"]) == (4500, 2000)
     assert rmse(found.prediction.to_numpy(), frame.level[::4].to_numpy()) < 0.6 * frame.level.std()
     members = {member.name: member for member in pvdask.load_model(tmp_path / "out")._run.models[0].members}
     assert members["karma-ridge"].estimator._function_.support.max() > 4000
-    assert "sample of 2,500 rows" in (tmp_path / "out/report.html").read_text()
+    assert "sample of 2,000 rows" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_refit_that_cannot_fit_is_refused_before_any_comparing(fit, monkeypatch):

@@ -20,7 +20,7 @@ from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.imputation import level_weights
 
 # So many kernel entries at a time stay in the processor's cache.
-_TILE_ENTRIES = 2**18
+_TILE_ENTRIES = 2**17
 _SLAB_ROWS = 4096
 # The shares of the forest's and the warp's variance that `Centres.compressed` may leave out of products.
 _LEFT_OUT = (0.02, 0.002)
@@ -119,10 +119,10 @@ class Centres:
     @cached_property
     def _centres(self) -> _Points:
         """They carry the linear term's weights for both sides."""
-        points = self._points(self._encoded)
-        return points._replace(
-            linear=points.linear * (self.kernel.amplitudes[0] * self.kernel.weights[0] ** 2)
-        )
+        points, kernel = self._points(self._encoded), self.kernel
+        linear = points.linear * (kernel.amplitudes[0] * kernel.weights[0] ** 2)
+        # In this order, BLAS multiplies a few rows by them without first copying them.
+        return _Points(linear, np.asfortranarray(points.forest), np.asfortranarray(points.warp), points.norms)
 
     @cached_property
     def _precise_centres(self) -> _Points:
@@ -138,7 +138,7 @@ class Centres:
     def _tiles(self, rows: Encoded, centres: _Points) -> Iterator[tuple[slice, np.ndarray]]:
         """The nonlinear terms, some rows at a time, in the precision of the rows."""
         # With many axes the products cost more than the cache saves, and they want taller tiles.
-        height = max(_TILE_ENTRIES // len(centres.linear), 64, min(2 * centres.forest.shape[1], 256))
+        height = max(_TILE_ENTRIES // len(centres.linear), 32, min(2 * centres.forest.shape[1], 256))
         for first in range(0, len(rows.lost), _SLAB_ROWS):
             points = self._points(rows.take(slice(first, first + _SLAB_ROWS)))
             for start in range(0, len(points.linear), height):

@@ -24,10 +24,10 @@ from pvdask.preprocessing.encoding import Encoded
 from pvdask.preprocessing.ranges import widened_range
 from pvdask.preprocessing.target_statistics import statistic_folds, with_statistic_folds
 
-# A thousand times the rows get twice the centres.
-_CENTRES_POWER, _MOST_CENTRES = 0.1, 12_288
+# Each pass costs rows × centres, so the centres grow slowly: by half for a thousand times the rows.
+_CENTRES_POWER, _MOST_CENTRES = 0.06, 12_288
 # The Hessian comes from this many rows for each centre, in this many tasks.
-_HESSIAN_ROWS, _HESSIAN_TASKS = 12, 8
+_HESSIAN_ROWS, _HESSIAN_TASKS = 8, 8
 _CALIBRATION_ROWS = 8192
 _MOST_PASSES = 20
 

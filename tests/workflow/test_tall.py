@@ -1,0 +1,179 @@
+"""Tables with more labelled rows than the driver holds. The limits are lowered, so that small ones count."""
+
+import pickle
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import system
+
+import pvdask
+from pvdask import InputError
+from pvdask.data.dataset import Dataset
+from pvdask.datasets.synthetic_table import SyntheticTable
+from pvdask.karma import learner
+from pvdask.karma.learned import fitting, streaming
+from pvdask.model_selection import population, splitters
+from pvdask.model_selection.splitters import RowSplitter
+from pvdask.parallel import tasks
+from pvdask.trees import boosting
+from tests.rigs.commands import invoke, results
+from tests.support import need_trees
+from tests.tables import rmse
+
+QUICK = "--target=target", "--effort=0.05"
+
+
+@pytest.fixture(autouse=True)
+def _small_limits(monkeypatch):
+    monkeypatch.setattr(population, "MOST_ROWS", 6000)
+    monkeypatch.setattr(splitters, "_ENOUGH_HELD_OUT", 200)
+    monkeypatch.setattr(learner._KarmaLearner, "comparison_rows", 1500)
+    monkeypatch.setattr(fitting, "_POOL_ROWS", 10_000)
+    monkeypatch.setattr(boosting, "_MOST_ROWS", 6000)
+
+
+def table(n_rows, n_classes=None):
+    """Simulated rows, and the true targets of those that lack one."""
+    rows, truth = SyntheticTable(n_rows, 12, n_classes, 0).part(0)
+    return rows.to_pandas(), truth.to_pandas().target.to_numpy()
+
+
+@pytest.fixture
+def fit(shared_cluster, tmp_path):
+    def run(frame, *flags):
+        frame.to_parquet(tmp_path / "data.parquet")
+        invoke(shared_cluster, "fit", tmp_path / "data.parquet", *QUICK, *flags, "--out", tmp_path / "out")
+        metrics, predictions = results(tmp_path / "out")
+        return metrics["targets"]["target"], predictions
+
+    return run
+
+
+def test_ten_times_the_rows_lower_the_error_and_cost_the_driver_no_more(fit, monkeypatch):
+    counts, gather, submit_each = Counter(), tasks.gather, tasks.submit_each
+
+    def counted_gather(handles, *rest):
+        found = gather(handles, *rest)
+        # Lines of the predictions file only pass through.
+        if not any(str(getattr(own, "key", "")).startswith("predict-rows") for own in handles):
+            counts["bytes"] += len(pickle.dumps(found))
+        return found
+
+    def counted_submit(name, function, calls, *rest):
+        handles = submit_each(name, function, calls, *rest)
+        counts.update(tasks=len(handles))
+        return handles
+
+    def longest(data):
+        counts["longest"] = max(counts["longest"], len(data.y))
+
+    monkeypatch.setattr(tasks, "gather", counted_gather)
+    monkeypatch.setattr(tasks, "submit_each", counted_submit)
+    init = Dataset.__init__
+    monkeypatch.setattr(Dataset, "__init__", lambda self, *a, **k: (init(self, *a, **k), longest(self))[0])
+    runs = []
+    for n_rows in (12_000, 120_000):
+        frame, truth = table(n_rows)
+        counts.clear()
+        target, found = fit(frame, "--model=karma-ridge")
+        assert list(found.row.astype(int)) == list(np.flatnonzero(frame.target.isna()))
+        assert target["labelled"] == frame.target.notna().sum()
+        assert target["scaled_up"] == {"models": ["karma-ridge"], "shipped_as_scored": True}
+        runs.append((counts.copy(), target["models"]["karma-ridge"]["parameters"]["centres"], found, truth))
+    (few, few_centres, *small), (many, many_centres, *large) = runs
+    assert rmse(large[0].prediction.to_numpy(), large[1]) < 0.99 * rmse(
+        small[0].prediction.to_numpy(), small[1]
+    )
+    assert many_centres > few_centres
+    assert many["longest"] < 1.1 * few["longest"] < 4000
+    assert many["bytes"] < 1.5 * few["bytes"]
+    assert many["tasks"] < 2 * few["tasks"]
+
+
+def test_the_score_is_that_of_the_saved_model_on_rows_that_it_never_saw(fit, monkeypatch, tmp_path):
+    need_trees()
+    frame, seen, without = table(30_000)[0], {}, RowSplitter.without
+
+    def watched(self, data, held, **options):
+        rest = without(self, data, held, **options)
+        numbers = tasks.gather(rest.all_rows.submit("read-numbers", lambda examples: examples.numbers))
+        seen.update(held=data.ids[held].astype(int), trained=np.concatenate(numbers))
+        return rest
+
+    monkeypatch.setattr(RowSplitter, "without", watched)
+    target, _ = fit(frame)
+    assert sorted([*seen["held"], *seen["trained"]]) == list(np.flatnonzero(frame.target.notna()))
+    held, model = frame.iloc[seen["held"]], pvdask.load_model(tmp_path / "out")
+    # The reported score takes a blend's weights from other held-out rows.
+    assert pvdask.evaluate(model, held, "target")["rmse"] == pytest.approx(
+        target["models"][target["chosen"]]["score"], rel=0.01
+    )
+    assert "The score is that of the saved model" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["karma-svc", "trees"])
+def test_a_rare_class_and_weights_keep_their_shares(name):
+    need_trees()
+    frame = table(40_000, 3)[0].dropna(subset="target")
+    frame.loc[frame.index[::200], "target"] = "rare"
+    weights = np.where(frame.target == "class_1", 3.0, 1.0)
+    model = pvdask.AutoClassifier(models=[name], effort=0.05).fit(frame, "target", sample_weight=weights)
+    shares = pd.Series(weights).groupby(frame.target.to_numpy()).sum() / weights.sum()
+    found = np.average(model.predict_proba(frame[:8000]), 0, weights[:8000])
+    np.testing.assert_allclose(found, shares[model.classes_], rtol=0.08, atol=0.002)
+
+
+def test_groups_and_the_gate_stay_out_of_the_population(fit, monkeypatch, tmp_path):
+    frame, seen = table(20_000)[0], []
+    frame["site"] = "s" + (frame.index % 2000).astype(str)
+    on_all_rows = streaming.on_all_rows
+
+    def watched(function, data, *rest):
+        numbers = tasks.gather(data.all_rows.submit("read-numbers", lambda examples: examples.numbers))
+        seen.append(frame.site[np.concatenate(numbers)])
+        return on_all_rows(function, data, *rest)
+
+    monkeypatch.setattr("pvdask.karma.base.on_all_rows", watched)
+    fit(frame, "--model=karma-ridge", "--group=site", "--registry", tmp_path / "registry")
+    sites = frame.site[frame.target.notna()]
+    gated = RowSplitter(0).gate(Dataset(None, np.zeros(len(sites)), None, sites.to_numpy(object)))
+    assert len(seen[0]) > 10_000
+    assert not set(seen[-1]) & set(sites[gated])
+    assert len(seen[0]) == sites.isin(set(seen[0])).sum()
+
+
+def test_with_time_the_latest_rows_are_scored_and_then_learnt(fit):
+    frame, _ = table(20_000)
+    target, _ = fit(frame.assign(day=np.arange(len(frame))), "--model=karma-ridge", "--time=day")
+    assert target["scaled_up"] == {"models": ["karma-ridge"], "shipped_as_scored": False}
+    assert target["beats_constant"]
+
+
+def test_a_time_limit_says_how_many_rows_it_reached(monkeypatch):
+    frame = table(30_000)[0]
+    monkeypatch.setattr("pvdask.auto.time_limit.TimeLimit._affordable_rows", lambda *_: 10_000)
+    with pytest.warns(pvdask.PvdaskWarning, match=r"fitted karma-ridge on 10,000 of 2\d,\d\d\d rows"):
+        pvdask.AutoRegressor(models=["karma-ridge"], effort=0.05, time_limit="1h").fit(frame, "target")
+
+
+def test_workers_write_the_parts_of_a_prediction(fit, shared_cluster, tmp_path):
+    fit(table(9000)[0], "--model=karma-ridge")
+    predict = "predict", tmp_path / "out", tmp_path / "data.parquet", "--out"
+    invoke(shared_cluster, *predict, tmp_path / "one.parquet")
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/predictions-000099.parquet").write_bytes(b"of an earlier run")
+    invoke(shared_cluster, *predict, tmp_path / "parts", "--parts")
+    assert len(list((tmp_path / "parts").glob("*.parquet"))) > 1
+    pd.testing.assert_frame_equal(
+        pd.read_parquet(tmp_path / "parts"), pd.read_parquet(tmp_path / "one.parquet")
+    )
+    with pytest.raises(InputError, match="would be read as predictions too"):
+        invoke(shared_cluster, *predict, tmp_path, "--parts")
+
+
+def test_a_driver_without_room_is_refused_before_any_rows_are_read(fit, monkeypatch):
+    monkeypatch.setattr(system, "MEMORY_LIMIT", 355 * 2**20)
+    with pytest.raises(InputError, match=r"The driver needs about .* leave out --budget"):
+        fit(table(30_000)[0], "--budget=4")
