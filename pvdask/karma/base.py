@@ -178,7 +178,6 @@ class KarmaModel(Model):
         self.n_iter_ = steps
         self.duality_gap_: float | None = gap
         chosen = {"kernel": self.kernel_, "degree": 1, "solver": self.solver_, "centres": count}
-        chosen["neighbours"] = function.neighbours is not None
         self.chosen_params_ = self._loss_params(self._choice_.loss) | chosen
 
     def _warm_function(

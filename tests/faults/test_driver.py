@@ -39,9 +39,11 @@ def test_a_driver_killed_again_and_again_resumes_to_the_same_result(arena, calm,
         assert driver.returncode == -signal.SIGKILL, errors
         return resumed(output.splitlines())
 
+    arena.resize(1)  # With more, the two solvers would run side by side, in no fixed order.
     assert kill_driver_after("write-rows", 3) == []
     assert kill_driver_after("multiply-kernel", 20) == []
     assert "dual solve" in kill_driver_after("sgd-epoch", 3)[-1]
+    arena.resize(2)
     notes = resumed(arena.run(*flags))
     assert ["karma-svr" in note for note in notes] == [True, False]
     assert_same_result(tmp_path, calm.out)

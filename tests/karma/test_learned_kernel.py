@@ -154,15 +154,15 @@ def test_near_copies_are_used_where_there_are_any(kind, model, tmp_path):
     target = rng.normal(size=300)[cases]
     target = np.digitize(target, [-0.5, 0.5]) if kind is KarmaSVC else 100 + 10 * target
     fitted = kind().fit(rows[:750], target[:750])
-    assert fitted.chosen_params_["neighbours"]
+    assert fitted._function_.neighbours
     assert fitted.score(rows[750:], target[750:]) > 0.9
     fitted.save(tmp_path / "model")
     np.testing.assert_allclose(
         pvdask.load_model(tmp_path / "model").predict(rows[-1:]), fitted.predict(rows)[-1:]
     )
     # Copies that are held out together are no help on new groups.
-    assert not kind().fit(rows, target, groups=cases).chosen_params_["neighbours"]
-    assert not model.chosen_params_["neighbours"]
+    assert not kind().fit(rows, target, groups=cases)._function_.neighbours
+    assert not model._function_.neighbours
 
 
 def test_the_nearest_rows_are_those_of_a_plain_search():

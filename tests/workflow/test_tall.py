@@ -89,7 +89,8 @@ def test_ten_times_the_rows_lower_the_error_and_cost_the_driver_no_more(fit, mon
     assert many_centres > few_centres
     assert many["longest"] < 1.1 * few["longest"] < 4000
     assert many["bytes"] < 1.5 * few["bytes"]
-    assert many["tasks"] < 2 * few["tasks"]
+    # There are five times the blocks, and no more passes over them.
+    assert many["tasks"] < 4 * few["tasks"]
 
 
 def test_the_score_is_that_of_the_saved_model_on_rows_that_it_never_saw(fit, monkeypatch, tmp_path):
