@@ -98,7 +98,8 @@ def column_moments(indices: np.ndarray, values: np.ndarray, n_columns: int) -> n
     _add_moments(indices, values, sums)
     count, total, squares, low, high, first = sums.T
     step = total / np.maximum(count, 1)
-    return np.stack([count, first + step, np.maximum(squares - step * total, 0), low, high])
+    with np.errstate(over="ignore", invalid="ignore"):  # The caller judges sums that overflow.
+        return np.stack([count, first + step, np.maximum(squares - step * total, 0), low, high])
 
 
 @jit

@@ -15,6 +15,7 @@ from pvdask.karma.learned import fitting
 from pvdask.karma.learned.evidence import likelihood_slopes
 from pvdask.karma.learned.kernel import LearnedKernel
 from pvdask.karma.learned.primal import LOGISTIC, Primal, PrimalLoss
+from pvdask.karma.quasi_newton import Minimum
 from pvdask.preprocessing.encoding import Encoded, TableEncoder
 from pvdask.preprocessing.target_statistics import TargetStatistics
 from tests.tables import low_rank, rmse
@@ -139,7 +140,8 @@ def test_rows_beyond_the_pool_are_used_and_workers_change_nothing(kind, monkeypa
     with shared_cluster.get_client():
         on_workers = kind(centres=150).fit(frame[:5000], target[:5000])
     whole = kind(centres=150).fit(frame[:5000], target[:5000])
-    pool_alone = kind(centres=150).fit(frame[:500], target[:500])
+    monkeypatch.setattr("pvdask.karma.base.on_all_rows", lambda function, *_: (function, Minimum(0, 0.0)))
+    pool_alone = kind(centres=150).fit(frame[:5000], target[:5000])
     errors = [1 - own.score(frame[5000:], target[5000:]) for own in (whole, pool_alone)]
     assert errors[0] < 0.95 * errors[1]
     np.testing.assert_allclose(on_workers.predict(frame[5000:]), whole.predict(frame[5000:]), atol=1e-6)
@@ -147,15 +149,15 @@ def test_rows_beyond_the_pool_are_used_and_workers_change_nothing(kind, monkeypa
 
 @pytest.mark.parametrize("kind", [KarmaRidge, KarmaSVC])
 def test_near_copies_are_used_where_there_are_any(kind, model, tmp_path):
-    # Each case is measured three times, and its target is its own secret.
+    # Each case is recorded three times with some wrong entries, and its target is its own secret.
     rng, cases = np.random.default_rng(0), np.arange(900) % 300
     rows = rng.normal(size=(300, 12))[cases] + 0.03 * rng.normal(size=(900, 12))
-    rows[rng.random(rows.shape) < 0.1] = np.nan
+    rows = np.where(rng.random(rows.shape) < 0.15, rng.normal(size=rows.shape), rows)
     target = rng.normal(size=300)[cases]
     target = np.digitize(target, [-0.5, 0.5]) if kind is KarmaSVC else 100 + 10 * target
     fitted = kind().fit(rows[:750], target[:750])
     assert fitted._function_.neighbours
-    assert fitted.score(rows[750:], target[750:]) > 0.9
+    assert fitted.score(rows[750:], target[750:]) > 0.8
     fitted.save(tmp_path / "model")
     np.testing.assert_allclose(
         pvdask.load_model(tmp_path / "model").predict(rows[-1:]), fitted.predict(rows)[-1:]

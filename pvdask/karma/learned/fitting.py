@@ -107,7 +107,8 @@ def fit_learned(data: Dataset, targets: np.ndarray, request: Request) -> Learned
         targets = (targets - shift) / scale
     statistics, parts = TargetStatistics.fit(data, request.seed), statistic_folds(data, request.seed)
 
-    order = np.random.default_rng(request.seed).permutation(drawn.sum())
+    # With the folds' own seed, this order would put every fifth row of the table in one fold.
+    order = np.random.default_rng((request.seed, 4)).permutation(drawn.sum())
     rows = np.flatnonzero(drawn)[order]
     by_row = [take_rows(own, rows) for own in (data.groups, data.time, labels)]
     folds = inner_folds(np.ones(len(rows), bool), request.seed, *by_row)
