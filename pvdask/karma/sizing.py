@@ -10,6 +10,7 @@ from pvdask.data.table import block_sizes
 from pvdask.exceptions import InputError
 from pvdask.karma.scaling import Scaling
 from pvdask.parallel import tasks
+from pvdask.parallel.side_by_side import share_of_workers
 
 # Up to here one task holds the kernel, in float64, and factorises it.
 ONE_TASK_ROWS = 4096
@@ -83,7 +84,8 @@ def row_bytes(n_rows: int, scaling: Scaling) -> int:
 
 def spare_bytes(worker: tasks.Worker, data_bytes: int) -> int:
     """Room for kernel blocks. Dask starts to spill at 60% of the limit in results, or 70% in all."""
-    return max(int(min(0.55 * worker.memory, 0.68 * worker.memory - _IDLE_BYTES)) - data_bytes, 0)
+    room = min(0.55 * worker.memory, 0.68 * worker.memory - _IDLE_BYTES) * share_of_workers()
+    return max(int(room) - data_bytes, 0)
 
 
 def require_room(solver: str, on_each: int, shared: int = 0) -> None:

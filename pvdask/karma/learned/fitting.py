@@ -189,5 +189,7 @@ def _solve(
     if neighbours:
         (weights, intercepts), levels = stacks[pool.names[1]], level_weights(found.lost)
         scores = np.einsum("iof,if->io", found.scores, levels @ weights) + levels @ intercepts
-        neighbours = neighbours.fitted(scores, found.places, found.nearness, found.rows, found.lost)
+        neighbours = neighbours.fitted(
+            scores, found.places, found.nearness, found.rows, found.lost, pool.dependence.groups
+        )
     return LearnedFit(centres, ridges, functions, stacks, pool.judge.offset, steps, gain, n_rows, neighbours)

@@ -75,16 +75,21 @@ class Neighbours:
         return usable[places[:, :-1]], distances[:, -1:] - distances[:, :-1]
 
     def fitted(
-        self, scores: np.ndarray, places: np.ndarray, nearness: np.ndarray, rows: np.ndarray, lost: np.ndarray
+        self,
+        scores: np.ndarray,
+        places: np.ndarray,
+        nearness: np.ndarray,
+        rows: np.ndarray,
+        lost: np.ndarray,
+        groups: np.ndarray | None,
     ) -> "Neighbours | None":
         """From a function's scores on held-out `rows` of the pool. None if neighbours do not clearly help."""
         curves, known = np.tile(_UNUSED, (len(LEVELS), 1)), rows < len(self.weights)
+        # A row's masked copies, and a group's rows, are one piece of evidence.
+        by_row = scores, places, nearness, rows, rows if groups is None else groups[rows]
         for level, near in enumerate(level_weights(lost).T[:-1]):
             own = known & (near > 0.5)
-            if (
-                not own.any()
-                or (curve := self._curve(*(part[own] for part in (scores, places, nearness, rows)))) is None
-            ):
+            if not own.any() or (curve := self._curve(*(part[own] for part in by_row))) is None:
                 break
             curves[level] = curve
         return replace(self, curves=curves) if curves[0, 0] != _UNUSED[0] else None
@@ -101,7 +106,12 @@ class Neighbours:
         return np.diff(logits) if scores.shape[1] == 1 else logits - logits.mean(axis=1, keepdims=True)
 
     def _curve(
-        self, scores: np.ndarray, places: np.ndarray, nearness: np.ndarray, rows: np.ndarray
+        self,
+        scores: np.ndarray,
+        places: np.ndarray,
+        nearness: np.ndarray,
+        rows: np.ndarray,
+        units: np.ndarray,
     ) -> np.ndarray | None:
         prior, truth, weights = self._means(scores), self.targets[rows], self.weights[rows]
 
@@ -114,10 +124,9 @@ class Neighbours:
         before = losses(np.array(_UNUSED))
         total = before.sum() or 1
         curve = minimize(lambda own: losses(own).sum() / total, [-7, 4], bounds=[(-20, 0), (0, 20)]).x
-        after = losses(curve)
-        return (
-            curve if after.sum() < (1 - _LEAST_GAIN) * total and clearly_lower(after, before, 1.5) else None
-        )
+        units = np.unique(units, return_inverse=True)[1]
+        before, after = np.bincount(units, before), np.bincount(units, losses(curve))
+        return curve if after.sum() < (1 - _LEAST_GAIN) * total and clearly_lower(after, before, 2) else None
 
     def _means(self, scores: np.ndarray) -> np.ndarray:
         if self.targets.dtype != bool:
