@@ -18,11 +18,9 @@ import scipy.sparse
 
 from benchmarks.common import print_table, timed
 from benchmarks.ingest import CUSTOMERS, FILMS, RATINGS, with_pandas
-from benchmarks.sizing import Job
 from pvdask.datasets.simulate import simulate
 from pvdask.datasets.synthetic_ratings import SyntheticRatings
 from pvdask.io.location import Location
-from pvdask.io.store.store import Store
 
 
 def hide_film(folder: Path, film: int) -> pd.Series:
@@ -64,13 +62,6 @@ def with_lightgbm(folder: Path, film: int) -> pd.Series:
     return pd.Series(model.predict(X[y == 0]), customers[y == 0])
 
 
-def job_of(out: Path, film: int) -> Job:
-    store = Store.open(Location.of(out / "store"))
-    table = store.table()
-    labelled = ~np.isnan(table.column(table.columns.names.index(str(film))))
-    return Job(store.n_rows, store.n_entries, int(labelled.sum()), int(table.row_counts()[labelled].sum()))
-
-
 @click.command(help=__doc__)
 @click.option("--share", default=1.0, help="Of the Prize's customers and ratings.")
 @click.option("--folder", type=Path, help="Where the simulated ratings are, or are to be kept.")
@@ -97,16 +88,13 @@ def main(share: float, folder: Path | None, workers: int, peer: bool) -> None:
 
         print_table(["", "seconds", "RMSE"], map(row, list(sides)[: 1 + peer]))
         timings = json.loads((out / "metrics.json").read_text())["timings"]
-        job = job_of(out, film)
-    modelled, peaks = job.seconds(workers), ("driver_peak_bytes", "worker_peak_bytes")
-    rows = [
-        [name, f"{own['seconds']:.0f}", f"{seconds:.0f}", *(f"{own[peak] / 1e9:.2f}" for peak in peaks)]
-        for name, seconds in modelled.items()
+    peaks = "driver_peak_bytes", "worker_peak_bytes"
+    rows = (
+        [own["stage"], f"{own['seconds']:.0f}", *(f"{own[peak] / 1e9:.2f}" for peak in peaks)]
         for own in timings
-        if own["stage"].startswith(name)
-    ]
-    print(f"\n{job}. The cost model gives a worker {job.worker_bytes(workers) / 1e9:.2f} GB.\n")
-    print_table(["stage", "seconds", "cost model", "driver, GB", "fullest worker, GB"], rows)
+    )
+    print()
+    print_table(["stage", "seconds", "driver, GB", "fullest worker, GB"], rows)
 
 
 if __name__ == "__main__":
