@@ -153,7 +153,7 @@ class AveragedSGDRegressor(RegressorMixin, Model):
         table, weights = data.table, relative_weights(data.weights)[0]
         forms, seed = self._forms(table, moments), self._seed()
         folds = None
-        if (groups is not None or time is not None) and (self.alpha is None or len(forms) > 1):
+        if (data.groups is not None or data.time is not None) and (self.alpha is None or len(forms) > 1):
             folds = inner_folds(np.ones(len(data), bool), seed, data.groups, data.time)
         validation = _Validation.of(data, folds)
 

@@ -122,7 +122,7 @@ def test_bad_input(model, message):
 @pytest.mark.parametrize(
     ("model", "step"),
     [
-        (pvdask.KarmaRidge(kernel="paper"), "pvdask.karma.base.fit_predictor"),
+        (pvdask.KarmaRidge(kernel="paper"), "pvdask.karma.base.fit_dual"),
         (pvdask.AveragedSGDRegressor(), "pvdask.linear.estimator.descend"),
         (pvdask.BudgetedRegressor(), "pvdask.budget.estimator.fit_adaptive"),
         (AutoRegressor(models=["sgd"]), "pvdask.auto.estimators.train"),

@@ -30,7 +30,8 @@ class Calm:
 def calm(lasting_arena, tmp_path_factory):
     """An undisturbed run on two workers, with enough rows for the kernel to be spread over them."""
     folder = tmp_path_factory.mktemp("calm")
-    flags = [f"--source={ratings(folder / 'ratings', 8000)}", *BOTH_SOLVERS]
+    # With fewer columns, SGD's search would leave its rounds nothing to do.
+    flags = [f"--source={ratings(folder / 'ratings', 8000, columns=24)}", *BOTH_SOLVERS]
     lasting_arena.resize(2)
     lasting_arena.run(*flags, f"--out={folder}/out")
     return Calm(flags, folder / "out")

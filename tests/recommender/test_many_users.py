@@ -35,7 +35,7 @@ def small_limits(monkeypatch):
         "recommender.ratings._MOST_RUNS": 50,
         "model_selection.splitters._GATE": (0.05, 300),
         "model_selection.splitters._VALIDATION": (0.05, 300),
-        "io.store.build.rows_per_block": lambda n_rows, _: n_rows // 2,
+        "io.store.build_ratings.rows_per_block": lambda n_rows, _: n_rows // 2,
     }.items():
         monkeypatch.setattr(f"pvdask.{name}", value)
 

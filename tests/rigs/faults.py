@@ -23,8 +23,15 @@ BOTH_SOLVERS = ["--model=sgd", "--model=karma-svr", "--solver=exact", "--kernel=
 BOTH_SOLVERS += ["--degree=1", "--C=0.01", "--epsilon=0.3"]
 
 
-def ratings(folder, rows, seed=0):
-    simulate(Location.of(folder), rows=rows, columns=8, ratings=6 * rows, seed=seed, overwrite=True)
+def ratings(folder, rows, seed=0, columns=8):
+    simulate(
+        Location.of(folder),
+        rows=rows,
+        columns=columns,
+        ratings=columns * rows * 3 // 4,
+        seed=seed,
+        overwrite=True,
+    )
     return folder
 
 

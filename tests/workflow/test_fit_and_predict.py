@@ -36,7 +36,7 @@ def fit(shared_cluster, tmp_path):
     return run
 
 
-def test_a_number_and_a_class_in_one_run(fitted):
+def test_a_number_and_a_class_in_one_run(fitted, shared_cluster, tmp_path):
     metrics, predictions = results(fitted)
     level, outcome = (predictions[predictions.target == name] for name in ("level", "outcome"))
     assert list(level.row) == list(outcome.row) == list(TRUTH.id[::4])
@@ -44,10 +44,10 @@ def test_a_number_and_a_class_in_one_run(fitted):
         rmse(level.prediction.astype(float).to_numpy(), TRUTH.level[::4].to_numpy()) < 0.6 * TRUTH.level.std()
     )
     assert np.mean(outcome.prediction.to_numpy() == TRUTH.outcome[::4].to_numpy()) > 0.6
-    right, sure = (
-        outcome.prediction.to_numpy() == TRUTH.outcome[::4].to_numpy(),
-        outcome.probability.to_numpy(),
-    )
+    FRESH.to_csv(tmp_path / "fresh.csv", index=False)
+    invoke(shared_cluster, "predict", fitted, tmp_path / "fresh.csv", "--out", tmp_path / "fresh.parquet")
+    outcome = pd.read_parquet(tmp_path / "fresh.parquet").query("target == 'outcome'")
+    right, sure = outcome.prediction.to_numpy() == FRESH.outcome.to_numpy(), outcome.probability.to_numpy()
     assert sure.mean() == pytest.approx(right.mean(), abs=0.1)
     assert right[sure > np.median(sure)].mean() > right[sure <= np.median(sure)].mean() + 0.1
     # The reported scores must hold on rows that the run has never seen.

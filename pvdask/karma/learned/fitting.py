@@ -24,8 +24,9 @@ from pvdask.preprocessing.target_statistics import TargetStatistics, statistic_f
 from pvdask.preprocessing.weights import take_rows
 
 _CHAINS = 3
-# Below this many rows the kernel's own weights overfit, so each chain is judged with its own kernel.
-_FEW_ROWS = 1500
+# Below this many rows one fold is too little to stack on, and the kernel's own weights overfit. So each
+# chain is judged on a fold of its own, with its own kernel.
+_FEW_ROWS = 2500
 # Up to the first many rows are all in the pool. Of more, the second are, and the rest are streamed.
 _POOL_ROWS, _SAMPLED_ROWS = 65_536, 24_576
 _ALL_CENTRES, _MOST_CENTRES, _CHAIN_CENTRES = 4608, 2560, 640

@@ -116,6 +116,8 @@ class Pool:
         else:
             # A Gaussian likelihood would follow a few large targets. The solves still see them in full.
             targets = np.clip(targets, *fences(np.sort(targets[:, 0])))
+            # Adam would magnify the last digits, which change with the target's unit and offset.
+            targets = targets.round(3)
         steps = max(round(_STEPS * self.request.effort**0.5), 8)
         return learn_weights(
             self.kernel, self.encoded, targets, chances, self.dependence, steps, (self.request.seed, chain)
