@@ -18,8 +18,11 @@ from distributed import Future, Scheduler
 
 from pvdask.parallel import tasks
 
-# A network of 10 Gbit/s, and what Dask's scheduler spends on a task.
-BYTES_A_SECOND, SCHEDULER_SECONDS = 1.25e9, 1e-3
+# A network of 10 Gbit/s.
+BYTES_A_SECOND = 1.25e9
+# What Dask's own times leave out, fitted to runs of 500,000 and 5 million rows on two workers: a task's cost
+# to the scheduler and to its worker, the driver's round trip, and a worker's imports for its first task.
+SCHEDULER_SECONDS, WORKER_SECONDS, TRIP_SECONDS, IMPORT_SECONDS = 1e-3, 3e-3, 0.02, 3.0
 # `tasks.stream` submits these a few for each worker at a time, which a replay has to undo.
 _STREAMED = "predict-rows"
 
@@ -107,7 +110,7 @@ def replay(trace: Trace, n_workers: int) -> float:
     # Each is when it ends, a tie-breaker, the node and its worker.
     running: list[tuple[float, int, Any, int | None]] = []
     ready: list[tuple[int, str]] = []
-    now = scheduler = 0.0
+    now = scheduler = ready_at = 0.0
 
     def start(node: Any) -> None:
         if isinstance(node, str):
@@ -115,6 +118,7 @@ def replay(trace: Trace, n_workers: int) -> float:
             return
         step = trace.steps[node[1]]
         fetched = sum(trace.sizes.get(key, 0) for key in step.awaits) / BYTES_A_SECOND
+        fetched += TRIP_SECONDS * bool(step.awaits)
         heapq.heappush(
             running, (now + (step.seconds if node[0] == "work" else fetched), next(ties), node, None)
         )
@@ -139,7 +143,14 @@ def replay(trace: Trace, n_workers: int) -> float:
             for held in (*inputs, key):
                 holders[held].add(worker)
             scheduler = max(scheduler, now) + SCHEDULER_SECONDS
-            end = scheduler + lacking[worker] / BYTES_A_SECOND + trace.seconds.get(key, 0)
+            # All the workers import at once, as they get their first tasks.
+            ready_at = ready_at or now + IMPORT_SECONDS
+            end = (
+                max(scheduler, ready_at)
+                + WORKER_SECONDS
+                + lacking[worker] / BYTES_A_SECOND
+                + trace.seconds.get(key, 0)
+            )
             heapq.heappush(running, (end, next(ties), key, worker))
     return now
 

@@ -144,7 +144,9 @@ class Kernel:
 
     def tile(self, x: Panel, z: Index) -> np.ndarray:
         """Kernel entries of one pair of tiles, for a solver that keeps them."""
-        return self._entries(x, z, self.formula.constants(self.dtype))
+        out = np.empty((len(x), len(z.tile)), self.dtype)
+        z.write(x, self.formula.constants(self.dtype), out, (0, 0))
+        return out
 
     def matrix(self, x: Panel, z: Panel, *, beyond_linear: bool = False) -> np.ndarray:
         """K(x, z). `beyond_linear` omits the linear part. Given one panel twice, it computes half."""
@@ -167,11 +169,12 @@ class Kernel:
     ) -> np.ndarray:
         """vectors @ K(others, x), without holding the matrix. Rows of x should be the sparser ones."""
         sums, start, tiles = np.zeros((len(x), len(vectors))), 0, list(x.tiles())
-        by_row, constants = vectors.T.astype(self.dtype), self.formula.constants(self.dtype, beyond_linear)
+        by_row = vectors.T.astype(float if beyond_linear else self.dtype)
+        entries = self._beyond_linear if beyond_linear else self.tile
         for index in others:
             own, start = by_row[start : start + len(index.tile)], start + len(index.tile)
             for rows, tile in tiles:
-                sums[rows] += self._entries(tile, index, constants) @ own
+                sums[rows] += entries(tile, index) @ own
         return np.ascontiguousarray(sums.T)
 
     def normal_equations(
@@ -183,10 +186,12 @@ class Kernel:
             features *= roots[:, None]
         return features, features.T @ features
 
-    def _entries(self, x: Panel, z: Index, constants: Constants) -> np.ndarray:
-        out = np.empty((len(x), len(z.tile)), self.dtype)
-        z.write(x, constants, out, (0, 0))
-        return out
+    def _beyond_linear(self, x: Panel, z: Index) -> np.ndarray:
+        """By subtraction, since the large coefficients of format 1 were fitted to its rounding."""
+        compared, (whole, linear) = z.compare(x), np.empty((2, len(x), len(z.tile)), self.dtype)
+        self.formula.write(*compared, x.summary, z.tile.summary, whole)
+        self.formula.linear_part.write(*compared, x.summary, z.tile.summary, linear)
+        return whole - linear
 
 
 class KernelCache:

@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from pvdask._loops.panels import Index, Panel
 from pvdask.data.block import Block
 from pvdask.data.table import Table
-from pvdask.io.serialization import migration, saved_as
+from pvdask.io.serialization import saved_as
 from pvdask.karma.calibration import Link
 from pvdask.karma.feature_maps import FeatureMaps
 from pvdask.karma.kernel import Kernel, submit_panels
@@ -81,13 +80,6 @@ class KernelPredictor:
         if self.baseline is not None:
             scores[empty] = self.baseline
         return scores if self.limits is None else np.clip(scores, *self.limits)
-
-
-@migration(1, "karma-expansion")
-def _widen_nystrom(arguments: dict[str, Any], state: dict[str, Any]) -> None:
-    """The dual solver's coefficients are large and cancel, so new rounding errors would show."""
-    if arguments.get("linear") is not None:
-        arguments["kernel"] = replace(arguments["kernel"], dtype="float64")
 
 
 def _scores(block: Block, others: list[Panel], functions: tuple[KernelPredictor, ...]) -> np.ndarray:
