@@ -21,8 +21,10 @@ from pvdask.parallel import tasks
 # A network of 10 Gbit/s.
 BYTES_A_SECOND = 1.25e9
 # What Dask's own times leave out, fitted to runs of 500,000 and 5 million rows on two workers: a task's cost
-# to the scheduler and to its worker, the driver's round trip, and a worker's imports for its first task.
-SCHEDULER_SECONDS, WORKER_SECONDS, TRIP_SECONDS, IMPORT_SECONDS = 1e-3, 3e-3, 0.02, 3.0
+# to the scheduler and to its worker, and a worker's imports for its first task.
+SCHEDULER_SECONDS, WORKER_SECONDS, IMPORT_SECONDS = 1e-3, 3e-3, 3.0
+# Measured on a local cluster: an empty task's round trip, and the fetching of a result that is ready.
+TRIP_SECONDS, FETCH_SECONDS = 0.013, 0.0032
 # `tasks.stream` submits these a few for each worker at a time, which a replay has to undo.
 _STREAMED = "predict-rows"
 
@@ -110,6 +112,7 @@ def replay(trace: Trace, n_workers: int) -> float:
     # Each is when it ends, a tie-breaker, the node and its worker.
     running: list[tuple[float, int, Any, int | None]] = []
     ready: list[tuple[int, str]] = []
+    ended: dict[str, float] = {}
     now = scheduler = ready_at = 0.0
 
     def start(node: Any) -> None:
@@ -118,7 +121,10 @@ def replay(trace: Trace, n_workers: int) -> float:
             return
         step = trace.steps[node[1]]
         fetched = sum(trace.sizes.get(key, 0) for key in step.awaits) / BYTES_A_SECOND
-        fetched += TRIP_SECONDS * bool(step.awaits)
+        if node[0] == "wait" and step.awaits:
+            fetched += FETCH_SECONDS + max(
+                0, *(ended.get(key, 0) + TRIP_SECONDS - now for key in step.awaits)
+            )
         heapq.heappush(
             running, (now + (step.seconds if node[0] == "work" else fetched), next(ties), node, None)
         )
@@ -129,6 +135,7 @@ def replay(trace: Trace, n_workers: int) -> float:
         now, _, node, worker = heapq.heappop(running)
         if worker is not None:
             free.add(worker)
+            ended[node] = now
         for other in followers[node]:
             waiting[other] -= 1
             if not waiting[other]:
