@@ -6,15 +6,18 @@ from itertools import groupby
 
 import numpy as np
 
-from pvdask.auto.comparison import Comparison
+from pvdask.auto.comparison import BLEND, Comparison
 from pvdask.auto.cross_validation import CrossValidation, score_fold
 from pvdask.auto.learners import family_of
 from pvdask.data.dataset import Dataset
 from pvdask.model_selection.learner import FittedLearner, Learner
+from pvdask.model_selection.metrics import Metric
 from pvdask.model_selection.splitters import N_FOLDS, RowSplitter
 
 # A family with less of the sample's stack is not worth passes over all the rows.
 _LEAST_WEIGHT = 0.25
+# Nor is a second family, unless the blend saves this share of the first one's loss.
+_LEAST_GAIN = 0.005
 # The share of all rows that is held out, where the driver has as many.
 _HELD_SHARE = 0.02
 # A model that lacks more than this share of the rows, or of a class's, is refitted on all.
@@ -24,7 +27,7 @@ _MOST_LOST = 0.11
 Refit = Callable[[list[Learner], Dataset], dict[FittedLearner, float]]
 
 
-def winners(screening: CrossValidation, comparison: Comparison) -> list[Learner]:
+def winners(screening: CrossValidation, comparison: Comparison, metric: Metric) -> list[Learner]:
     """The best learner of each family that has earned it."""
     weights, found = comparison.blend or dict.fromkeys(comparison.stackable, 1.0), []
     families = [list(family) for _, family in groupby(screening.learners, family_of)]
@@ -32,6 +35,10 @@ def winners(screening: CrossValidation, comparison: Comparison) -> list[Learner]
     for family, total in zip(families, totals, strict=True):
         if total >= min(_LEAST_WEIGHT, max(totals)):
             found.append(max(family, key=lambda own: weights.get(own.name, 0)))
+    if len(found) > 1 and BLEND in comparison.outputs:
+        alone, blended = comparison.outputs[found[0].name], comparison.outputs[BLEND]
+        if not comparison.scorer.clearly_worse(metric, alone, blended, 1, _LEAST_GAIN):
+            return found[:1]
     return found
 
 

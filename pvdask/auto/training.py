@@ -69,7 +69,7 @@ def train(
         refit = partial(_refit, splitter=splitter, screening=validation, limit=limit)
         scaled, is_final = [], False
         if _is_tall(data, validation):
-            best = {own.name for own in winners(validation, comparison)}
+            best = {own.name for own in winners(validation, comparison, objective.metric)}
             scaled = [own for own in learners if own.name in best]
             others = {family_of(own) for own in validation.learners} - set(map(family_of, scaled))
             among = [own.name for own in validation.learners if own.name in best or family_of(own) in others]
