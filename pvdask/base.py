@@ -108,8 +108,9 @@ class Model(BaseEstimator):
                 data = data.with_class_weights(class_factors(class_weight, labels, data.y, data.weights))
             data = data.without_weightless()
             present = np.unique(data.y)
-            classes, places = encode_classes(labels[present.astype(int)])
-            data = replace(data, classes=classes).with_targets(partial(look_up, present, places))
+            # Given each label once, scikit-learn would warn that there are as many classes as rows.
+            classes, places = encode_classes(np.repeat(labels[present.astype(int)], 2))
+            data = replace(data, classes=classes).with_targets(partial(look_up, present, places[::2]))
         data = data.without_weightless()
         check_splittable(data.groups, data.time)
         return data.persist()

@@ -140,6 +140,13 @@ def test_probabilities_are_calibrated(cuts):
         assert sure[band].mean() == pytest.approx(right[band].mean(), abs=0.05)
 
 
+@pytest.mark.filterwarnings("error:The number of unique classes")
+def test_many_classes_with_many_rows_each_bring_no_warning():
+    labels = np.argsort(np.argsort(y)) // 8
+    model = KarmaSVC(kernel="paper", degree=1, C=1).fit(X, labels)
+    assert list(model.classes_) == list(range(25))
+
+
 def test_an_empty_column_is_named_and_has_no_influence():
     frame = pd.DataFrame(X).add_prefix("c").assign(unused=np.nan)
     with pytest.warns(PvdaskWarning, match="'unused'"):
