@@ -6,7 +6,7 @@ import click
 
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.importing import quick_imports
-from pvdask.cli.reading import catalog_options, reading_options
+from pvdask.cli.reading import catalog_options, reading_options, time_option
 from pvdask.formatting import is_measured
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
@@ -20,6 +20,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 @click.option("--json", "as_json", is_flag=True, help="Print only {target: {metric: value}}.")
 @click.option("--quiet", is_flag=True, help="Print only the scores, warnings and errors.")
 @reading_options
+@time_option
 @catalog_options
 @cluster_options
 def evaluate(

@@ -4,7 +4,7 @@ import click
 
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.importing import quick_imports
-from pvdask.cli.reading import catalog_options, reading_options
+from pvdask.cli.reading import catalog_options, reading_options, time_option
 from pvdask.cli.run_options import threshold_option
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
@@ -30,6 +30,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier output.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
 @reading_options
+@time_option
 @catalog_options
 @cluster_options
 def predict(

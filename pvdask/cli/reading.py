@@ -1,6 +1,7 @@
 """The flags that say where a source lies and how to read it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -32,9 +33,24 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "duplicates": (
         "--duplicates",
         {
-            "type": click.Choice(["error", "last", "mean"]),
+            "type": click.Choice(["error", "last", "mean", "sum"]),
             "default": "error",
-            "help": "What to do when a user rates an item twice. Default: error.",
+            "help": "When a user rates an item twice. Default: error, or sum for implicit feedback.",
+        },
+    ),
+    **{
+        f"{role}_column": (
+            f"--{role}",
+            {"metavar": "COLUMN", "help": f"In ratings, the column of {role}s: a name, or a number from 1."},
+        )
+        for role in ("user", "item", "rating")
+    },
+    "feedback": (
+        "--feedback",
+        {
+            "type": click.Choice(["auto", "explicit", "implicit"]),
+            "default": "auto",
+            "help": "Whether values are ratings, or counts of plays, clicks or purchases.",
         },
     ),
     "format": (
@@ -74,6 +90,17 @@ def reading_options(command: Callable[..., Any]) -> Callable[..., Any]:
     for field, (flag, details) in reversed(_FLAGS.items()):
         with_reading = click.option(flag, field, **details)(with_reading)
     return with_reading
+
+
+def time_option(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --time to the `reading` of a command that fits nothing. It goes below `reading_options`."""
+
+    @wraps(command)
+    def with_time(*arguments: Any, reading: ReadOptions, time: str | None, **settings: Any) -> Any:
+        return command(*arguments, reading=replace(reading, time_column=time), **settings)
+
+    text = "In ratings, the column of dates or times: a name, or a number from 1."
+    return click.option("--time", metavar="COLUMN", help=text)(with_time)
 
 
 def catalog_options(command: Callable[..., Any]) -> Callable[..., Any]:

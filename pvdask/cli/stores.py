@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from pvdask.cli.cluster_options import cluster_options
-from pvdask.cli.reading import catalog_options, reading_options
+from pvdask.cli.reading import catalog_options, reading_options, time_option
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
 
@@ -31,6 +31,7 @@ _LISTED_COLUMNS, _LISTED_ITEMS, _LISTED_CATEGORIES = 50, 10, 5
 )
 @click.option("--overwrite", is_flag=True, help="Write the store into a folder that holds other files.")
 @reading_options
+@time_option
 @catalog_options
 @cluster_options
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")

@@ -129,7 +129,7 @@ def _judge(candidate: FittedItems, current: object, table: Table, gated: Table) 
 
 def check_flags(settings: RunSettings) -> None:
     """What can be refused before any data is read."""
-    if settings.top and not _names_all(settings):
+    if settings.top and not names_all(settings):
         raise InputError(
             f"--top ranks all items, so it needs --target {EVERY_ITEM}. Give that, or drop --top."
         )
@@ -147,7 +147,7 @@ def is_for_every_item(settings: RunSettings, store: Store) -> bool:
                 "are user,item,rating, add --format ratings."
             )
         return False
-    if not _names_all(settings):
+    if not names_all(settings):
         return False
     if others := [name for name in settings.targets if name != EVERY_ITEM]:
         raise InputError(
@@ -161,7 +161,7 @@ def is_for_every_item(settings: RunSettings, store: Store) -> bool:
     return True
 
 
-def _names_all(settings: RunSettings) -> bool:
+def names_all(settings: RunSettings) -> bool:
     return EVERY_ITEM in settings.targets or bool(settings.probe and not settings.targets)
 
 

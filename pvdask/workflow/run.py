@@ -22,7 +22,7 @@ from pvdask.report.page import render_report
 from pvdask.report.run_summary import Recorder, as_json, describe_run
 from pvdask.workflow import output
 from pvdask.workflow.fit_columns import learn_columns
-from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_items
+from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_items, names_all
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import read_probe
@@ -103,12 +103,12 @@ def _is_finished(retraining: Retraining, out: Location | None) -> bool:
 
 
 def _how_to_ingest(settings: RunSettings, source: Located) -> dict[str, Any]:
-    named = [
-        name
-        for name in (*settings.targets, settings.model.copies, *settings.judging.columns.values())
-        if name
-    ]
-    reading = with_defaults(replace(settings.reading, expect=tuple(named)), source.reading)
+    reading, named = settings.reading, [*settings.targets, settings.model.copies]
+    if names_all(settings):
+        reading = replace(reading, time_column=settings.judging.time)
+    else:
+        named += settings.judging.columns.values()
+    reading = with_defaults(replace(reading, expect=tuple(filter(None, named))), source.reading)
     return {
         "reading": reading,
         "layout": settings.layout,

@@ -70,7 +70,11 @@ def test_ratings_read_the_same_from_any_source(name, tmp_path):
     for file, content in SOURCES[name].items():
         write(tmp_path / "source" / file, content)
     store = read(tmp_path / "source")
-    assert (ratings_of(store), ratings_of(store, dates=True)) == (RATINGS, DAYS)
+    time = 86_399 / 86_400 * (name in ("timestamps", "milliseconds"))
+    assert ratings_of(store) == RATINGS
+    assert ratings_of(store, dates=True) == pytest.approx(
+        {k: day + time for k, day in DAYS.items()}, abs=1e-6
+    )
     assert (list(store.row_ids()), store.columns.names) == (["6", "7", "2649429"], ("1", "10"))
     assert store.columns.ratings
     if name.startswith(("combined", "per film", "archive")):
@@ -204,7 +208,7 @@ def test_repeated_ratings(duplicates, value, day, tmp_path):
         (QUALIFYING, {}, "line 2: '2005-12-19' is not a rating"),
         ("1:\n2:\n", {}, "holds no ratings"),
         ("user,item,rating\n1,2,3\n1,,3\n", {}, "line 3: the item is empty"),
-        ("1,2\n", {"format": "ratings"}, "fewer than three columns"),
+        ("1,2\n", {"feedback": "explicit"}, "too few columns"),
     ],
     ids=lambda value: value[-30:] if isinstance(value, str) else "",
 )
@@ -252,3 +256,55 @@ def test_pairs_whose_ids_are_words(header, tmp_path):
 def test_bad_pairs(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read_pairs(Location.of(write(tmp_path / "pairs", content)), ReadOptions())
+
+
+EVENTS = {("1", "10"): 2, ("1", "20"): 1, ("2", "10"): 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "dated"),
+    [
+        ("user,item\n1,10\n1,20\n2,10\n1,10\n", {}, False),
+        ("1,10\n1,20\n2,10\n1,10\n", {"expect": ("all",)}, False),
+        ("1 10 1700000000\n1 20 1700000001\n2 10 1700000002\n1 10 1700000003\n", {"expect": ("all",)}, True),
+        ("userID\tartistID\tweight\n1\t10\t2\n1\t20\t1\n2\t10\t1\n", {}, False),
+        ("10,1,2\n20,1,1\n10,2,1\n", {"user_column": "2", "feedback": "implicit"}, False),
+        ("user,item,kind\n1,10,a\n1,20,b\n2,10,a\n1,10,b\n", {"feedback": "implicit"}, False),
+        (
+            "when,sku,who\n2024-01-01,10,1\n2024-01-02,20,1\n2024-01-03,10,2\n2024-01-04,10,1\n",
+            {"user_column": "who", "item_column": "sku", "time_column": "when"},
+            True,
+        ),
+    ],
+)
+@pytest.mark.parametrize("layout", ["dense", "sparse"])
+def test_events_are_counted(text, options, dated, layout, tmp_path):
+    store = read(write(tmp_path / "log.csv", text), layout=layout, **options)
+    assert (ratings_of(store), store.has_dates, store.options.feedback) == (EVENTS, dated, "implicit")
+
+
+@pytest.mark.parametrize("layout", ["dense", "sparse"])
+def test_the_store_keeps_the_time_of_day(layout, tmp_path):
+    store = read(
+        write(tmp_path / "r.csv", "user,item,rating,ts\n1,1,5,1700000001\n1,2,3,1700000000\n"), layout=layout
+    )
+    seconds = [round(day * 86_400) for day in ratings_of(store, dates=True).values()]
+    assert seconds == [1700000001, 1700000000]
+
+
+def test_flags_name_the_columns_of_any_file(tmp_path):
+    file = write(tmp_path / "r.csv", "price,sku,mark,who\n9.5,10,4,1\n3.5,20,2,1\n")
+    named = {"user_column": "who", "item_column": "SKU"}
+    assert ratings_of(read(file, rating_column="mark", **named)) == {("1", "10"): 4, ("1", "20"): 2}
+    for wrong, message in [
+        ({}, "Any of 'price', 'mark' could hold the ratings"),
+        ({"rating_column": "stars"}, "no column 'stars'. Give --rating one of"),
+        ({"rating_column": "who"}, "--user and --rating name the same column"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            read(file, **named, **wrong)
+
+
+def test_a_table_of_orders_stays_a_table(tmp_path):
+    text = "customer,product,quantity,late\n1,10,2,yes\n1,20,1,no\n"
+    assert not read(write(tmp_path / "orders.csv", text)).columns.ratings

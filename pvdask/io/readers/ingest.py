@@ -15,7 +15,8 @@ from pvdask.io.readers import sources
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
-from pvdask.io.readers.ratings import ParsedRatings, find_roles, read_ratings
+from pvdask.io.readers.ratings import ParsedRatings, read_ratings
+from pvdask.io.readers.roles import find_roles
 from pvdask.io.readers.sources import read_titles, read_users
 from pvdask.io.readers.tables import read_table
 from pvdask.io.readers.tabular import open_tabular
@@ -91,7 +92,7 @@ def _identity(original: Store | None, files: list[File], options: ReadOptions, m
         content = original.fingerprint
     else:  # A batch is known by its content, so that a copy of it is known too.
         content = sources.content_digest(files) if mode == "append" else sources.listing_digest(files)
-    return digest([content, replace(options, expect=()).to_dict()])
+    return digest([content, options.identity])
 
 
 def _if_current(
@@ -138,10 +139,9 @@ def _read(
         if roles is None:
             is_batch = earlier is not None and not earlier.columns.ratings
             return read_table(table, options, scratch, earlier if is_batch else None)
-        if options.format == "auto" and not source.named_as_ratings:
-            progress.note(
-                f"Reading {table.name} as user, item and rating. If it is a table, give --format table"
-            )
+        if options.format == "auto" and not source.named_as_ratings and not options.roles:
+            what = "user and item" if roles.rating is None else "user, item and rating"
+            progress.note(f"Reading {table.name} as {what}. If it is a table, give --format table")
         parsed = read_ratings(table, roles, options, scratch)
     titles = read_titles(source.titles) if source.titles else {}
     return replace(parsed, titles=titles, users=read_users(source.users) if source.users else None)
@@ -170,6 +170,14 @@ def _assemble(
                 "its batches must be too."
             )
         return build_table(parsed, earlier, draft, layout, Origin(options.to_dict(), sources))
+    if parsed.is_implicit:  # An event that is repeated counts again.
+        duplicates = "sum" if options.duplicates == "error" else options.duplicates
+        options = replace(options, feedback="implicit", duplicates=duplicates)
+    if earlier is not None and (earlier.options.feedback == "implicit") != (options.feedback == "implicit"):
+        raise InputError(
+            f"Of the store {earlier.location} and this batch, one holds ratings and the other counts or "
+            "events. Check --rating and --feedback, or replace the store instead of appending."
+        )
     ratings = _with_labels(parsed, earlier, draft)
     try:
         return build_ratings(
@@ -180,7 +188,8 @@ def _assemble(
         first, second = parsed.places(user, item)
         raise InputError(
             f"User {user!r} has a repeated rating of item {item!r}, at {first} and at {second}. "
-            "Remove one, or give --duplicates last or --duplicates mean."
+            "Remove one, or give --duplicates last or --duplicates mean. If lines are events such as clicks, "
+            "give --feedback implicit."
         ) from None
 
 

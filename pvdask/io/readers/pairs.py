@@ -12,10 +12,11 @@ from pvdask.io.readers import prize
 from pvdask.io.readers.cells import DATES, Convention, read_cells
 from pvdask.io.readers.files import File, list_files
 from pvdask.io.readers.pieces import LineError, Span
-from pvdask.io.readers.ratings import Roles, named_roles, read_ids, read_values
+from pvdask.io.readers.ratings import read_days, read_ids, read_values
+from pvdask.io.readers.roles import named_roles, pair_roles
 from pvdask.io.readers.tabular import open_tabular
 from pvdask.io.readers.unpack import unpack
-from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.options import ROLES, ReadOptions
 
 LARGEST_PAIRS_FILE = 2**30
 
@@ -28,19 +29,25 @@ class Pairs:
     items: np.ndarray
     ratings: np.ndarray | None
     is_qualifying: bool
+    # Days since 1970, with 0 where unknown.
+    days: np.ndarray | None = None
 
 
 def read_pairs(location: Location, options: ReadOptions) -> Pairs:
     """Read probe.txt, qualifying.txt or user,item[,rating] lines, in this process."""
     # The other options describe the source's own files.
-    options = ReadOptions(missing=options.missing, decimal=options.decimal)
+    names = {f"{role}_column": name for role, name in options.roles.items() if not name.isdecimal()}
+    options = replace(
+        ReadOptions(missing=options.missing, decimal=options.decimal, dates=options.dates, inherited=ROLES),
+        **names,  # type: ignore[arg-type]
+    )
     if not location.info() and location.exists():
         raise InputError(f"{location} is a folder. Give the file of pairs, such as probe.txt.")
     with tempfile.TemporaryDirectory() as scratch:
         files = unpack(list_files(location)[0], Location.of(scratch), options, list)
         if len(files) != 1:
-            names = name_some(file.short_name for file in files) or "nothing"
-            raise InputError(f"{location} holds {names}. Unpack it, and give the one file of pairs.")
+            held = name_some(file.short_name for file in files) or "nothing"
+            raise InputError(f"{location} holds {held}. Unpack it, and give the one file of pairs.")
         if files[0].size > LARGEST_PAIRS_FILE:
             raise InputError(
                 f"{location} is over 1 GiB, which is the limit for pairs. Split it between runs."
@@ -67,7 +74,9 @@ def _read_prize(file: File, options: ReadOptions) -> Pairs:
     ratings = (
         None if is_qualifying else read_values(records, 1, "rating", dialect.convention, options.missing)
     )
-    return Pairs(_texts([read_ids(records, 0, "customer")]), _texts([items]), ratings, bool(is_qualifying))
+    days = read_days(records, 1 if is_qualifying else 2, dialect.convention)
+    users = _texts([read_ids(records, 0, "customer")])
+    return Pairs(users, _texts([items]), ratings, bool(is_qualifying), days)
 
 
 def _read_lines(file: File, options: ReadOptions) -> Pairs:
@@ -79,17 +88,20 @@ def _read_lines(file: File, options: ReadOptions) -> Pairs:
         raise InputError(
             f"{file.name} has one column. Give user,item or user,item,rating lines, or a probe.txt."
         )
-    rated = form.width > 2 and not np.isin(read_cells(table.sample.column(2), ()).spellings, DATES).any()
-    roles = named_roles(table.header) or Roles(0, 1, 2 if rated else None, None)
+    roles = pair_roles(table, options)
     whole = table.pieces if form.separator is None else [replace(table.pieces[0], stop=table.pieces[-1].stop)]
-    convention = Convention(options.decimal or ("." if form.separator == "," else None))
-    users, items, ratings = [], [], []
+    convention = Convention(options.decimal or ("." if form.separator == "," else None), options.dates)
+    users, items, ratings, days = [], [], [], []
     for rows in map(form.read, whole):
         users.append(read_ids(rows, roles.user, "user"))
         items.append(read_ids(rows, roles.item, "item"))
         if roles.rating is not None:
             ratings.append(read_values(rows, roles.rating, "rating", convention, options.missing))
-    return Pairs(_texts(users), _texts(items), np.concatenate(ratings) if ratings else None, False)
+        if roles.date is not None:
+            own = read_days(rows, roles.date, convention)
+            days.append(np.zeros(len(users[-1])) if own is None else own)
+    values, dates = (np.concatenate(own) if own else None for own in (ratings, days))
+    return Pairs(_texts(users), _texts(items), values, False, dates)
 
 
 def _is_a_pair(header: tuple[str, ...]) -> bool:

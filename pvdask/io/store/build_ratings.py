@@ -24,7 +24,7 @@ from pvdask.io.store.build import (
     write_block,
 )
 from pvdask.io.store.files import Checksums, save_array, save_groups
-from pvdask.io.store.layouts import Grid
+from pvdask.io.store.layouts import Grid, narrowed
 from pvdask.io.store.manifest import Manifest, digest
 from pvdask.io.store.shuffle import (
     Entries,
@@ -111,7 +111,7 @@ def build_ratings(
     rated = tasks.run("count-ratings", _ratings_by_block, routes)
     n_entries = int(rated.sum())
     layout = layout or layout_for(n_entries + (earlier.n_entries if earlier else 0), n_rows, n_columns)
-    single = duplicates != "mean" and all(piece.single_precision for piece in ratings.partitions)
+    single = duplicates not in ("mean", "sum") and all(piece.single_precision for piece in ratings.partitions)
     single &= earlier is None or earlier.grid.value_type == "float32"
     grid = Grid(layout, n_rows, n_columns, size, "float32" if single else "float64")
     has_dates = any(piece.has_dates for piece in ratings.partitions) or bool(earlier and earlier.has_dates)
@@ -157,6 +157,7 @@ def _can_keep(earlier: Store, grid: Grid, columns: Columns) -> bool:
     if grid.layout == "dense":
         # The array's type was chosen before repeats were merged, so it may be wider than the manifest's.
         same_type = earlier.files.metadata("value")["data_type"] == grid.value_type
+        same_type &= not earlier.has_dates or earlier.files.metadata("date")["data_type"] == "float64"
         return same_type and old.chunks == grid.chunks and earlier.columns.names == columns.names
     same_places = earlier.columns.names == (columns.names or ())[: old.n_columns]
     return same_places and (old.n_columns <= 2**16) == (grid.n_columns <= 2**16)
@@ -210,7 +211,7 @@ def _shuffle_block(
     block: Block, own: tuple[Callable[[], pa.Array], Callable[[], Block] | None, Location], items: ids.Ids
 ) -> Partition:
     load_ids, load_dates, location = own
-    days = None if load_dates is None else load_dates().values.astype(np.int32)
+    days = None if load_dates is None else narrowed(load_dates().values.astype(float), np.int32)
     entries = Entries.of_block(block, ids.encode(load_ids())[0])
     return write_partition(replace(entries, column_ids=items, days=days), location)
 

@@ -105,14 +105,14 @@ def compact(block: Block, days: np.ndarray | None) -> dict[str, np.ndarray]:
         "indices": block.indices.astype(np.uint16) if block.n_columns <= 2**16 else block.indices,
         "value": narrowed(block.values, np.uint8, np.float32),
     }
-    return arrays if days is None else arrays | {"date": narrowed(days, np.uint16)}
+    return arrays if days is None else arrays | {"date": narrowed(days, np.uint16, np.int32)}
 
 
 def save_grid(folder: Location, grid: Grid, has_dates: bool) -> Checksums:
     """Write the metadata that the blocks share."""
     if grid.layout == "sparse":
         return save_groups(folder, ["blocks"])
-    types = {"value": grid.value_type, "observed": "bool"} | ({"date": "float32"} if has_dates else {})
+    types = {"value": grid.value_type, "observed": "bool"} | ({"date": "float64"} if has_dates else {})
     checksums: Checksums = {}
     for path, data_type in types.items():
         shape = grid.n_rows, grid.n_columns
@@ -143,12 +143,14 @@ def block_files(files: Files, grid: Grid, number: int, field: str) -> Files:
 
 
 def load_block(files: Files, grid: Grid, number: int, field: str) -> Block:
-    value_type = grid.value_type if field == "value" else "float32"
+    value_type = grid.value_type if field == "value" else "float64"
     if grid.layout == "dense":
         return _load_dense(files, grid, number, field, value_type)
     indptr, indices, values = (
         files.array(f"blocks/{number}/{name}") for name in ("indptr", "indices", field)
     )
+    if field == "date" and values.dtype.kind != "f":  # Whole days need only half the memory.
+        value_type = "float32"
     indices, values = indices.astype(np.int32, copy=False), values.astype(value_type, copy=False)
     # Compiled loops check no bounds, and whoever made this store could have made its checksums too.
     span = grid.rows(number)
@@ -165,7 +167,7 @@ def _save_dense(
     folder: Location, grid: Grid, number: int, block: Block, days: np.ndarray | None
 ) -> Checksums:
     checksums: Checksums = {}
-    for field, values, value_type in ("value", block.values, grid.value_type), ("date", days, "float32"):
+    for field, values, value_type in ("value", block.values, grid.value_type), ("date", days, "float64"):
         if values is None:
             continue
         with np.errstate(over="ignore"):  # If the type was a wrong guess, the block is written again.

@@ -1,8 +1,10 @@
 """How a source is read, which its store records. The defaults work everything out from the files."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
+
+ROLES = ("user", "item", "rating", "time")
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class ReadOptions:
     numeric: tuple[str, ...] = ()
     # Read just these columns and the id. Those that the source lacks are left out.
     only: tuple[str, ...] | None = None
-    duplicates: Literal["error", "last", "mean"] = "error"
+    duplicates: Literal["error", "last", "mean", "sum"] = "error"
     # Names that the caller will ask for: a hint for finding the header and telling tables from ratings.
     expect: tuple[str, ...] = ()
     separator: str | None = None
@@ -28,12 +30,34 @@ class ReadOptions:
     sheet: str | None = None
     # Call a table's columns 0, 1, 2 and so on, whatever its header says.
     by_position: bool = False
+    # The columns of ratings, each by its name or by its position from 1.
+    user_column: str | None = None
+    item_column: str | None = None
+    rating_column: str | None = None
+    time_column: str | None = None
+    # Those of the four that a model's training data had, and that this source may lack.
+    inherited: tuple[str, ...] = ()
+    # Implicit feedback says what users did, and perhaps how often, but not what they thought of it.
+    feedback: Literal["auto", "explicit", "implicit"] = "auto"
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
         return {
             key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
         }
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Stores hold a digest of this, so an option that is newer than they are shows only if it is set."""
+        plain, unset = replace(self, expect=()).to_dict(), ReadOptions().to_dict()
+        first = list(plain)[: list(plain).index("by_position") + 1]
+        return {key: value for key, value in plain.items() if key in first or value != unset[key]}
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """The columns of ratings that are named, by their role."""
+        names = {role: getattr(self, f"{role}_column") for role in ROLES}
+        return {role: name for role, name in names.items() if name is not None}
 
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> "ReadOptions":
@@ -46,4 +70,6 @@ class ReadOptions:
     def named_columns(self) -> tuple[str, ...]:
         """Every name by which the user or the caller refers to a column."""
         identifier = () if self.id_column is None else (self.id_column,)
-        return (*self.expect, *identifier, *self.drop, *self.categorical, *self.numeric, *(self.only or ()))
+        roles = (name for name in self.roles.values() if not name.isdecimal())
+        typed = (*self.categorical, *self.numeric)
+        return (*self.expect, *identifier, *self.drop, *typed, *(self.only or ()), *roles)

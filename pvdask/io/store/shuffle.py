@@ -19,7 +19,7 @@ from pvdask.io.store import ids
 from pvdask.io.store.layouts import Grid, narrowed
 
 _NARROW = np.dtype([("column", np.uint16), ("day", np.uint16), ("value", np.float32)], align=True)
-_WIDE = np.dtype([("column", np.int32), ("day", np.int32), ("value", np.float64)], align=True)
+_WIDE = np.dtype([("column", np.int32), ("day", np.float64), ("value", np.float64)], align=True)
 _RUN_BYTES = 8
 
 
@@ -82,7 +82,7 @@ def write_partition(entries: Entries, location: Location) -> Partition:
     values = narrowed(entries.values, np.float32)
     days = np.zeros(len(values), np.int32) if entries.days is None else entries.days
     single = values.dtype == np.float32
-    small_days = days.min(initial=0) >= 0 and days.max(initial=0) < 2**16
+    small_days = days.dtype == np.int32 and days.min(initial=0) >= 0 and days.max(initial=0) < 2**16
     narrow = bool(single and small_days and len(entries.column_ids) <= 2**16)
     counts = regroup.count_codes(entries.rows, len(entries.row_ids))
     cursors = np.cumsum(counts, dtype=np.int32) - counts
@@ -138,7 +138,8 @@ def gather_block(
         if is_earlier:
             regroup.add_runs(runs, earlier_counts)
     indptr = np.concatenate([[0], np.cumsum(counts)])
-    indices, days = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], np.int32)
+    day_type = np.int32 if all(piece.partition.narrow for _, piece, _ in present) else np.float64
+    indices, days = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], day_type)
     values, cursors = np.empty(indptr[-1], grid.value_type), indptr[:-1].copy()
     for _, piece, runs in present:
         record = _NARROW if piece.partition.narrow else _WIDE
@@ -170,10 +171,10 @@ def _sort_and_merge(
         raise RepeatedEntryError(first_row + int(rows[repeats][0]), int(indices[repeats][0]))
     lasts = np.flatnonzero(~repeats)
     values, days = block.values[order], days[order]
-    if duplicates == "mean":
+    if duplicates in ("mean", "sum"):
         firsts = np.concatenate([[0], lasts[:-1] + 1])
         values, days = (
-            np.add.reduceat(values, firsts) / (lasts - firsts + 1),
+            np.add.reduceat(values, firsts) / (lasts - firsts + 1 if duplicates == "mean" else 1),
             np.maximum.reduceat(days, firsts),
         )
     else:

@@ -31,7 +31,7 @@ def open_store(path: str | os.PathLike[str]) -> xarray.Dataset:
         - `value`, float of shape (n_rows, n_columns), is NaN where an entry is missing. A column of
           categories holds positions in ``attrs["categories"][name]``.
         - `observed`, bool of shape (n_rows, n_columns), is true where an entry is present.
-        - `date`, float of shape (n_rows, n_columns), is days since 1970, if the source had dates.
+        - `date`, float of shape (n_rows, n_columns), is whole days since 1970, if the source had dates.
         - `title`, of shape (n_columns,), and the users' attributes, each of shape (n_rows,), are
           coordinates, if the source had them.
 
@@ -45,7 +45,7 @@ def open_store(path: str | os.PathLike[str]) -> xarray.Dataset:
     values = _lazy(store, dates=False)
     variables = {"value": (dimensions, values), "observed": (dimensions, ~dask.array.isnan(values))}
     if store.has_dates:
-        variables["date"] = (dimensions, _lazy(store, dates=True))
+        variables["date"] = (dimensions, dask.array.floor(_lazy(store, dates=True)).astype(np.float32))
     labels: dict[str, Any] = {"row": store.row_ids(), "column": np.array(columns.names, object)}
     if store.titles:
         labels["title"] = (
@@ -68,7 +68,7 @@ def _lazy(store: Store, dates: bool) -> dask.array.Array:
             graph[name, number, place] = (_dense_strip, (f"load-{name}", number), strip)
     chunks = tuple(part.n_rows for part in parts), tuple(strip.stop - strip.start for strip in strips)
     return dask.array.Array(
-        graph, name, chunks, meta=np.empty((0, 0), "f4" if dates else store.grid.value_type)
+        graph, name, chunks, meta=np.empty((0, 0), "f8" if dates else store.grid.value_type)
     )
 
 
