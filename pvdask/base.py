@@ -17,17 +17,26 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
 from pvdask.data.dataset import Dataset
+from pvdask.data.names import respellings
 from pvdask.data.schema import Schema
-from pvdask.data.table import Columns, Table
-from pvdask.exceptions import InputError, name_some
+from pvdask.data.table import Columns, Kind, Table
+from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io import serialization
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
+from pvdask.io.readers.type_inference import warn_of_respellings
 from pvdask.model_selection.folds import check_splittable
 from pvdask.model_selection.population import Draw, IdLoader, draw_labelled, look_up
 from pvdask.parallel import tasks
+from pvdask.preprocessing.profile import Drift, Profile
 from pvdask.preprocessing.repeats import merge_copies
 from pvdask.validation import MOST_CLASSES, checked_groups, checked_time, checked_weights, class_factors
+
+# scikit-learn refuses these as objects, which pandas makes of any column that once had a gap.
+_PLAIN_LABELS = ("boolean", "integer", "floating", "mixed-integer-float")
+
+# A wider array is most likely a sparse matrix of ratings.
+_MOST_UNNAMED_PROFILED = 1_000
 
 Class = TypeVar("Class", bound=type)
 Fit = TypeVar("Fit", bound=Callable[..., Any])
@@ -113,7 +122,10 @@ class Model(BaseEstimator):
             data = replace(data, classes=classes).with_targets(partial(look_up, present, places[::2]))
         data = data.without_weightless()
         check_splittable(data.groups, data.time)
-        return data.persist()
+        data = data.persist()
+        # A learner's estimator is watched by its ensemble.
+        self._profile_ = None if isinstance(X, Dataset | Table) else profile_of(data)
+        return data
 
     def _given_rows(self, table: Table, y: Any, given: dict[str, Any]) -> Dataset:
         """Its targets are labels, not codes."""
@@ -157,7 +169,9 @@ class Model(BaseEstimator):
     def _checked_targets(self, y: Any, n_rows: int) -> np.ndarray:
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None.")
-        y = column_or_1d(y.compute() if hasattr(y, "compute") else y, warn=True)
+        y = y.compute() if hasattr(y, "compute") else y
+        # scikit-learn would turn pandas' nullable booleans into floats.
+        y = column_or_1d(y.astype(object) if str(getattr(y, "dtype", "")) == "boolean" else y, warn=True)
         if len(y) != n_rows:
             raise InputError(f"X has {n_rows:,} rows but y has {len(y):,}. Give one target a row.")
         unlabelled = pd.isna(y)
@@ -168,6 +182,10 @@ class Model(BaseEstimator):
                 f"y is missing (NaN) in {unlabelled.sum():,} rows, first in row {unlabelled.argmax()}. "
                 "Fit on the labelled rows alone."
             )
+        if is_classifier(self) and y.dtype == object and pd.api.types.infer_dtype(y) in _PLAIN_LABELS:
+            y = np.array(y.tolist())
+        if is_classifier(self) and y.dtype.kind in "OU" and (groups := respellings(map(str, pd.unique(y)))):
+            warn_of_respellings("y", groups)
         if not is_classifier(self):
             try:
                 y = y.astype(np.float64)
@@ -179,7 +197,19 @@ class Model(BaseEstimator):
 
     def _features(self, X: Any) -> Table:
         check_is_fitted(self)
-        return self._schema_.features(as_table(X), type(self).__name__)
+        table = as_table(X, self._schema_.columns)
+        features = self._schema_.features(table, type(self).__name__)
+        if not isinstance(X, Table):
+            self._watch(table)
+        return features
+
+    def _watch(self, table: Table) -> None:
+        known = self._schema_.columns
+        if profile := getattr(self, "_profile_", None):
+            with in_place_if_few(table, []):
+                warn_of_drift([profile.compare(table)])
+        elif known.names and not known.kinds and Kind.TIMES in table.columns.kinds:
+            warn("Durations are read as hours, but this older model may have had another unit. Fit it again.")
 
     def _scores(self, X: Any) -> np.ndarray:
         features = self._features(X)
@@ -196,6 +226,21 @@ class Model(BaseEstimator):
         if state is None or isinstance(state, Integral):
             return int(state or 0)
         return int(check_random_state(state).randint(2**31))
+
+
+def profile_of(data: Dataset) -> Profile | None:
+    """Ratings have none, since whoever lacks one differs from the others as a matter of course."""
+    columns = data.table.columns
+    if columns.ratings or (columns.names is None and columns.count > _MOST_UNNAMED_PROFILED):
+        return None
+    return Profile.of(data.table, data.population is not None)
+
+
+def warn_of_drift(drifts: Iterable[Drift | None], flagged: bool = False) -> None:
+    """Once, however many targets there are. `flagged` says that a predictions file marks the rows."""
+    if found := dict.fromkeys(sentence for drift in drifts if drift for sentence in drift.sentences):
+        marks = " The output marks such rows as 'outlying', 'unknown_category' or 'shifted'." * flagged
+        warn(f"{' '.join(found)} Check the units, spellings and origin of the rows to predict.{marks}")
 
 
 def in_place_if_few(table: Table, models: Iterable[Any]) -> AbstractContextManager[None]:
@@ -256,6 +301,8 @@ def split_off(table: Table, name: str) -> tuple[Table, np.ndarray, np.ndarray]:
     y = y[labelled]
     if position in table.columns.categories:
         y = np.array(table.columns.categories[position])[y.astype(np.int64)]
+    elif table.columns.kind(position) == Kind.BOOLEANS:
+        y = y.astype(bool)
     return table.take(labelled).select([j for j in range(table.n_columns) if j != position]), y, labelled
 
 

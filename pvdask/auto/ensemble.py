@@ -15,6 +15,7 @@ from pvdask.io.predictions import probability_names
 from pvdask.io.serialization import saved_as
 from pvdask.model_selection.learner import FittedLearner
 from pvdask.model_selection.metrics import decisions
+from pvdask.preprocessing.profile import Drift, Profile
 
 
 @saved_as("run-target")
@@ -44,6 +45,8 @@ class Ensemble:
     fences: Fences | None = None
     # For rows with more gaps than training had. Members that only they need have a weight of 0.
     levels: LevelStacks | None = None
+    # Of the training rows' features. Ratings have none, and nor has a fit that may not read every entry.
+    profile: Profile | None = None
 
     def features(self, table: Table) -> Table:
         if not self.withheld:
@@ -55,6 +58,9 @@ class Ensemble:
     def outputs(self, features: Table) -> np.ndarray:
         return self._blend(features)[0]
 
+    def drift(self, features: Table) -> Drift | None:
+        return self.profile.compare(features) if self.profile else None
+
     def outlying(self, features: Table) -> np.ndarray:
         """Whether each row has a value far outside the training range."""
         return self.fences.outlying(features) if self.fences else np.zeros(features.n_rows, bool)
@@ -65,12 +71,14 @@ class Ensemble:
             return self.classes[decisions(outputs, self.cutoffs)]
         return as_dates(outputs[:, 0], self.date_unit) if self.date_unit else outputs[:, 0]
 
-    def prediction_columns(self, table: Table) -> dict[str, np.ndarray]:
-        """The columns of a predictions file."""
+    def prediction_columns(self, table: Table, drift: Drift | None = None) -> dict[str, np.ndarray]:
+        """The columns of a predictions file. The `drift` is that of all the file's rows."""
         features = self.features(table).persist()
         outputs, nearness = self._blend(features)
         columns = {"prediction": self.decide(outputs), "fallback": features.row_counts() == 0}
         columns["outlying"] = self.outlying(features)
+        if self.profile and drift is not None:
+            columns |= self.profile.flags(features, drift)
         if self.classes is not None:
             columns["probability"] = outputs[np.arange(len(outputs)), decisions(outputs, self.cutoffs)]
             columns |= dict(zip(probability_names(self.classes), outputs.T, strict=True))

@@ -15,7 +15,6 @@ from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.learners import can_stream, make_learners
 from pvdask.auto.objective import pose
-from pvdask.auto.outliers import warn_of_outlying
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.training import train
 from pvdask.base import (
@@ -26,13 +25,14 @@ from pvdask.base import (
     in_place_if_few,
     parameters,
     split_off,
+    warn_of_drift,
 )
 from pvdask.data.dataset import Dataset
-from pvdask.data.schema import Schema, align
-from pvdask.data.table import Columns, Table
+from pvdask.data.schema import Schema, conform
+from pvdask.data.table import Columns, Kind, Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.formatting import MEASURES, as_seconds, chosen_by, ranked_models
-from pvdask.io.dates import as_days, holds_dates, unit_of
+from pvdask.io.dates import as_days, as_hours, unit_of
 from pvdask.io.inputs import as_table, id_loaders, row_ids
 from pvdask.io.location import Location
 from pvdask.io.serialization import saved_as
@@ -196,9 +196,11 @@ class _Auto(Model):
 
     def _dataset(self, X: Any, y: Any, given: dict[str, Any]) -> Dataset:
         table, name = as_table(X), y if isinstance(y, str) else getattr(y, "name", None)
-        is_dates = holds_dates(X, y) and not is_classifier(self) if isinstance(y, str) else False
-        if not (isinstance(y, str) or is_classifier(self)) and (days := as_days(y)) is not None:
-            is_dates, y = True, days
+        kinds = dict(zip(table.columns.names or (), table.columns.kinds, strict=False))
+        is_dates = isinstance(y, str) and kinds.get(y) == Kind.DATES and not is_classifier(self)
+        if not (isinstance(y, str) or is_classifier(self)):
+            days = as_days(y)
+            is_dates, y = days is not None, as_hours(y) if days is None else days
         draw = None
         check_driver_room(table.n_rows, can_stream(self.models))
         if can_stream(self.models) and y is not None:
@@ -236,12 +238,13 @@ class _Auto(Model):
         features = self._features(X)
         with in_place_if_few(features, (own.estimator for own in self._ensemble_.members)):
             features = features.persist()
-            warn_of_outlying(int(self._ensemble_.outlying(features).sum()))
+            warn_of_drift([self._ensemble_.drift(features)])
             return self._ensemble_.outputs(features)
 
     def _features(self, X: Any) -> Table:
         check_is_fitted(self)
-        return align(as_table(X), self._schema_.columns, type(self).__name__)
+        columns = self._schema_.columns
+        return conform(as_table(X, columns), columns, type(self).__name__)
 
 
 @saved_as("auto-regressor")

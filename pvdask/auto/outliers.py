@@ -11,15 +11,9 @@ from pvdask.data.labelled import Examples
 from pvdask.data.names import label_text
 from pvdask.data.schema import align
 from pvdask.data.table import Columns, Table
-from pvdask.exceptions import warn
 from pvdask.io.serialization import saved_as
-from pvdask.model_selection.splitters import draw_rows
-from pvdask.parallel import tasks
-from pvdask.preprocessing.ranges import GULF, usual_range, widened_range
-
-_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**22
-# In widths of a column's usual range: the room for new rows.
-_MARGIN = 0.5
+from pvdask.preprocessing.profile import Profile
+from pvdask.preprocessing.ranges import GULF, MARGIN, usual_range, widened_range
 
 
 @saved_as("feature-fences")
@@ -29,14 +23,6 @@ class Fences:
     # What each column is clipped to. Categories, and columns with too few values, have infinite ends.
     low: np.ndarray
     high: np.ndarray
-
-    @classmethod
-    def fit(cls, table: Table) -> "Fences":
-        count = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // table.n_columns), 100)
-        sample = table.take(draw_rows(table.n_rows, count, 0)).handles()
-        low, high = tasks.run("find-fences", _usual_ranges, sample, set(table.columns.categories))
-        margin = _MARGIN * (high - low)
-        return cls(Columns(table.n_columns, table.columns.names), low - margin, high + margin)
 
     def clip(self, table: Table) -> Table:
         return self._aligned(table).then(partial(_clip, low=self.low, high=self.high))
@@ -50,8 +36,8 @@ class Fences:
         return align(table, self.columns, "the model")
 
 
-def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
-    """The rows without outlying targets and with their features clipped; the fences; and warnings."""
+def screened(data: Dataset) -> tuple[Dataset, Fences, Profile, list[str]]:
+    """The rows without outlying targets and with their features clipped; fences; profile; warnings."""
     found = []
     if not data.n_classes:
         low, high = usual_range(data.y)
@@ -63,7 +49,8 @@ def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
             )
         # A heavy tail goes on beyond its sample, so the rest of a population gets more room.
         data = data.take(beyond <= 0, partial(_is_within, *widened_range(data.y)))
-    limits = Fences.fit(data.table)
+    profile = Profile.of(data.table, data.population is not None)
+    limits = Fences(Columns(data.table.n_columns, data.table.columns.names), profile.low, profile.high)
     cells = data.table.map("find-outliers", _farthest, limits.low, limits.high)
     if count := sum(own[0] for own in cells):
         block = int(np.argmax([own[1] for own in cells]))
@@ -73,15 +60,7 @@ def screened(data: Dataset) -> tuple[Dataset, Fences, list[str]]:
             f"{_place(data, data.table.offsets[block] + row)}, far from its other values{_others(count)}. "
             "The models see such values clipped."
         )
-    return data.with_features(limits.clip).persist(), limits, found
-
-
-def warn_of_outlying(count: int) -> None:
-    if count:
-        warn(
-            f"{count:,} of the rows to predict {'has' if count == 1 else 'have'} a value far outside the "
-            "training range, which was clipped. A predictions file marks such rows as 'outlying'."
-        )
+    return data.with_features(limits.clip).persist(), limits, profile, found
 
 
 def _is_within(low: float, high: float, examples: Examples) -> np.ndarray:
@@ -96,14 +75,6 @@ def _place(data: Dataset, row: int) -> str:
 
 def _others(count: int) -> str:
     return f" (the farthest of {count:,})" if count > 1 else ""
-
-
-def _usual_ranges(blocks: list[Block], categories: set[int]) -> np.ndarray:
-    matrix = Block.stack(blocks).to_scipy().tocsc()
-    columns = np.split(matrix.data.astype(float), matrix.indptr[1:-1])
-    return np.transpose(
-        [(-np.inf, np.inf) if j in categories else usual_range(own) for j, own in enumerate(columns)]
-    )
 
 
 def _excess(block: Block, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -122,8 +93,8 @@ def _outlying(block: Block, low: np.ndarray, high: np.ndarray) -> np.ndarray:
 def _farthest(block: Block, low: np.ndarray, high: np.ndarray) -> tuple[int, float, int, int, float]:
     """How many cells lie past a gulf; and the farthest one's distance, row, column and value."""
     with np.errstate(over="ignore"):
-        widths = _excess(block, low, high) / (high - low)[block.indices] * (1 + 2 * _MARGIN)
-    if not (count := int((widths > GULF - _MARGIN).sum())):
+        widths = _excess(block, low, high) / (high - low)[block.indices] * (1 + 2 * MARGIN)
+    if not (count := int((widths > GULF - MARGIN).sum())):
         return 0, 0.0, 0, 0, 0.0
     at = widths.argmax()
     return (

@@ -17,6 +17,7 @@ from pvdask.auto.outliers import Fences, screened
 from pvdask.auto.scaling_up import scale_up, winners
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.transform import Transform
+from pvdask.base import profile_of
 from pvdask.data.dataset import Dataset
 from pvdask.exceptions import fewer_warnings, warn
 from pvdask.karma.base import STALE_FACTOR
@@ -28,6 +29,7 @@ from pvdask.model_selection.learner import FittedLearner, Learner
 from pvdask.model_selection.metrics import Scorer
 from pvdask.model_selection.splitters import RowSplitter
 from pvdask.parallel import checkpoint, progress
+from pvdask.preprocessing.profile import Profile
 
 _ALL_ROWS, _MOST_ROWS = "all rows", "all but the held-out rows"
 _COLUMNS_NAMED = 20
@@ -48,7 +50,7 @@ def train(
     """Compare the learners on held-out rows, then refit the best on all."""
     for learner in {family_of(own): own for own in reversed(learners)}.values():
         learner.check_memory(data)
-    data, fences, cautions = _inspect(data, learners)
+    data, fences, profile, cautions = _inspect(data, learners)
     with progress.stage(f"compare models for {data.name}"):
         transform, trial = _transform(data, learners, objective, splitter, limit)
         if transform.shift is not None:
@@ -108,6 +110,7 @@ def train(
         cutoffs=objective.cutoffs,
         date_unit=data.date_unit,
         fences=fences,
+        profile=profile,
         levels=levels,
     )
     metrics = _metrics(ensemble, data, held_out, objective)
@@ -127,13 +130,21 @@ def train(
     return replace(ensemble, metrics=metrics)
 
 
-def _inspect(data: Dataset, learners: list[Learner]) -> tuple[Dataset, Fences | None, list[str]]:
-    """The rows as the learners will see them, their fences, and the warnings that were given."""
-    data, fences, cautions = screened(data) if is_guarded(data, learners) else (data, None, [])
-    cautions += find_leaks(data) if all(learner.sees_rows for learner in learners) else []
+def _inspect(
+    data: Dataset, learners: list[Learner]
+) -> tuple[Dataset, Fences | None, Profile | None, list[str]]:
+    """The rows as the learners will see them, their fences and profile, and the warnings that were given."""
+    fences, profile = None, None
+    cautions: list[str] = []
+    sees_rows = all(learner.sees_rows for learner in learners)
+    if is_guarded(data, learners):
+        data, fences, profile, cautions = screened(data)
+    elif sees_rows:
+        profile = profile_of(data)
+    cautions += find_leaks(data) if sees_rows else []
     for caution in cautions:
         warn(caution)
-    return data, fences, cautions
+    return data, fences, profile, cautions
 
 
 def _transform(
@@ -210,7 +221,7 @@ def warm_start(
 ) -> Ensemble:
     """Refit an earlier ensemble's members from where they stand, and score the result on the gate's rows."""
     by_name = {member.name: member for member in earlier.members}
-    data, fences, cautions = _inspect(data, learners)
+    data, fences, profile, cautions = _inspect(data, learners)
     constant, levels = fit_constant(data, objective.metric), earlier.levels
     if levels:
         levels = replace(levels, gauge=Gauge.fit(data.table, data.weights), constant=constant.constant)
@@ -227,6 +238,7 @@ def warm_start(
         cutoffs=objective.cutoffs,
         date_unit=data.date_unit,
         fences=fences,
+        profile=profile,
         levels=levels,
     )
     weighed = {own: weight for own, weight in zip(members, ensemble.weights, strict=True) if weight}

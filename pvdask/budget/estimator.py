@@ -13,7 +13,7 @@ from pvdask.budget.gradient import fit_by_gradient
 from pvdask.budget.moments import Solution
 from pvdask.budget.oracle import BudgetedOracle
 from pvdask.data.block import Block
-from pvdask.data.schema import MOST_CATEGORIES, Schema, column_shares
+from pvdask.data.schema import MOST_CATEGORIES, Schema, booleans_as_numbers, column_shares
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.inputs import as_table
@@ -145,7 +145,7 @@ class BudgetedRegressor(RegressorMixin, Model):
         if isinstance(y, str):
             table, y, _ = split_off(table, y)
         targets, table = self._checked_targets(y, table.n_rows), table.persist()
-        columns = table.columns
+        columns = booleans_as_numbers(table.columns)
         seen = Schema.learn(Table(table.parts, replace(columns, categories={}))).seen
         crowded = [place for place, labels in columns.categories.items() if len(labels) > MOST_CATEGORIES]
         if crowded:

@@ -1,10 +1,17 @@
-"""How the names that users type are matched to a source's columns."""
+"""How names and labels are matched across the spellings that users and tools give them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+
+BOOLEANS = {"false": 0, "true": 1}
+_NUMERAL = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)(e[+-]?\d{1,3})?", re.ASCII)
+_MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d)[ t]00:00:00(\.0+)?$")
 
 
 def loosely(name: str) -> str:
@@ -31,3 +38,29 @@ def positions(ids: Sequence[str] | np.ndarray, among: Sequence[str] | np.ndarray
 def label_text(label: Any) -> str:
     """The same for 3 and 3.0, since files do not keep the difference."""
     return str(int(label)) if isinstance(label, float | np.floating) and label.is_integer() else str(label)
+
+
+@lru_cache(2**16)
+def label_value(label: str) -> Decimal | str:
+    """What all spellings of a label share: 2, 02 and 2.0 are one number, TRUE is 1, and Yes is yes."""
+    text = loosely(label)
+    if text in BOOLEANS:
+        return Decimal(BOOLEANS[text])
+    return Decimal(text.replace(",", ".")) if _NUMERAL.fullmatch(text) else _MIDNIGHT.sub("", text)
+
+
+def match_labels(labels: Sequence[str], known: Sequence[str]) -> list[int]:
+    """Each label's position among the known ones, or −1. Its own spelling comes before any other."""
+    found = match_names(labels, known)
+    if others := [label for label in labels if label not in found]:
+        by_value = {label_value(label): place for place, label in reversed(list(enumerate(known)))}
+        found |= {label: by_value.get(label_value(label), -1) for label in others}
+    return [found[label] for label in labels]
+
+
+def respellings(labels: Iterable[str]) -> list[list[str]]:
+    """The groups of labels that spell one value, each sorted."""
+    groups: dict[Decimal | str, list[str]] = {}
+    for label in sorted(labels):
+        groups.setdefault(label_value(label), []).append(label)
+    return [group for group in groups.values() if len(group) > 1]

@@ -2,22 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
 from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
 from pvdask.data.labelled import Examples, LabelledTable
-from pvdask.data.names import match_names, positions
-from pvdask.data.table import Columns, Table
+from pvdask.data.names import BOOLEANS, label_text, label_value, loosely, match_labels, match_names, positions
+from pvdask.data.table import Columns, Kind, Table
 from pvdask.exceptions import InputError, name_some, warn
 
 # Each category becomes a feature of every row. Those beyond the most frequent count as missing.
 MOST_CATEGORIES = 200
 _MOST_CODES = 20_000
 _FEWEST_IDS = 30
+
+# By column, what each of its values becomes.
+Codes = dict[int, dict[float, float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +40,9 @@ class Schema:
         population: LabelledTable | None = None,
     ) -> "Schema":
         """The table may be a sample of a `population`, which is read if the sample could have missed much."""
-        columns = table.columns
+        columns = booleans_as_numbers(table.columns)
         sizes = {j: len(labels) for j, labels in columns.categories.items()}
-        each = [None] * len(table.parts) if weights is None else table.split(weights)
-        entries, *counted = table.reduce("count-columns", _count, sizes, each=each)
+        entries, *counted = count_entries(Table(table.parts, columns), weights)
         if population and (not entries.all() or not all(own.all() for own in counted)):
             entries, *counted = population.reduce("count-columns", _count_examples, sizes)
         seen = entries > 0
@@ -53,7 +55,7 @@ class Schema:
             categories[position] = tuple(
                 sorted(label for _, label in ranked[: MOST_CATEGORIES if one_hot else _MOST_CODES])
             )
-            if len(ranked) > max(0.9 * entries[position], _FEWEST_IDS):
+            if are_ids(len(ranked), entries[position]):
                 seen[position], categories[position] = False, ()
                 warn(
                     f"Column {columns.name(position)!r} has a different text in nearly every row, as ids and "
@@ -71,40 +73,97 @@ class Schema:
 
     def features(self, table: Table, owner: str) -> Table:
         """The table in this schema's order, with its categories one-hot and a missing category missing."""
-        table = align(table, self.columns, owner, exact=self.columns.ratings)
+        table = conform(table, self.columns, owner, self.seen, exact=self.columns.ratings)
         numbers = np.where(self.seen, np.arange(self.columns.count), -1)
-        codes = self._category_codes(table.columns)
+        codes = category_codes(table.columns, self.columns)
         if not self.seen.all():
             table = table.then(partial(Block.renumber, numbers=numbers, n_columns=self.columns.count))
         if not self.one_hot:
-            table = table.then(partial(_recode, codes=codes)) if codes else table
+            table = table.then(partial(recode, codes=codes)) if codes else table
             return Table(table.parts, self.columns)
         if codes:
             table = table.then(partial(_one_hot, codes=codes, widths=self.widths))
         return Table(table.parts, Columns(int(self.widths.sum()), ratings=self.columns.ratings))
 
-    def _category_codes(self, given: Columns) -> dict[int, dict[float, int]]:
-        """For each categorical column here, what the given values stand for."""
-        codes: dict[int, dict[float, int]] = {place: {} for place in self.columns.categories}
-        for position in sorted({*given.categories, *codes}):
-            labels, known = given.categories.get(position), self.columns.categories.get(position)
-            if not self.seen[position]:
-                continue
-            if known is None:
-                if labels:
-                    raise InputError(
-                        f"Column {given.name(position)!r} held numbers in training, but now holds text: "
-                        f"{name_some(labels)}. Correct those values or make them missing."
-                    )
-            elif labels is None:  # Categories such as "1" and "2" may come back as numbers.
-                values = pd.to_numeric(pd.Series(known, dtype=object), errors="coerce").dropna()
-                codes[position] = {float(value): code for code, value in values.items()}
-            else:
-                found = match_names(labels, known)  # A spreadsheet saves True as TRUE.
-                codes[position] = {
-                    float(old): found[label] for old, label in enumerate(labels) if label in found
-                }
-        return codes
+
+def count_entries(table: Table, weights: np.ndarray | None = None) -> tuple[np.ndarray, ...]:
+    """The columns' entries, then the weight of each category for each column that has them."""
+    sizes = {j: len(labels) for j, labels in table.columns.categories.items()}
+    each = [None] * len(table.parts) if weights is None else table.split(weights)
+    return table.reduce("count-columns", _count, sizes, each=each)
+
+
+def are_ids(n_categories: int, n_entries: float) -> bool:
+    return n_categories > max(0.9 * n_entries, _FEWEST_IDS)
+
+
+def booleans_as_numbers(columns: Columns) -> Columns:
+    """True and False are words in a file and numbers in a frame. A model sees numbers either way."""
+    worded = {
+        place
+        for place, labels in columns.categories.items()
+        if 0 < len(labels) <= 6 and all(loosely(label) in BOOLEANS for label in labels)
+    }
+    if not worded:
+        return columns
+    kinds = tuple(Kind.BOOLEANS if place in worded else columns.kind(place) for place in range(columns.count))
+    categories = {place: labels for place, labels in columns.categories.items() if place not in worded}
+    return replace(columns, categories=categories, kinds=kinds)
+
+
+def conform(
+    table: Table, known: Columns, owner: str, seen: np.ndarray | None = None, *, exact: bool = False
+) -> Table:
+    """`align`, and refuse a column that has changed its kind, unless training has not `seen` it.
+
+    Labels that spell numbers become numbers where training had those. Other categories stay as given.
+    """
+    table = align(table, known, owner, exact=exact)
+    given = table.columns
+    codes: Codes = {}
+    for place in range(known.count) if given.kinds and known.kinds else given.categories:
+        was, now = known.kind(place), given.kind(place)
+        if was == now:
+            continue
+        labels = given.categories.get(place, ())
+        values = enumerate(map(label_value, labels))
+        numbers = {float(code): float(value) for code, value in values if isinstance(value, Decimal)}
+        if now == Kind.CATEGORIES:
+            codes[place], now = numbers, Kind.NUMBERS if labels else Kind.EMPTY
+        if was == Kind.EMPTY or (seen is not None and not seen[place]):
+            continue
+        if words := [label for code, label in enumerate(labels) if code not in numbers]:
+            raise InputError(
+                f"Column {given.name(place)!r} held {was or Kind.NUMBERS} in training, but now holds text: "
+                f"{name_some(words)}. Correct those values or make them missing."
+            )
+        if {was, now} & {Kind.DATES, Kind.TIMES} and not {was, now} & {Kind.EMPTY, Kind.UNKNOWN}:
+            example = {Kind.DATES: ", such as 2024-01-31", Kind.TIMES: " or durations, such as 18:30"}
+            raise InputError(
+                f"Column {given.name(place)!r} held {was} in training, but now holds {now}. "
+                f"Write it as {was}{example.get(was, '')}."
+            )
+    if not codes:
+        return table
+    categories = {place: labels for place, labels in given.categories.items() if place not in codes}
+    kinds = tuple(known.kind(place) if place in codes else given.kind(place) for place in range(known.count))
+    return table.then(partial(recode, codes=codes), replace(given, categories=categories, kinds=kinds))
+
+
+def category_codes(given: Columns, known: Columns) -> Codes:
+    """For each categorical column of `known`, what the values of a conforming table stand for."""
+    codes: Codes = {}
+    for place, labels in known.categories.items():
+        if place in given.categories:
+            found = match_labels(given.categories[place], labels)
+            codes[place] = {float(old): new for old, new in enumerate(found) if new >= 0}
+        else:  # Categories such as "1" and "2" may come back as numbers, in either precision.
+            numbers = [float(own) for own in map(label_value, labels) if isinstance(own, Decimal)]
+            found = match_labels(list(map(label_text, numbers)), labels)
+            with np.errstate(over="ignore"):
+                pairs = zip([*np.array(numbers, np.float32).tolist(), *numbers], found * 2, strict=True)
+            codes[place] = {number: code for number, code in pairs if code >= 0 and np.isfinite(number)}
+    return codes
 
 
 def align(table: Table, known: Columns, owner: str, *, exact: bool = False) -> Table:
@@ -113,6 +172,8 @@ def align(table: Table, known: Columns, owner: str, *, exact: bool = False) -> T
     Names match regardless of case and stray spaces, unless `exact`. Ratings may lack some items.
     """
     given = table.columns
+    if known.names is None and given.names and set(given.names) == set(map(str, range(known.count))):
+        known = replace(known, names=tuple(map(str, range(known.count))))  # A frame's default names, moved.
     if given.names is None or known.names is None:
         if given.count != known.count:
             raise InputError(
@@ -134,8 +195,10 @@ def align(table: Table, known: Columns, owner: str, *, exact: bool = False) -> T
             "Add it, empty if its values are unknown."
         )
     categories = {int(numbers[old]): labels for old, labels in given.categories.items() if numbers[old] >= 0}
-    step = partial(Block.renumber, numbers=numbers, n_columns=known.count)
-    return table.then(step, Columns(known.count, known.names, categories, given.ratings or known.ratings))
+    moved = dict(zip(numbers.tolist(), given.kinds, strict=False))
+    kinds = tuple(moved.get(place, Kind.EMPTY) for place in range(known.count)) if moved else ()
+    columns = Columns(known.count, known.names, categories, given.ratings or known.ratings, kinds)
+    return table.then(partial(Block.renumber, numbers=numbers, n_columns=known.count), columns)
 
 
 def name_columns(table: Table, *candidates: Sequence[str]) -> Table:
@@ -153,7 +216,6 @@ def name_columns(table: Table, *candidates: Sequence[str]) -> Table:
 
 
 def _count(block: Block, weights: np.ndarray | None, sizes: dict[int, int]) -> tuple[np.ndarray, ...]:
-    """The columns' entries, then the weight of each category for each column that has them."""
     by_category = []
     for position, size in sizes.items():
         codes = block.column(position)
@@ -167,7 +229,7 @@ def _count_examples(examples: Examples, sizes: dict[int, int]) -> tuple[np.ndarr
     return _count(examples.block, examples.weights, sizes)
 
 
-def _recode(block: Block, codes: dict[int, dict[float, int]]) -> Block:
+def recode(block: Block, codes: Codes) -> Block:
     """A category that training did not show becomes a gap."""
     meanings = [(position, *pair) for position, meaning in codes.items() for pair in meaning.items()]
     columns, given, meant = np.array(meanings, float).reshape(-1, 3).T
@@ -181,15 +243,15 @@ def _recode(block: Block, codes: dict[int, dict[float, int]]) -> Block:
     return replace(block, values=values).keep(~np.isnan(values))
 
 
-def _is_coded(block: Block, codes: dict[int, dict[float, int]]) -> np.ndarray:
+def _is_coded(block: Block, codes: Codes) -> np.ndarray:
     """For each entry."""
     coded = np.zeros(block.n_columns, bool)
     coded[list(codes)] = True
     return coded[block.indices]
 
 
-def _one_hot(block: Block, codes: dict[int, dict[float, int]], widths: np.ndarray) -> Block:
-    block = _recode(block, codes)
+def _one_hot(block: Block, codes: Codes, widths: np.ndarray) -> Block:
+    block = recode(block, codes)
     counts = widths[block.indices]
     firsts = np.concatenate([[0], np.cumsum(counts)])
     sources = np.repeat(np.arange(len(counts)), counts)

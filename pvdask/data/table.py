@@ -17,6 +17,16 @@ Step = Callable[[Block], Block]
 FEW_ROWS = 64
 
 
+class Kind:
+    """What a column holds. Models and stores save these words."""
+
+    NUMBERS, BOOLEANS, CATEGORIES = "numbers", "booleans", "categories"
+    # Dates are days since 1970. Times of day and durations are hours.
+    DATES, TIMES = "dates", "times"
+    # An array does not say what its numbers stand for.
+    EMPTY, UNKNOWN = "empty", ""
+
+
 def rows_per_block(n_rows: int, n_columns: int) -> int:
     """About 64 blocks. It follows from the shape alone, so that no result depends on layout or workers."""
     largest = 65_536 if n_columns <= 256 else 8_192
@@ -37,11 +47,22 @@ class Columns:
     categories: dict[int, tuple[str, ...]] = field(default_factory=dict)
     # In ratings, columns are items: a source may lack some or bring new ones.
     ratings: bool = False
+    # What each column's values stand for, if the source says so.
+    kinds: tuple[str, ...] = field(default=(), compare=False)
+    # The source's options for reading cells, which hold for a model's later input too.
+    missing: tuple[str, ...] = field(default=(), compare=False)
+    date_order: str | None = field(default=None, compare=False)
 
     def select(self, kept: Sequence[int]) -> "Columns":
         names = None if self.names is None else tuple(self.names[old] for old in kept)
         categories = {new: self.categories[old] for new, old in enumerate(kept) if old in self.categories}
-        return Columns(len(kept), names, categories, self.ratings)
+        kinds = tuple(map(self.kind, kept)) if self.kinds else ()
+        return replace(self, count=len(kept), names=names, categories=categories, kinds=kinds)
+
+    def kind(self, position: int) -> str:
+        if position in self.categories:
+            return Kind.CATEGORIES
+        return self.kinds[position] if self.kinds else Kind.UNKNOWN
 
     def name(self, position: int) -> str:
         return str(position) if self.names is None else self.names[position]

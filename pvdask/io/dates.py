@@ -1,13 +1,9 @@
 """Dates as models see them, which is as days since 1970, and back."""
 
-import os
 from typing import Any
 
 import numpy as np
 import pandas as pd
-
-from pvdask.io.location import Location
-from pvdask.io.store.store import Store
 
 _SECONDS_A_DAY = 86_400
 
@@ -22,11 +18,11 @@ def as_days(values: Any) -> np.ndarray | None:
     return ((moments - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)).to_numpy(np.float64)
 
 
-def holds_dates(X: Any, name: str) -> bool:
-    """Whether this column of a data frame or a store does."""
-    if isinstance(X, str | os.PathLike):
-        return name in Store.open(Location.of(X)).date_columns
-    return isinstance(X, pd.DataFrame) and name in X and as_days(X[name]) is not None
+def as_hours(values: Any) -> Any:
+    """A column of durations, with NaN for gaps. Anything else stays as it is."""
+    if getattr(getattr(values, "dtype", None), "kind", "") != "m" or np.ndim(values) != 1:
+        return values
+    return (pd.Series(values) / pd.Timedelta(hours=1)).to_numpy(np.float64)
 
 
 def unit_of(days: np.ndarray) -> str:

@@ -13,37 +13,58 @@ import pyarrow as pa
 import scipy.sparse
 from sklearn.utils import check_array
 
+from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
-from pvdask.data.table import FEW_ROWS, Columns, Part, Table, rows_per_block
+from pvdask.data.table import FEW_ROWS, Columns, Kind, Part, Table, rows_per_block
 from pvdask.exceptions import InputError, name_some
-from pvdask.io.dates import as_days
+from pvdask.io.frames import Distinct, FrameReader, column_names, distinct_cells, other_columns, read_like
 from pvdask.io.location import Location
+from pvdask.io.readers.cells import missing_numbers
 from pvdask.io.store.store import Store
 from pvdask.parallel import tasks
 
-_TEXT = pd.StringDtype, pd.CategoricalDtype
 
-
-def as_table(X: Any) -> Table:
+def as_table(X: Any, like: Columns | None = None) -> Table:
+    """New data for a model is read `like` the columns that it was fitted on."""
     if isinstance(X, Table):
         return X
     if isinstance(X, str | os.PathLike):
-        return Store.open(Location.of(X)).table()
+        return without_missing(Store.open(Location.of(X)).table(), like)
     if _is(X, "xarray", "Dataset"):
-        return _from_dataset(X)
+        return _from_dataset(X, like)
     if _is(X, "xarray", "DataArray"):
-        return _from_data_array(X)
+        return _from_data_array(X, like)
     if _is(X, "dask.dataframe", "DataFrame"):
-        return _from_dask_frame(X)
+        return _from_dask_frame(X, like)
     if _is(X, "pyarrow", "Table") or _is(X, "polars", "DataFrame"):
         X = X.to_pandas()
     if isinstance(X, pd.DataFrame):
-        if (table := _from_few_rows(X)) is not None:
-            return table
-        categories = {j: _categories(X.iloc[:, j]) for j in range(X.shape[1]) if _holds_text(X.iloc[:, j])}
-        columns = Columns(X.shape[1], _names(X.columns), categories)
-        return _from_array(_frame_numbers(X, columns), columns)
+        cells = distinct_cells(X)
+        reader = FrameReader.of(X, cells, like)
+        numbers = reader.numbers(X, cells)
+        block = _checked_block(numbers, reader.columns)
+        columns = reader.with_empty((column_counts(block.indices, block.n_columns) == 0).tolist())
+        return (
+            Table((Part(block, len(X)),), columns) if len(X) <= FEW_ROWS else Table.of_block(block, columns)
+        )
+    if like and like.missing and len(shape := np.shape(X)) == 2:
+        return _from_array(X, read_like(Columns(shape[1]), like))
     return _from_array(X)
+
+
+def without_missing(table: Table, like: Columns | None) -> Table:
+    """Hide the numbers that stood for missing in a model's training data."""
+    if like is None or set(like.missing) <= set(table.columns.missing):
+        return table
+    return table.then(partial(_hide_missing, columns=read_like(table.columns, like)))
+
+
+def _hide_missing(block: Block, columns: Columns) -> Block:
+    hidden = np.isin(block.values, np.array(missing_numbers(columns.missing), block.values.dtype))
+    if not hidden.any():
+        return block
+    are_numbers = np.array([columns.kind(j) in (Kind.NUMBERS, Kind.UNKNOWN) for j in range(columns.count)])
+    return block.keep(~(hidden & are_numbers[block.indices]))
 
 
 def row_ids(X: Any, n_rows: int) -> np.ndarray:
@@ -87,41 +108,6 @@ def _is(X: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(X, getattr(sys.modules[module], name))
 
 
-def _names(labels: pd.Index) -> tuple[str, ...] | None:
-    """Only the default 0, 1, 2, ... names nothing: other numbers, as in pivoted ratings, are ids."""
-    names = labels.tolist()
-    if names == list(range(len(names))):
-        return None
-    if labels.has_duplicates:
-        raise InputError(
-            f"X has several columns named {name_some(labels[labels.duplicated()])}. Rename them."
-        )
-    return tuple(map(str, names))
-
-
-def _from_few_rows(frame: pd.DataFrame) -> Table | None:
-    """pandas takes longer to hand over one column than a model to score a row, so all come at once.
-
-    None leaves more rows, and rarer kinds of column, to the general way.
-    """
-    if not 0 < len(frame) <= FEW_ROWS or frame.shape[1] < 2:
-        return None
-    dtypes = frame.dtypes.tolist()
-    others = [j for j, own in enumerate(dtypes) if not (isinstance(own, np.dtype) and own.kind in "fiub")]
-    cells, categories = frame.to_numpy(object if others else np.float64, copy=True), {}
-    gaps = pd.isna(cells)
-    for j in others:
-        if not (isinstance(dtypes[j], _TEXT) or (dtypes[j] == np.dtype(object) and _is_text(cells[:, j]))):
-            return None
-        texts = [None if gap else str(cell) for cell, gap in zip(cells[:, j], gaps[:, j], strict=True)]
-        categories[j] = tuple(sorted({text for text in texts if text is not None}))
-        cells[:, j] = [np.nan if text is None else categories[j].index(text) for text in texts]
-    single = not others and set(dtypes) == {np.dtype(np.float32)}
-    columns = Columns(len(dtypes), _names(frame.columns), categories)
-    block = _checked_block(cells.astype(np.float32 if single else np.float64), columns)
-    return Table((Part(block, block.n_rows),), columns)
-
-
 def _from_array(X: Any, columns: Columns | None = None) -> Table:
     if _is(X, "dask.array", "Array"):
         return _from_dask_array(X, columns)
@@ -137,6 +123,7 @@ def _checked_block(X: Any, columns: Columns | None) -> Block:
     if not (type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype in (np.float64, np.float32)):
         X = check_array(X, accept_sparse="csr", dtype=[np.float64, np.float32], ensure_all_finite=False)
     block = Block.from_scipy(X) if scipy.sparse.issparse(X) else Block.from_dense(X)
+    block = _hide_missing(block, columns) if columns and columns.missing else block
     if np.isfinite(block.values).all():
         return block
     infinite = np.unique(block.indices[np.isinf(block.values)])
@@ -172,52 +159,41 @@ def _from_dask_array(X: Any, columns: Columns | None) -> Table:
     return Table(tuple(map(Part, sources, X.chunks[0])), columns or Columns(X.shape[1]))
 
 
-def _from_dask_frame(X: Any) -> Table:
-    text = [j for j in range(X.shape[1]) if _holds_text(X._meta.iloc[:, j])]  # noqa: SLF001
-    categories = {j: _categories(X[X.columns[j]].drop_duplicates().compute()) for j in text}
-    columns = Columns(X.shape[1], _names(X.columns), categories)
-    numbers = X.map_partitions(partial(_frame_numbers, columns=columns), meta=np.empty((0, X.shape[1])))
-    return _from_dask_array(numbers, columns)
+def _from_dask_frame(X: Any, like: Columns | None) -> Table:
+    import dask
+
+    meta = X._meta  # noqa: SLF001
+    others = other_columns(meta)
+    columns = [X[X.columns[j]] for j in others]
+    # One value shows what a column of dates holds.
+    distinct = [
+        own.dropna().nlargest(1) if own.dtype.kind in "mM" else own.drop_duplicates() for own in columns
+    ]
+    counts, *found = dask.compute(X.count(), *distinct)
+    reader = FrameReader.of(meta, dict(zip(others, map(Distinct.of, found), strict=True)), like)
+    numbers = X.map_partitions(reader.numbers, meta=np.empty((0, X.shape[1])))
+    return _from_dask_array(numbers, reader.with_empty((counts == 0).tolist()))
 
 
-def _from_dataset(X: Any) -> Table:
+def _from_dataset(X: Any, like: Columns | None) -> Table:
     if "value" in X and "observed" in X:
-        return _from_data_array(X["value"].where(X["observed"]))
+        return _from_data_array(X["value"].where(X["observed"]).assign_attrs(X["value"].attrs), like)
     if len(X.dims) != 1:
         raise InputError("An xarray Dataset needs 'value' and 'observed', or variables along one dimension.")
-    return as_table(X.to_dataframe()[list(X.data_vars)])
+    return as_table(X.to_dataframe()[list(X.data_vars)], like)
 
 
-def _from_data_array(X: Any) -> Table:
+def _from_data_array(X: Any, like: Columns | None) -> Table:
     if set(X.dims) == {"row", "column"}:
         X = X.transpose("row", "column")
-    named = X.ndim == 2 and X.dims[1] in X.indexes
-    return _from_array(X.data, Columns(X.shape[1], _names(X.indexes[X.dims[1]])) if named else None)
-
-
-def _holds_text(column: pd.Series) -> bool:
-    if column.dtype == object:
-        return _is_text(column)
-    return isinstance(column.dtype, pd.CategoricalDtype) or pd.api.types.is_string_dtype(column.dtype)
-
-
-def _is_text(objects: Any) -> bool:
-    return pd.api.types.infer_dtype(objects) in ("string", "mixed", "mixed-integer")
-
-
-def _categories(column: pd.Series) -> tuple[str, ...]:
-    return tuple(sorted({str(value) for value in column.dropna().unique()}))
-
-
-def _frame_numbers(frame: pd.DataFrame, columns: Columns) -> np.ndarray:
-    single = len(frame.columns) and (frame.dtypes == np.float32).all()
-    numbers = np.empty(frame.shape, np.float32 if single else np.float64, order="F")
-    for position, (_, column) in enumerate(frame.items()):
-        if position in columns.categories:
-            codes = pd.Index(columns.categories[position]).get_indexer(column.astype(object).map(str))
-            numbers[:, position] = np.where(column.isna(), np.nan, codes)
-        elif (days := as_days(column)) is not None:
-            numbers[:, position] = days
-        else:
-            numbers[:, position] = column.to_numpy(np.float64, na_value=np.nan)
-    return numbers
+    if X.ndim != 2 or X.dims[1] not in X.indexes:
+        return as_table(X.data, like)
+    names = column_names(X.indexes[X.dims[1]], like)
+    columns = Columns(X.shape[1], names)
+    if names and "date_order" in (saved := X.attrs):  # It comes from `open_store`.
+        labels = saved["categories"]
+        categories = {j: tuple(labels[name]) for j, name in enumerate(names) if name in labels}
+        kinds = tuple(saved["kinds"].get(name, Kind.UNKNOWN) for name in names) if saved["kinds"] else ()
+        options = tuple(saved["missing"]), saved["date_order"]
+        columns = Columns(len(names), names, categories, saved["ratings"], kinds, *options)
+    return _from_array(X.data, read_like(columns, like))

@@ -21,6 +21,7 @@ def prediction_schema(
     intervals: bool,
     date_units: Sequence[str | None] = (None,),
     fenced: bool = False,
+    profiled: bool = False,
 ) -> pa.Schema:
     """From each target's classes, or None for numbers, and the units of those numbers that are dates.
 
@@ -42,7 +43,8 @@ def prediction_schema(
     if names:
         fields["probability"] = pa.float64()
     flags = dict.fromkeys(["fallback", *["outlying"] * fenced], pa.bool_())
-    return pa.schema(fields | flags | dict.fromkeys(names, pa.float64()))
+    watched = dict.fromkeys(["unknown_category", "shifted"] * profiled, pa.bool_())
+    return pa.schema(fields | flags | dict.fromkeys(names, pa.float64()) | watched)
 
 
 def _date_type(units: set[str | None]) -> pa.DataType:

@@ -5,6 +5,8 @@ import numpy as np
 _FEWEST_VALUES = 21
 # The empty stretch before an outlier, in widths of the range so far.
 GULF = 8
+# In widths of a column's usual range: the room for new rows.
+MARGIN = 0.5
 
 
 def fences(values: np.ndarray) -> tuple[float, float]:

@@ -17,8 +17,10 @@ from pvdask.auto.estimators import AutoClassifier, AutoRegressor, ensemble_of
 from pvdask.auto.objective import cutoffs_at
 from pvdask.base import columns_of
 from pvdask.data.names import positions
+from pvdask.data.table import Kind
 from pvdask.datasets.catalog import Located
 from pvdask.exceptions import InputError, name_some
+from pvdask.io.inputs import without_missing
 from pvdask.io.location import Location
 from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, is_predictions_file, write_slices
 from pvdask.io.readers.pairs import Pairs
@@ -30,7 +32,7 @@ from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun, load_saved
-from pvdask.workflow.predicting import Asked, check_parts_folder, predicted_lines, write_parts
+from pvdask.workflow.predicting import Asked, check_parts_folder, drifts_of, predicted_lines, write_parts
 from pvdask.workflow.probe import Probe, read_probe
 from pvdask.workflow.settings import EVERY_ITEM
 from pvdask.workflow.sources import is_small, store_of, with_defaults
@@ -67,7 +69,10 @@ def apply_model(
             count = write_parts(model.models, model.schema, _asked(model, store), out)
         else:
             rows = _asked(model, store)
-            lines = chain.from_iterable(predicted_lines(own, model.schema, rows) for own in model.models)
+            drifts = zip(model.models, drifts_of(model.models, [rows] * len(model.models)), strict=True)
+            lines = chain.from_iterable(
+                predicted_lines(own, model.schema, rows, drift) for own, drift in drifts
+            )
             count = write_slices(lines, model.schema, file)
         if not parts:
             Location.of(file).copy_to(out)
@@ -132,8 +137,10 @@ def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOpt
         return with_defaults(reading, defaults | {"format": model.reading["format"], "expect": [EVERY_ITEM]})
     if model.read_as_ratings:
         return with_defaults(reading, defaults | {"format": model.reading["format"]})
-    columns, features = model.columns, model.features.names or ()
-    text = {columns.name(position) for position in columns.categories}
+    columns, features = model.features, model.features.names or ()
+    # Words are no error in a column that training left empty, and booleans may be words or numbers.
+    worded = Kind.CATEGORIES, Kind.BOOLEANS, Kind.EMPTY
+    text = {name for position, name in enumerate(features) if columns.kind(position) in worded}
     kinds = {
         "categorical": [n for n in features if n in text],
         "numeric": [n for n in features if n not in text],
@@ -149,7 +156,9 @@ def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOpt
 def _asked(model: FittedRun, store: Store) -> Asked:
     stored = StoredTable.of(store, model.features.names or ())
     _count_unknown_items(store, model.columns.names or ())
-    return Asked(model.aligned(stored.table), store.id_loaders(), store.n_rows)
+    return Asked(
+        model.aligned(without_missing(stored.table, model.features)), store.id_loaders(), store.n_rows
+    )
 
 
 def as_run_model(estimator: Any) -> FittedRun | FittedItems:
@@ -162,7 +171,8 @@ def as_run_model(estimator: Any) -> FittedRun | FittedItems:
     member = FittedLearner("estimator", estimator, np.zeros(1 if classes is None else len(classes)))
     is_auto = isinstance(estimator, AutoRegressor | AutoClassifier)
     target = ensemble_of(estimator) if is_auto else Ensemble("y", classes, (member,), (1.0,))
-    return FittedRun((target,), replace(columns, names=names), {"format": "auto"}, columns.ratings)
+    reading = {"format": "auto", "missing": list(columns.missing), "dates": columns.date_order}
+    return FittedRun((target,), replace(columns, names=names), reading, columns.ratings)
 
 
 def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: int | None, file: Path) -> int:

@@ -12,13 +12,13 @@ from pvdask.auto.annotations import column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.base import Model, columns_of
 from pvdask.data.block import Block
-from pvdask.data.names import label_text, match_names, positions
-from pvdask.data.schema import align, name_columns
+from pvdask.data.names import label_text, match_labels, match_names, positions
+from pvdask.data.schema import conform, name_columns
 from pvdask.data.table import Table
 from pvdask.datasets.catalog import Located
-from pvdask.exceptions import InputError, name_some, warn
-from pvdask.io.dates import as_days
-from pvdask.io.inputs import as_table
+from pvdask.exceptions import InputError, fewer_warnings, name_some, warn
+from pvdask.io.dates import as_days, as_hours
+from pvdask.io.inputs import as_table, without_missing
 from pvdask.io.location import Location
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
@@ -62,26 +62,29 @@ def evaluate(model: Any, X: Any, y: Any, *, sample_weight: Any = None) -> dict[s
         raise InputError(f"model is a {type(saved).__name__}. Give a model of pvdask, or the path of one.")
     if isinstance(saved, Model):
         check_is_fitted(saved)
-    run, table = as_run_model(saved), as_table(X)
+    run = as_run_model(saved)
     if isinstance(run, FittedItems):
         if sample_weight is not None:
             raise InputError("A model of every item is scored without weights. Leave out sample_weight.")
-        known, asked = (name_columns(own, run.targets, run.items) for own in (table, as_table(y)))
+        known, asked = (name_columns(own, run.targets, run.items) for own in (as_table(X), as_table(y)))
         if asked.n_rows != known.n_rows:
             raise InputError(f"X has {known.n_rows:,} users but y has {asked.n_rows:,}. Give the same ones.")
         scores = _score_ratings(run, known, asked.collect(), asked.columns.names or ())
     else:
         target = _named_target(run, y if isinstance(y, str) else getattr(y, "name", None))
         named = [own for own in (y, sample_weight) if isinstance(own, str)]
-        y, weights = (_column(table, own) if isinstance(own, str) else own for own in (y, sample_weight))
+        y, weights = (_column(X, own, run) if isinstance(own, str) else own for own in (y, sample_weight))
         if not isinstance(saved, Model):
-            features = target.features(run.aligned(table))
+            features = target.features(run.aligned(run.read(X)))
         else:
-            if named and columns_of(saved).names is None:
+            fitted = columns_of(saved)
+            is_positional = named and fitted.names is None
+            table = as_table(X, None if is_positional else fitted)
+            if is_positional:
                 table = table.select(
                     [j for j, own in enumerate(table.columns.names or ()) if own not in named]
                 )
-            features = align(table, columns_of(saved), type(saved).__name__)
+            features = conform(table, fitted, type(saved).__name__)
         scores = _score(target, features, y, weights, "sample_weight")[1]
     return {name: own["score"] for name, own in scores.items()}
 
@@ -130,7 +133,10 @@ def _score_store(
     if absent := [name for name in targets if name not in found]:
         warn(f"The source has no column {name_some(absent)}, so that target is not scored.")
     weights = column_values(stored.table, stored.position(weight, "--weight")) if weight else None
-    table, called = run.aligned(stored.table), f"The column {weight!r} (--weight)"
+    table, called = (
+        run.aligned(without_missing(stored.table, run.features)),
+        f"The column {weight!r} (--weight)",
+    )
     return {
         name: _score(own, own.features(table), column_values(stored.table, found[name]), weights, called)
         for name, own in targets.items()
@@ -150,7 +156,11 @@ def _named_target(run: FittedRun, name: Any) -> Ensemble:
     return run.models[found[str(name)]]
 
 
-def _column(table: Table, name: str) -> np.ndarray:
+def _column(X: Any, name: str, run: FittedRun) -> np.ndarray:
+    if isinstance(X, pd.DataFrame) and (found := match_names([name], list(map(str, X.columns)))):
+        X = X.iloc[:, [found[name]]]
+    with fewer_warnings(silent=True):
+        table = without_missing(as_table(X), run.features)
     if not (found := match_names([name], names := table.columns.names or ())):
         raise InputError(f"X has no column {name!r}. Its columns: {name_some(names) or 'unnamed'}.")
     return column_values(table, found[name])
@@ -158,7 +168,7 @@ def _column(table: Table, name: str) -> np.ndarray:
 
 def _score(model: Ensemble, features: Table, y: Any, weights: Any, weights_name: str) -> tuple[int, Scores]:
     days = as_days(y)
-    y = np.asarray(y) if days is None else days
+    y = np.asarray(as_hours(y)) if days is None else days
     y = y[:, 0] if y.shape[1:] == (1,) else y
     if y.shape != (features.n_rows,):
         raise InputError(f"y has the shape {y.shape}. Give one target for each of {features.n_rows:,} rows.")
@@ -183,23 +193,13 @@ def _truth(model: Ensemble, y: np.ndarray) -> np.ndarray:
         return numbers[:, None]
     codes, labels = pd.factorize(y)
     texts, known = [label_text(own) for own in labels], [label_text(own) for own in model.classes]
-    found = match_names(texts, known)
-    # A file may spell the class 1 as 1.0.
-    by_number = {_as_number(text): place for place, text in enumerate(known)}
-    places = np.array([found.get(text, by_number.get(_as_number(text), -1)) for text in texts])
+    places = np.array(match_labels(texts, known))
     if unknown := [text for text, place in zip(texts, places, strict=True) if place < 0]:
         cause = f"The target holds {name_some(unknown)}, and the model's classes are {name_some(known)}."
         if len(unknown) == len(texts):
             raise InputError(f"{cause} Spell the classes as they were in training.")
         warn(f"{cause} Those {(places[codes] < 0).sum():,} rows count as mistakes.")
     return (places[codes, None] == np.arange(len(known))).astype(float)
-
-
-def _as_number(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text
 
 
 def _score_holdout(model: FittedItems, store: Store) -> tuple[int, Scores]:

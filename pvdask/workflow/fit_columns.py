@@ -30,7 +30,7 @@ from pvdask.parallel.side_by_side import side_by_side
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.output import PREDICTIONS, Outcome
-from pvdask.workflow.predicting import Asked, predicted_lines
+from pvdask.workflow.predicting import Asked, drifts_of, predicted_lines
 from pvdask.workflow.probe import Probe
 from pvdask.workflow.promotion import Verdict, judge
 from pvdask.workflow.settings import ModelSettings, RunSettings
@@ -87,12 +87,17 @@ def learn_columns(
     run = FittedRun(tuple(models), stored.table.columns, store.options.to_dict(), store.columns.ratings)
 
     def slices() -> Iterator[pa.Table]:
-        for model, (target, *_) in zip(models, problems, strict=True):
+        asked = {
+            model: Asked(stored.table, store.id_loaders(), count, target.position)
+            for model, (target, *_) in zip(models, problems, strict=True)
+            if (count := model.metrics["predicted"])
+        }
+        drifts = dict(zip(asked, drifts_of(list(asked), list(asked.values())), strict=True))
+        for model in models:
             if probe and model.name not in stored.attributes:
                 yield _predict_probe(run, model, stored, probe)
-            elif count := model.metrics["predicted"]:
-                rows = Asked(stored.table, store.id_loaders(), count, target.position)
-                yield from predicted_lines(model, run.schema, rows)
+            elif model in asked:
+                yield from predicted_lines(model, run.schema, asked[model], drifts[model])
 
     with progress.stage("predict"):
         write_slices(slices(), run.schema, folder / PREDICTIONS)

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.estimators import as_estimator
-from pvdask.auto.outliers import warn_of_outlying
-from pvdask.base import in_place_if_few, save_model
-from pvdask.data.schema import align, name_columns
+from pvdask.base import in_place_if_few, save_model, warn_of_drift
+from pvdask.data.schema import conform, name_columns
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError
 from pvdask.io import serialization
+from pvdask.io.frames import read_like
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.io.predictions import prediction_schema
@@ -42,9 +43,9 @@ class FittedRun:
     @property
     def features(self) -> Columns:
         unused = set.intersection(*(set(model.withheld) for model in self.models))
-        return self.columns.select(
-            [p for p, name in enumerate(self.columns.names or ()) if name not in unused]
-        )
+        kept = [p for p, name in enumerate(self.columns.names or ()) if name not in unused]
+        missing, order = tuple(self.reading.get("missing", ())), self.reading.get("dates")
+        return replace(self.columns.select(kept), missing=missing, date_order=order)
 
     @property
     def schema(self) -> pa.Schema:
@@ -54,14 +55,21 @@ class FittedRun:
             any(own.interval for own in self.models),
             [own.date_unit for own in self.models if own.classes is None],
             any(own.fences for own in self.models),
+            any(own.profile for own in self.models),
         )
 
     def aligned(self, table: Table) -> Table:
         """Unnamed columns are all those of the training data, or the features alone."""
         features = self.features
-        return align(
+        return conform(
             name_columns(table, self.columns.names or (), features.names or ()), features, "the model"
         )
+
+    def read(self, X: Any) -> Table:
+        """Whatever a user holds, read as the training data was."""
+        features, labels = self.features, getattr(X, "columns", None)
+        is_whole = isinstance(labels, pd.Index) and labels.equals(pd.RangeIndex(self.columns.count))
+        return as_table(X, read_like(self.columns, features) if is_whole else features)
 
 
 @migration(1, "run-model", "items-model")
@@ -99,11 +107,10 @@ class RunModel:
         -------
         ndarray of shape (n_rows, n_targets)
         """
-        table = self._run.aligned(as_table(X))
+        table = self._run.aligned(self._run.read(X))
         models = self._run.models
         with in_place_if_few(table, (own.estimator for model in models for own in model.members)):
-            outlying = np.any([model.outlying(model.features(table)) for model in models], axis=0)
-            warn_of_outlying(int(outlying.sum()))
+            warn_of_drift(model.drift(model.features(table)) for model in models)
             columns = [model.decide(model.outputs(model.features(table))) for model in models]
         mixed = len({column.dtype.kind for column in columns}) > 1
         return np.column_stack([column.astype(object) for column in columns] if mixed else columns)

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from pvdask.auto.ensemble import Ensemble
-from pvdask.auto.outliers import warn_of_outlying
+from pvdask.base import warn_of_drift
 from pvdask.data.block import Block
 from pvdask.data.table import Part, Table
 from pvdask.exceptions import InputError, name_some
@@ -20,12 +21,15 @@ from pvdask.io.predictions import as_lines
 from pvdask.model_selection.population import IdLoader
 from pvdask.parallel import tasks
 from pvdask.parallel.cluster.reach import check_reach
+from pvdask.preprocessing.profile import Drift
 
 # Each task has the same work to do before its first row, so it gets about this many.
 _TASK_ROWS = 2048
 _PART = re.compile(r"predictions-\d{6}\.parquet")
 # It is written last. Readers of Parquet folders pass over names that start with an underscore.
 _DONE = "_SUCCESS"
+
+_Shared = tuple[Ensemble, pa.Schema, Drift | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,13 +59,21 @@ class Asked:
         return Table((Part(block, block.n_rows),), self.table.columns), pa.concat_arrays(ids)
 
 
-def predicted_lines(model: Ensemble, schema: pa.Schema, rows: Asked) -> Iterator[pa.Table]:
+def drifts_of(models: Sequence[Ensemble], asked: Sequence[Asked]) -> list[Drift | None]:
+    """Of each model's rows from its training data, with one warning for them all."""
+    # The comparison counts the rows that it is given, so this step may leave some out.
+    tables = (rows.table.then(partial(_only_lacking, position=rows.lacking)) for rows in asked)
+    drifts = [model.drift(model.features(table)) for model, table in zip(models, tables, strict=True)]
+    warn_of_drift(drifts, flagged=True)
+    return drifts
+
+
+def predicted_lines(
+    model: Ensemble, schema: pa.Schema, rows: Asked, drift: Drift | None = None
+) -> Iterator[pa.Table]:
     """In the rows' order. The driver holds only a few batches at a time."""
-    shared, outlying = tasks.broadcast((model, schema)), 0
-    for lines, count in tasks.stream("predict-rows", _lines, [(shared, own) for own in rows.batches()]):
-        outlying += count
-        yield lines
-    warn_of_outlying(outlying)
+    shared = tasks.broadcast((model, schema, drift))
+    return tasks.stream("predict-rows", _lines, [(shared, own) for own in rows.batches()])
 
 
 def check_parts_folder(folder: Location, source: Location, overwrite: bool) -> None:
@@ -82,13 +94,13 @@ def write_parts(models: Sequence[Ensemble], schema: pa.Schema, rows: Asked, fold
     for own in folder.files():
         if _PART.fullmatch(own.name):
             (folder / own.name).remove()
-    shared = [tasks.broadcast((model, schema)) for model in models]
+    drifts = drifts_of(models, [rows] * len(models))
+    shared = [tasks.broadcast((model, schema, own)) for model, own in zip(models, drifts, strict=True)]
     pairs = ((model, own) for model in shared for own in rows.batches())
     calls = [(*pair, folder / f"predictions-{number:06}.parquet") for number, pair in enumerate(pairs)]
-    count, outlying = np.sum(tasks.run_each("predict-rows", _write, calls), axis=0)
+    count = sum(tasks.run_each("predict-rows", _write, calls))
     (folder / _DONE).write(b"")
-    warn_of_outlying(outlying)
-    return int(count)
+    return count
 
 
 def _lacking(block: Block, position: int | None) -> tuple[Block, np.ndarray]:
@@ -98,18 +110,20 @@ def _lacking(block: Block, position: int | None) -> tuple[Block, np.ndarray]:
     return block.take(rows), rows
 
 
-def _lines(shared: tuple[Ensemble, pa.Schema], rows: Asked) -> tuple[pa.Table, int]:
-    """And how many of them have an outlying value."""
-    (model, schema), (table, ids) = shared, rows.load()
+def _only_lacking(block: Block, position: int | None) -> Block:
+    return _lacking(block, position)[0]
+
+
+def _lines(shared: _Shared, rows: Asked) -> pa.Table:
+    (model, schema, drift), (table, ids) = shared, rows.load()
     if not table.n_rows:
-        return schema.empty_table(), 0
-    columns: dict[str, Any] = model.prediction_columns(table)
-    columns |= {"row": ids, "target": pa.repeat(model.name, len(ids))}
-    return as_lines(columns, schema), int(columns["outlying"].sum())
+        return schema.empty_table()
+    columns: dict[str, Any] = model.prediction_columns(table, drift)
+    return as_lines(columns | {"row": ids, "target": pa.repeat(model.name, len(ids))}, schema)
 
 
-def _write(shared: tuple[Ensemble, pa.Schema], rows: Asked, file: Location) -> tuple[int, int]:
-    (lines, outlying), content = _lines(shared, rows), io.BytesIO()
+def _write(shared: _Shared, rows: Asked, file: Location) -> int:
+    lines, content = _lines(shared, rows), io.BytesIO()
     pyarrow.parquet.write_table(lines, content)
     file.write(content.getvalue())
-    return len(lines), outlying
+    return len(lines)

@@ -13,7 +13,7 @@ from pvdask.base import check_classes
 from pvdask.data.block import Block
 from pvdask.data.dataset import Dataset
 from pvdask.data.names import loosely, match_names
-from pvdask.data.table import Columns, Table
+from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.dates import unit_of
 from pvdask.io.store.store import Store
@@ -97,7 +97,9 @@ def _with_attributes(table: Table, frame: pd.DataFrame) -> Table:
             )
     names = (*(columns.names or ()), *frame.columns)
     steps = (partial(Block.beside, more=Block.from_dense(own)) for own in table.split(values))
-    return table.then_each(steps, Columns(len(names), names, categories, columns.ratings))
+    return table.then_each(
+        steps, replace(columns, count=len(names), names=names, categories=categories, kinds=())
+    )
 
 
 @dataclass(frozen=True, eq=False)

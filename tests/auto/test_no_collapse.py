@@ -36,7 +36,8 @@ def fit(X, y, models=("sgd", "constant")):
 def test_a_new_or_empty_category_is_harmless():
     model = fit(X.assign(city=[f"c{row % 40}" for row in range(len(X))]), y, "auto")
     for city in ("new", None):
-        assert rmse(model.predict(X_NEW.assign(city=city)), Y_NEW) < 1.25 * GOOD
+        with pytest.warns(PvdaskWarning, match="'city'"):
+            assert rmse(model.predict(X_NEW.assign(city=city)), Y_NEW) < 1.25 * GOOD
 
 
 def test_ids_and_free_text_are_left_out_with_one_warning_each():
@@ -71,7 +72,8 @@ def test_an_outlying_target_is_named_and_left_out():
 def test_a_heavy_tail_is_no_outlier():
     tail = np.random.default_rng(2).lognormal(0, 1.5, len(X))
     model = fit(X.assign(x4=tail), y + tail)
-    assert rmse(model.predict(X_NEW.assign(x4=tail.max())), Y_NEW + tail.max()) < 2 * GOOD
+    with pytest.warns(PvdaskWarning, match="^Values have shifted"):
+        assert rmse(model.predict(X_NEW.assign(x4=tail.max())), Y_NEW + tail.max()) < 2 * GOOD
 
 
 def test_an_offset_of_the_target_changes_nothing():

@@ -4,6 +4,7 @@
 """
 
 import re
+import uuid
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -49,6 +50,7 @@ _GROUPED = {
 }
 _PLAIN = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 _LONGEST_VALUE = 64
 
 
@@ -66,16 +68,21 @@ class Cells:
 
 def read_cells(column: pa.Array, missing: tuple[str, ...]) -> Cells:
     cells = _read_text(column, missing) if column.type == pa.string() else _read_typed(column)
-    plain = (cells.spellings >= WHOLE) & (cells.spellings <= COMMA)
+    plain = ((cells.spellings >= WHOLE) & (cells.spellings <= COMMA)) | np.isinf(cells.values)
     for number in missing_numbers(missing):
-        cells.spellings[plain & (cells.values == number)] = EMPTY
+        cells.spellings[
+            plain & (cells.values == (np.float32(number) if column.type == pa.float32() else number))
+        ] = EMPTY
+    for _, days, _ in filter(None, map(read_moment, missing)):
+        cells.spellings[(cells.spellings == DATE) & (cells.values == days)] = EMPTY
     return cells
 
 
 @lru_cache
 def missing_numbers(missing: tuple[str, ...]) -> tuple[float, ...]:
     found = filter(None, (_read_number(token.strip()) for token in missing))
-    return tuple(value for _, value in found)
+    infinite = (float(token) for token in missing if _INFINITY.fullmatch(token.strip()))
+    return (*(value for _, value in found), *infinite)
 
 
 def read_numbers(column: pa.Array, missing: tuple[str, ...]) -> np.ndarray:
@@ -93,8 +100,33 @@ def read_numbers(column: pa.Array, missing: tuple[str, ...]) -> np.ndarray:
     else:
         values = values + 0.0
     for number in missing_numbers(missing):
-        values[values == np.float64(number)] = np.nan
+        values[values == values.dtype.type(number)] = np.nan
     return values
+
+
+def plain_column(column: pa.Array) -> pa.Array:
+    """Numbers, dates and times keep their type. Anything else becomes text, which is empty for null."""
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_temporal
+    if any(test(kind) for test in tests):
+        return column.cast(kind)
+    if kind in (pa.uuid(), pa.binary(16)):
+        raw = column.cast(pa.binary(16)).to_pylist()
+        return pa.array([str(uuid.UUID(bytes=own)) if own else "" for own in raw], pa.string())
+    return pc.utf8_trim_whitespace(as_text(column))
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """Convert a column to text. Booleans are spelled as pandas spells them."""
+    if column.type == pa.bool_():
+        column = pc.if_else(column, "True", "False")
+    elif pa.types.is_floating(column.type):
+        values = column.to_numpy(zero_copy_only=False)
+        known = values[~np.isnan(values)].astype(float)
+        # Whole numbers become floats in any column that pandas saw a gap in.
+        is_whole = ((known == np.rint(known)) & (abs(known) < 2**53)).all()
+        column = pa.array(values, from_pandas=True).cast(pa.int64() if is_whole else column.type)
+    return column.cast(pa.string()).fill_null("")
 
 
 def spelling_of(text: str, missing: tuple[str, ...] = ()) -> int:
@@ -165,9 +197,11 @@ def _read_number(text: str) -> tuple[int, float] | None:
 
 
 def _read_typed(column: pa.Array) -> Cells:
-    """A Parquet column of numbers, dates or times."""
+    """A typed column of numbers, dates or times."""
     spelling, unit = WHOLE, 1.0
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
+    if pa.types.is_decimal(column.type):  # By way of text, 1.06 is the float nearest to it.
+        column = column.cast(pa.string())
+    elif pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         column = column.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
         spelling, unit = DATE, 86_400e6
     elif pa.types.is_temporal(column.type):
@@ -235,6 +269,19 @@ class Convention:
             values[(values == number) & (spellings <= NUMBERS[-1])] = np.nan
         values[(spellings == EMPTY) | (spellings == NOT_AVAILABLE)] = np.nan
         return values + 0.0  # -0.0 becomes 0.0
+
+
+@dataclass(frozen=True)
+class Categories:
+    """A column's labels in the order of their codes, and the codes of other spellings of them."""
+
+    labels: tuple[str, ...]
+    respelt: dict[str, int]
+
+    def codes(self, column: pa.Array) -> np.ndarray:
+        found = pc.index_in(as_text(column), pa.array([*self.labels, *self.respelt], pa.string()))
+        codes = np.array([*range(len(self.labels)), *self.respelt.values(), np.nan], np.float32)
+        return codes[found.fill_null(-1).to_numpy()]
 
 
 def _commoner(counts: dict[str, Any]) -> str | None:

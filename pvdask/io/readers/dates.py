@@ -1,4 +1,4 @@
-"""The usual spellings of dates and times. Dates become days since 1970, and times alone become hours."""
+"""The usual spellings of dates and times. Dates become days since 1970; times and durations, hours."""
 
 import re
 from datetime import date
@@ -17,6 +17,10 @@ _MONTHS = (
 _CLOCK = r"(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([ap]\.?m\.?)?\s*(?:z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?"
 _WITH_CLOCK = re.compile(rf"(?:(.*?\d)(?:t|,?\s+(?:at\s+)?))?{_CLOCK}", re.ASCII)
 _DOTTED_CLOCK = re.compile(r"([01]?\d|2[0-3])\.([0-5]\d)\.([0-5]\d)", re.ASCII)
+# As pandas, Python, spreadsheets and ISO 8601 write them.
+_DURATION = re.compile(
+    r"-?\d+ days|(-?\d+ days?,? \+?|-|\d\d)\d+:\d\d:\d\d(\.\d+)?|-?p(\d+d)?t(\d+(\.\d+)?[hms])+", re.ASCII
+)
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+")
 _IN_FIGURES = re.compile(r"(\d{4}|\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)", re.ASCII)
 _DAY, _MONTH, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<month>[a-z]{3,9})", r"(?P<year>\d{4}|\d\d)"
@@ -32,6 +36,8 @@ def read_moment(text: str) -> tuple[int, float, float] | None:
     if found := _DOTTED_CLOCK.fullmatch(text):
         hours, day = _hours(*found.groups()), _read_date(text)
         return (DATE_OR_TIME, day[1], hours) if day else (TIME, hours, _NAN)
+    if _DURATION.fullmatch(text):
+        return _read_duration(text)
     if not (found := _WITH_CLOCK.fullmatch(text)):
         return _read_date(text)
     hours = _hours(*found.groups()[1:])
@@ -39,6 +45,15 @@ def read_moment(text: str) -> tuple[int, float, float] | None:
         return TIME, hours, _NAN
     day = _read_date(found[1])
     return (day[0], day[1] + hours / 24, day[2] + hours / 24) if day else None
+
+
+def _read_duration(text: str) -> tuple[int, float, float] | None:
+    import pandas as pd  # Most files have no durations, and start sooner without it.
+
+    try:
+        return TIME, pd.Timedelta(text.upper() if "p" in text else text) / pd.Timedelta(hours=1), _NAN
+    except (ValueError, OverflowError):
+        return None
 
 
 @lru_cache(2**14)

@@ -14,7 +14,15 @@ from pvdask.data.names import loosely
 from pvdask.exceptions import InputError
 from pvdask.io.readers.cells import NOT_AVAILABLE, spelling_of
 from pvdask.io.readers.files import File
-from pvdask.io.readers.pieces import LONGEST_LINE, LineError, OpenQuoteError, Span, end_of_line, skip_lines
+from pvdask.io.readers.pieces import (
+    LONGEST_LINE,
+    LineError,
+    OpenQuoteError,
+    Span,
+    count_lines,
+    end_of_line,
+    skip_lines,
+)
 from pvdask.io.store.ids import text_buffers
 from pvdask.io.store.options import ReadOptions
 
@@ -83,6 +91,23 @@ class Records:
             f"{shown(' | '.join(records.row(record)[:_SHOWN_CHARACTERS]))}. {remedy}, or remove it. "
             "If the whole file is misread, give --separator or --header.",
         )
+
+    def with_empty_rows(self, separator: str, width: int) -> "Records":
+        """With a record of no fields for each line of only a row's separators, except at the file's end."""
+        text = self.span.text()
+        if width < 2 or separator == " " or count_lines(text) + (text[-1:] not in b"\r\n") == len(self):
+            return self
+        empty = separator.encode() * (width - 1)
+        lines = [
+            n
+            for n, line in enumerate(text.splitlines())
+            if line.strip(b" ").startswith(empty) and not line.strip(empty + b" ")
+        ]
+        last = self.lines.max(initial=-1) if self.span.stop == self.span.file.size else np.inf
+        added = np.array([line for line in lines if line < last], self.lines.dtype)
+        at = np.searchsorted(self.lines, added)
+        firsts, counts = np.insert(self.firsts, at, 0), np.insert(self.counts, at, 0)
+        return replace(self, firsts=firsts, counts=counts, lines=np.insert(self.lines, at, added))
 
     def _rejoined(self, least: int, most: int) -> "Records":
         """Join each record that was broken after a separator, where the two halves make exactly one."""
@@ -171,6 +196,8 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
     elif found is not None and len(found) < width:
         width, least = width - 1, least - 1
     start = skip_lines(head, records.lines[first]) if first < len(records) else head.stop
+    if options.only is not None and header is not None and len(data):  # An empty first row is a row too.
+        start = skip_lines(head, records.lines[first - 1] + "".join(records.row(first - 1)).count("\n") + 1)
     return Dialect(separator, found, least, min(width, MOST_COLUMNS), start, above, data)
 
 

@@ -1,5 +1,6 @@
 """Pieces of Parquet files, as columns that the readers of text can use."""
 
+import shlex
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from pvdask.exceptions import InputError
+from pvdask.io.readers.cells import as_text, plain_column  # noqa: F401
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import LineError
 
@@ -53,7 +54,6 @@ class ParquetRows:
         return file, file.schema_arrow.names
 
     def column(self, position: int) -> pa.Array:
-        """Numbers, dates and times keep their type. Anything else becomes text, which is empty for null."""
         start, stop, parts = self.span.start - self.span.base, self.span.stop - self.span.base, []
         with _explained(self.span.file):
             file, names = self._opened
@@ -65,34 +65,16 @@ class ParquetRows:
                 if stop <= 0:
                     break
             column = parts[0] if len(parts) == 1 else pa.chunked_array(parts).combine_chunks()
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-        if pa.types.is_decimal(kind):
-            return as_text(column)
-        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_temporal(kind):
-            return column.cast(kind)
         try:
-            return pc.utf8_trim_whitespace(as_text(column))
+            return plain_column(column)
         except pa.ArrowException as error:
             raise InputError(
-                f"Column {name!r} of {self.span.file.name} holds {kind}, not numbers, text or dates. "
-                f"Leave it out with --drop {name}."
+                f"Column {name!r} of {self.span.file.name} holds {column.type}, not numbers, text or dates. "
+                f"Leave it out with --drop {shlex.quote(name)}"
             ) from error
 
     def fault(self, record: int, problem: str) -> LineError:
         return LineError(self.span, record, problem)
-
-
-def as_text(column: pa.Array) -> pa.Array:
-    """Convert a column to text. Booleans are spelled as pandas spells them."""
-    if column.type == pa.bool_():
-        column = pc.if_else(column, "True", "False")
-    elif pa.types.is_floating(column.type):
-        values = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        known = values[~np.isnan(values)]
-        # Whole numbers become floats in any column that pandas saw a gap in.
-        kind = pa.int64() if ((known == np.rint(known)) & (abs(known) < 2**53)).all() else pa.float64()
-        column = pa.array(values, from_pandas=True).cast(kind)
-    return column.cast(pa.string()).fill_null("")
 
 
 @dataclass(frozen=True)
@@ -101,6 +83,9 @@ class Plan:
 
     names: tuple[str, ...]
     numbers: frozenset[int]
+    # The columns that it declares as text, and as categories.
+    texts: frozenset[int]
+    labelled: frozenset[int]
     pieces: list[RowRange]
 
 
@@ -124,7 +109,12 @@ def plan_pieces(file: File) -> Plan:
         cuts = np.linspace(base, end, 1 - (base - end) // largest).astype(int).tolist()
         pieces += [RowRange(file, tuple(range(first, last)), base, *bounds) for bounds in pairwise(cuts)]
         first = last
-    return Plan(names, frozenset(numbers), pieces)
+    kinds = dict(enumerate(schema.types))
+    texts = frozenset(
+        j for j, kind in kinds.items() if kind in (pa.string(), pa.large_string(), pa.string_view())
+    )
+    labelled = frozenset(j for j, kind in kinds.items() if pa.types.is_dictionary(kind))
+    return Plan(names, frozenset(numbers), texts, labelled, pieces)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial, reduce
 from operator import add, itemgetter
-from typing import cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +15,25 @@ import pyarrow.compute as pc
 from pvdask._loops.numerals import WORD
 from pvdask.data.block import Block
 from pvdask.data.names import match_names
-from pvdask.data.table import Columns
+from pvdask.data.table import Columns, Kind
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, Convention, read_cells, read_numbers
-from pvdask.io.readers.dates import TIME
-from pvdask.io.readers.parquet import RowRange, as_text
+from pvdask.io.readers.cells import Categories, Convention, as_text, read_cells, read_numbers
+from pvdask.io.readers.delimited import Records
+from pvdask.io.readers.parquet import RowRange
 from pvdask.io.readers.pieces import hold_pieces
 from pvdask.io.readers.repeats import IdBuckets
 from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular
-from pvdask.io.readers.type_inference import ColumnStats, check_values, infer_categories, sentinels
+from pvdask.io.readers.type_inference import (
+    MOST_CATEGORIES,
+    ColumnStats,
+    check_values,
+    infer_categories,
+    infer_conventions,
+    kind_of,
+    sentinels,
+    text_is_categories,
+)
 from pvdask.io.store.build_table import Loaded, Segment, TableSource
 from pvdask.io.store.layouts import narrowed
 from pvdask.io.store.options import ReadOptions
@@ -35,9 +44,10 @@ _UNNAMED = re.compile(r"(Unnamed: \d+)?")
 _SAMPLED_COLUMNS = 256
 _ADDED_AT_ONCE = 16
 _PADDING = 16
+_EMPTY_ROWS = "empty rows"
 
 # By position in the source: the convention of a column's values, or else its categories.
-_Readings = dict[int, Convention | tuple[str, ...]]
+_Readings = dict[int, Convention | Categories]
 # A piece's statistics by position in the source, its number of rows, and perhaps its ids.
 _PieceStats = tuple[dict[int, ColumnStats], int, pa.Array | None]
 
@@ -50,6 +60,8 @@ class _Selection:
     read: list[int]
     labelled: set[int]
     identifier: int | None
+    # The columns that are declared as text.
+    texts: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -68,13 +80,14 @@ class _Reader:
             return read_numbers(column, self.missing)
         if isinstance(reading, Convention):
             return reading.values(read_cells(column, self.missing), self.missing)
-        codes = pc.index_in(as_text(column), pa.array(reading, pa.string()))
-        return codes.cast(pa.float32()).to_numpy(zero_copy_only=False)
+        return reading.codes(column)
 
     def load(self, number: int, piece: Piece, form: Format) -> Loaded:
         rows, row_ids = form.read(piece), None
         columns = {position: self.values(rows, form, position) for position in self.readings}
-        stats = {position: ColumnStats.of_numbers(columns[position], number) for position in self.numbers}
+        stats: dict[Any, Any] = {j: ColumnStats.of_numbers(columns[j], number) for j in self.numbers}
+        if isinstance(rows, Records):
+            stats[_EMPTY_ROWS] = int((rows.counts == 0).sum())
         if self.identifier is not None:
             row_ids = as_text(rows.column(form.order[self.identifier]))
             self.buckets.deal(number, row_ids)
@@ -88,9 +101,13 @@ def read_table(
     earlier = None if store is None else replace(store.columns, categories=store.stored_categories)
     names, unnamed = _names(table, options)
     selection = _select_columns(table, names, unnamed, options, earlier)
+    if options.only is not None and selection.identifier is None:
+        table = replace(table, formats=[replace(form, keeps_empty=True) for form in table.formats])
     numbers = table.numbers.intersection(selection.read) - selection.labelled
     unknown = [j for j in selection.read if j not in numbers]
-    stats, sizes, row_ids = _collect_stats(table, replace(selection, read=unknown), earlier is not None)
+    stats, sizes, row_ids = _collect_stats(
+        table, replace(selection, read=unknown, texts=table.texts), earlier is not None
+    )
     if not sum(sizes):
         raise InputError(f"{table.name} has no rows. Check that it was saved whole.")
     declared = selection.labelled
@@ -98,15 +115,24 @@ def read_table(
         unasked = unnamed - set(match_names(options.named_columns, names).values())
         spare = [j for j in unknown if j in unasked and stats[j].is_blank()]
         numeric = set(match_names(options.numeric, names).values())
-        worded = {j for j in unknown if j not in numeric and stats[j].holds_words()}
-        if isinstance(table.pieces[0], RowRange):
-            # Parquet has types, so its words were meant as text. One or two may still stand for missing.
-            texts = {j for j in unknown if j not in numeric and stats[j].counts[WORD]}
-            declared = declared | {j for j in texts if stats[j].has_many_words()}
-            worded |= texts
+        # A target or a weight that spells numbers is numbers, whatever its type.
+        asked = {j for j in match_names(options.expect, names).values() if j in stats}
+        numeric |= {j for j in asked if stats[j].n_values and not stats[j].counts[WORD]}
+        undecided = [j for j in unknown if j not in numeric and j not in declared]
+        worded = {
+            j
+            for j in undecided
+            if j in table.labelled
+            or (
+                text_is_categories(names[j], stats[j], table.pieces)
+                if j in table.texts
+                else stats[j].holds_words()
+            )
+        }
         selection = replace(
             selection, read=_without_spare(selection.read, spare, table), labelled=declared | worded
         )
+        declared = declared | table.labelled | {j for j in worded & table.texts if stats[j].is_plainly_text()}
     if not selection.read and options.only:
         hint = _hint(table, names, options.only[0])
         raise InputError(f"{table.name} has no column {name_some(options.only)}. {hint}")
@@ -114,22 +140,20 @@ def read_table(
         raise InputError(f"{table.name} has no columns left to read. Check --drop and --id.")
     if again := [j for j in selection.read if j in selection.labelled and not stats[j].has_all_labels]:
         stats |= _collect_stats(table, replace(selection, read=again, identifier=None))[0]
-    readings = _infer_types(table, selection, names, stats, declared)
-    for place, labels in earlier.categories.items() if earlier else ():
-        j = selection.read[place]
-        readings[j] = (*labels, *sorted(set(cast(tuple[str, ...], readings[j])) - set(labels)))
-
-    categories = {place: kind for place, kind in enumerate(readings.values()) if isinstance(kind, tuple)}
+    readings = _infer_types(table, selection, names, stats, declared, earlier)
+    categories = {j: own.labels for j, own in enumerate(readings.values()) if isinstance(own, Categories)}
+    kinds = [
+        kind_of(stats[j], own) if j in stats and isinstance(own, Convention) else Kind.NUMBERS
+        for j, own in readings.items()
+    ]
+    clashes = {}
+    for place, held in enumerate(earlier.kinds if earlier else ()):
+        is_possible = held == Kind.EMPTY or (held == Kind.UNKNOWN and kinds[place] != Kind.DATES)
+        if not is_possible and held != kinds[place] and place not in categories:
+            clashes[selection.read[place]] = held or Kind.NUMBERS
+        kinds[place] = kinds[place] if held == Kind.EMPTY else held
     kept = earlier.names if earlier else tuple(names[j] for j in selection.read)
-    columns = Columns(len(selection.read), kept, categories)
-    dates = tuple(
-        columns.name(place)
-        for place, (j, reading) in enumerate(readings.items())
-        if isinstance(reading, Convention)
-        and not reading.times
-        and j in stats
-        and stats[j].counts[DATES].any()
-    )
+    columns = Columns(len(selection.read), kept, categories, kinds=tuple(kinds))
     buckets = IdBuckets.of(scratch / "ids", sum(sizes))
     reader = _Reader(readings, numbers, selection.identifier, options.missing, buckets)
     segments = [
@@ -137,14 +161,12 @@ def read_table(
         for number, (size, piece, form) in enumerate(zip(sizes, table.pieces, table.formats, strict=True))
     ]
     density, single = _estimate(table, reader)
-    clashes = {} if store is None else _clashes(store, selection.read, dates)
     review = partial(_review, table, names, reader, stats, clashes)
     n_entries = density * sum(sizes) * columns.count
     return TableSource(
         segments,
         reader.load,
         columns,
-        dates,
         selection.identifier is not None,
         n_entries,
         single,
@@ -161,27 +183,21 @@ def _estimate(table: Tabular, reader: _Reader) -> tuple[float, bool]:
     return len(present) / max(len(values), 1), narrowed(present, np.float32).dtype == np.float32
 
 
-def _clashes(store: Store, read: list[int], dates: tuple[str, ...]) -> dict[int, str]:
-    """By position in the batch, what the store holds in the columns that only one side reads as dates."""
-    differing = set(dates).symmetric_difference(store.date_columns)
-    return {
-        j: "numbers" if store.columns.name(place) in dates else "dates"
-        for place, j in enumerate(read)
-        if store.columns.name(place) in differing and store.column_counts[place]
-    }
-
-
 def _review(
     table: Tabular,
     names: list[str],
     reader: _Reader,
     stats: dict[int, ColumnStats],
     clashes: dict[int, str],
-    later: dict[int, ColumnStats],
+    later: dict[Any, Any],
 ) -> None:
     """The checks that wait until every row has been read."""
     for j in sorted(reader.numbers):
         check_values(names[j], later[j], Convention(), table.pieces)
+    if count := later.pop(_EMPTY_ROWS, 0):
+        progress.note(
+            f"{table.name} has {count:,} empty row{'s' * (count > 1)}. Each is kept, with its number."
+        )
     stats = stats | later
     for j, held in clashes.items():
         if stats[j].n_values:
@@ -320,7 +336,12 @@ def _piece_stats(piece: Piece, own: tuple[int, Format], selection: _Selection, k
         )
     stats = {
         j: ColumnStats.of(
-            rows.column(form.order[j]), number, rows.lines, selection.options, j in selection.labelled
+            rows.column(form.order[j]),
+            number,
+            rows.lines,
+            selection.options,
+            j in selection.labelled,
+            j in selection.texts,
         )
         for j in selection.read
     }
@@ -328,16 +349,26 @@ def _piece_stats(piece: Piece, own: tuple[int, Format], selection: _Selection, k
 
 
 def _infer_types(
-    table: Tabular, selection: _Selection, names: list[str], stats: dict[int, ColumnStats], declared: set[int]
+    table: Tabular,
+    selection: _Selection,
+    names: list[str],
+    stats: dict[int, ColumnStats],
+    declared: set[int],
+    earlier: Columns | None,
 ) -> _Readings:
     options = selection.options
-    valued = {j: stats[j] for j in selection.read if j in stats and j not in selection.labelled}
-    everywhere = sum((column.counts for column in valued.values()), np.zeros(N_SPELLINGS, int))
-    readings: _Readings = {}
-    for j, column in valued.items():
-        given = Convention(options.decimal, options.dates, times=bool(column.counts[TIME]))
-        readings[j] = convention = given.given(column.counts).given_file(everywhere, table.separator)
-        check_values(names[j], column, convention, table.pieces)
-    for j in selection.labelled.intersection(selection.read):
-        readings[j] = infer_categories(names[j], stats[j], j in declared, options, table.pieces)
-    return {j: readings.get(j, Convention()) for j in selection.read}
+    valued = [j for j in selection.read if j in stats and j not in selection.labelled]
+    found = infer_conventions({names[j]: stats[j] for j in valued}, options, table.separator, table.pieces)
+    readings: _Readings = dict.fromkeys(selection.read, Convention())
+    readings.update(zip(valued, found, strict=True))
+    for place, j in enumerate(selection.read):
+        if j not in selection.labelled:
+            continue
+        if len(stats[j].labels) > MOST_CATEGORIES:
+            raise InputError(
+                f"Column {names[j]!r} has more than {MOST_CATEGORIES:,} different texts, which is the limit "
+                f"for categories. Give --id {names[j]!r} if it names the rows, or else --drop {names[j]!r}."
+            )
+        held = earlier.categories[place] if earlier else ()
+        readings[j] = infer_categories(names[j], stats[j], j in declared, options, table.pieces, held)
+    return readings

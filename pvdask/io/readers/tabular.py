@@ -34,11 +34,14 @@ class Format:
     least: int
     width: int
     order: tuple[int, ...]
+    # Predictions are matched to rows by number, so in new data without ids an empty row keeps its place.
+    keeps_empty: bool = False
 
     def read(self, piece: Piece) -> Rows:
         if isinstance(piece, RowRange):
             return ParquetRows(piece)
-        return split(piece, self.separator or "").fitted(self.least, self.width)
+        records = split(piece, self.separator or "").fitted(self.least, self.width)
+        return records.with_empty_rows(self.separator or "", self.least) if self.keeps_empty else records
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class Tabular:
     formats: list[Format]  # one for each piece
     sample: Rows
     numbers: frozenset[int] = frozenset()  # the columns that every file declares as numbers
+    # The columns that the first file declares as text, and as categories.
+    texts: frozenset[int] = frozenset()
+    labelled: frozenset[int] = frozenset()
 
     @property
     def width(self) -> int:
@@ -100,7 +106,8 @@ def _open_parquet(file: File, plan: parquet.Plan) -> Tabular | None:
         return None
     sample = ParquetRows(replace(plan.pieces[0], stop=min(plan.pieces[0].stop, _SAMPLED_ROWS)))
     own = Format(None, width, width, tuple(range(width)))
-    return Tabular(file.name, plan.names, list(plan.pieces), [own] * len(plan.pieces), sample, plan.numbers)
+    declared = plan.numbers, plan.texts, plan.labelled
+    return Tabular(file.name, plan.names, list(plan.pieces), [own] * len(plan.pieces), sample, *declared)
 
 
 def _open_text(file: File, options: ReadOptions) -> Tabular | None:

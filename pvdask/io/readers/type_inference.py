@@ -1,23 +1,51 @@
 """The first pass over a table: what its columns hold, and so which are numbers and which are categories."""
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
 from pvdask._loops.chunks import extremes
-from pvdask._loops.numerals import COMMA_OR_THOUSANDS, EMPTY, POINT_OR_THOUSANDS, WHOLE, WORD
-from pvdask.exceptions import InputError, warn
-from pvdask.io.readers.cells import DATES, N_SPELLINGS, NOT_AVAILABLE, NUMBERS, Convention, read_cells
+from pvdask._loops.numerals import COMMA, COMMA_OR_THOUSANDS, EMPTY, POINT, POINT_OR_THOUSANDS, WHOLE, WORD
+from pvdask.data.names import label_value, respellings
+from pvdask.data.table import Kind
+from pvdask.exceptions import InputError, name_some, warn
+from pvdask.io.readers.cells import (
+    DATES,
+    N_SPELLINGS,
+    NOT_AVAILABLE,
+    NUMBERS,
+    Categories,
+    Convention,
+    as_text,
+    read_cells,
+)
 from pvdask.io.readers.dates import DATE_OR_TIME, TIME
 from pvdask.io.readers.delimited import shown
-from pvdask.io.readers.parquet import as_text
 from pvdask.io.readers.tabular import Piece
 from pvdask.io.store.options import ReadOptions
 
 MOST_CATEGORIES = 100_000  # in one column
+# Text that spells more whole numbers than this is taken as a quantity.
+_MOST_CODES = 20
+_MOST_SAMPLED = 2_000
+_CODE = re.compile(r"0\d[\d.]*|\d{16,}")
+_WHOLE = re.compile(r"-?(0|[1-9]\d*)(\.0)?")
+_BOUNDS = ("<", ">", "≤", "≥")
 _ANSWERS = {"NO", "YES", "OK"}
+
+
+class FrameRows:
+    """A data frame, as the one piece of its table."""
+
+    def place(self, row: int) -> str:
+        return f"X, row {row}"
+
+
+Places = Sequence[Piece | FrameRows]
 
 
 @dataclass(frozen=True, order=True)
@@ -26,7 +54,7 @@ class Example:
     line: int
     text: str
 
-    def place(self, pieces: list[Piece]) -> str:
+    def place(self, pieces: Places) -> str:
         return pieces[self.piece].place(self.line)
 
 
@@ -38,26 +66,31 @@ class ColumnStats:
     examples: dict[int, Example]  # the first of each spelling
     extremes: Counter[float]  # how often the two lowest and the two highest numbers come
     labels: set[str] = field(default_factory=set)
-    # Labels are not collected from pieces with nothing but values.
+    # Of pieces with nothing but values, labels are at most sampled.
     has_all_labels: bool = True
 
     @classmethod
     def of(
-        cls, column: pa.Array, piece: int, lines: np.ndarray, options: ReadOptions, labelled: bool
+        cls,
+        column: pa.Array,
+        piece: int,
+        lines: np.ndarray,
+        options: ReadOptions,
+        labelled: bool,
+        sampled: bool = False,
     ) -> "ColumnStats":
         cells = read_cells(column, options.missing)
         counts = cells.counts
         firsts = {int(kind): int((cells.spellings == kind).argmax()) for kind in np.flatnonzero(counts)}
         examples = {
-            kind: Example(piece, int(lines[at]), str(column[at])[:100]) for kind, at in firsts.items()
+            kind: Example(piece, int(lines[at]), _cell_text(column[at])) for kind, at in firsts.items()
         }
         numbers = cells.values[(cells.spellings != EMPTY) & (cells.spellings < WORD)]
         stats = cls(counts, examples, _extremes(numbers))
-        if labelled or counts[WORD] or not stats.n_values:
+        stats.has_all_labels = bool(labelled or counts[WORD] or not stats.n_values)
+        if stats.has_all_labels or sampled:
             labels = as_text(column).filter(cells.spellings != EMPTY).unique()
-            stats.labels = set(labels[: MOST_CATEGORIES + 1].to_pylist())
-        else:
-            stats.has_all_labels = False
+            stats.labels = set(labels[: None if stats.has_all_labels else _MOST_SAMPLED].to_pylist())
         return stats
 
     @classmethod
@@ -97,58 +130,152 @@ class ColumnStats:
 
     def holds_words(self) -> bool:
         """Whether this is a column of categories, rather than one of numbers with stray words."""
+        if self.counts[WORD] and TIME in self.examples and self.examples[TIME].text.endswith("days"):
+            return True  # "2 days" beside "1 week" is an answer, not a duration.
         if self.counts[WORD] <= self.n_values:
             return False
         # A mostly missing column of numbers has few different words, however often they come.
         return len(self.extremes) < 4 or self.has_many_words()
+
+    def is_plainly_text(self) -> bool:
+        """Of a column of categories that is declared as text. One or two words may stand for missing."""
+        return not self.counts[WORD] or self.has_many_words()
 
     def has_many_words(self) -> bool:
         spellings = read_cells(pa.array(list(self.labels), pa.string()), ()).spellings
         return bool((spellings == WORD).sum() > 2)
 
 
-def check_values(name: str, stats: ColumnStats, convention: Convention, pieces: list[Piece]) -> None:
+def text_is_categories(name: str, stats: ColumnStats, places: Places) -> bool:
+    """Of a column that Parquet, a frame or the like declares as text, judged by its distinct cells."""
+    labels = sorted(stats.labels)
+    cells = read_cells(pa.array(labels, pa.string()), ())
+    words, numbers = cells.counts[WORD], cells.values[np.isin(cells.spellings, NUMBERS)]
+    n_values = len(labels) - words - cells.counts[NOT_AVAILABLE]
+    is_whole = len(numbers) == cells.counts[WHOLE]
+    if words or not n_values:
+        # Bounds and a word or two among many measurements are strays, which `check_values` refuses.
+        is_measured = n_values > (_MOST_CODES if is_whole else _MOST_CODES // 2)
+        return not (is_measured and words - sum(label.startswith(_BOUNDS) for label in labels) <= 2)
+    if len(numbers) < n_values:
+        return False
+    # As numbers, 007 would lose its zeros, a long id its last digits, and 250.10 its difference from 250.1.
+    if any(_CODE.fullmatch(label) for label in labels) or (is_whole and n_values <= _MOST_CODES):
+        return True
+    if len(set(numbers)) < 0.98 * len(numbers):
+        return True
+    if is_whole:
+        remedy = advice(places, "give it the dtype 'category'", f"give --categorical {name!r}")
+        warn(f"Column {name!r} is text, but is taken as numbers. If they are codes, {remedy}.")
+    return False
+
+
+def infer_conventions(
+    columns: dict[str, ColumnStats], options: ReadOptions, separator: str | None, places: Places
+) -> list[Convention]:
+    """For each column of values. One that shows no decimal mark or order of dates follows the others."""
+    everywhere = sum((stats.counts for stats in columns.values()), np.zeros(N_SPELLINGS, int))
+    has_points, found = everywhere[[POINT, POINT_OR_THOUSANDS]].any(), []
+    for name, stats in columns.items():
+        given = Convention(options.decimal, options.dates, times=bool(stats.counts[TIME]))
+        found.append(given.given(stats.counts).given_file(everywhere, separator))
+        check_values(name, stats, found[-1], places)
+        is_odd = everywhere[POINT] or separator in (",", None)
+        if (comma := stats.first([COMMA])) and is_odd and not options.decimal and name not in options.numeric:
+            flags = f"give --categorical {name!r}" + "; if not, --decimal , confirms it" * (not has_points)
+            warn(
+                f"{shown(comma.text)} in column {name!r} is read as a number with a decimal comma. If it is "
+                f"a list of answers, {advice(places, 'give the column the dtype category', flags)}."
+            )
+    return found
+
+
+def check_values(name: str, stats: ColumnStats, convention: Convention, places: Places) -> None:
     """Raise at the first cell that is not of the column's usual type, or does not fit its convention."""
-    counts = stats.counts
-    kinds = {"numbers": NUMBERS, "dates": DATES, "times": [TIME]}
-    if convention.times:
-        kinds |= {"dates": DATES[:-1], "times": [TIME, DATE_OR_TIME]}
-    usual = max(kinds, key=lambda kind: counts[kinds[kind]].sum())
+    kinds, usual = _spellings(convention), kind_of(stats, convention)
     strays = [WORD, *(spelling for kind in kinds if kind != usual for spelling in kinds[kind])]
     if stray := stats.first(strays):
+        flags = f"if it means missing, give --missing {stray.text!r}"
+        flags += f"; or if the column holds categories, give --categorical {name!r}"
+        python = "make it NaN if it means missing; or if the column holds categories, give it that dtype"
         raise InputError(
-            f"{stray.place(pieces)}: column {name!r} holds {usual}, but here it has {shown(stray.text)}. "
-            f"Correct it; or if it means missing, give --missing {shown(stray.text)}; or if the column "
-            f"holds categories, give --categorical {name!r}."
+            f"{stray.place(places)}: column {name!r} holds {usual}, but here it has {shown(stray.text)}. "
+            f"Correct it; or {advice(places, python, flags)}."
         )
-    if found := [
-        (stats.examples[kind], why) for kind, why in convention.objections().items() if counts[kind]
-    ]:
+    objections = convention.objections().items()
+    if found := [(stats.examples[kind], why) for kind, why in objections if stats.counts[kind]]:
         example, why = min(found)
-        raise InputError(f"{example.place(pieces)}: {shown(example.text)} in column {name!r} {why}")
+        why = advice(places, f"{why.partition('. ')[0]}. Convert the column to {usual} first.", why)
+        raise InputError(f"{example.place(places)}: {shown(example.text)} in column {name!r} {why}")
+
+
+def kind_of(stats: ColumnStats, convention: Convention) -> str:
+    """What most of a column's values are."""
+    kinds = _spellings(convention)
+    return max(kinds, key=lambda kind: stats.counts[kinds[kind]].sum())
+
+
+def _spellings(convention: Convention) -> dict[str, list[int]]:
+    if convention.times:
+        return {Kind.NUMBERS: NUMBERS, Kind.DATES: DATES[:-1], Kind.TIMES: [TIME, DATE_OR_TIME]}
+    return {Kind.NUMBERS: NUMBERS, Kind.DATES: DATES, Kind.TIMES: [TIME]}
 
 
 def infer_categories(
-    name: str, stats: ColumnStats, declared: bool, options: ReadOptions, pieces: list[Piece]
-) -> tuple[str, ...]:
-    """The sorted categories of a column. `declared` means that the user or the store said it has some."""
-    if len(stats.labels) > MOST_CATEGORIES:
-        raise InputError(
-            f"Column {name!r} has more than {MOST_CATEGORIES:,} different texts, which is the "
-            f"limit for categories. Give --id {name!r} if it names the rows, or else --drop {name!r}."
-        )
+    name: str,
+    stats: ColumnStats,
+    declared: bool,
+    options: ReadOptions,
+    places: Places,
+    earlier: tuple[str, ...] = (),
+) -> Categories:
+    """Sorted, after a store's `earlier` ones. `declared` means that the column was said to have some."""
     if not declared and (value := stats.first([*NUMBERS, *DATES, TIME])):
+        remedy = advice(
+            places,
+            "Give it the dtype 'category' to confirm that, or put NaN",
+            f"Give --categorical {name!r} to confirm that, or --missing",
+        )
         warn(
             f"Column {name!r} is taken as categories, since it holds words, but it has "
-            f"{shown(value.text)} at {value.place(pieces)}. Give --categorical {name!r} to "
-            "confirm that, or --missing for words that mean missing."
+            f"{shown(value.text)} at {value.place(places)}. {remedy} for words that mean missing."
         )
-    others = {label for label in stats.labels if label.casefold() != "na"}
+    labels = {label for label in stats.labels if label.casefold() != "na"}
     # New data for a model keeps NA, which counts as missing unless the model knows it.
-    is_code = options.only is not None or _are_codes(others)
-    if is_code and options.only is None and "NA" in stats.labels:
-        warn(f"NA is taken as one of the codes in column {name!r}. If it is not, give --missing NA.")
-    return tuple(sorted(others | (stats.labels & {"NA"} if is_code else set())))
+    is_new_data = options.only is not None
+    if "NA" in stats.labels and (is_new_data or _are_codes(labels)):
+        labels.add("NA")
+        if not is_new_data:
+            remedy = advice(places, "make it NaN", "give --missing NA")
+            warn(f"NA is taken as one of the codes in column {name!r}. If it is not, {remedy}.")
+    labels -= set(earlier)
+    respelt: dict[str, str] = {}
+    if groups := [] if is_new_data else respellings([*labels, *earlier]):
+        # pandas writes 1 as 1.0 in those parts or batches that have a gap.
+        is_whole = all(_WHOLE.fullmatch(label) for label in (*labels, *earlier))
+        if is_whole:
+            for group in groups:
+                kept = min(group, key=lambda label: (label not in earlier, len(label)))
+                respelt |= {label: kept for label in group if label != kept and label in labels}
+        elif words := [
+            group for group in groups if isinstance(label_value(group[0]), str) or group[0].isalpha()
+        ]:
+            warn_of_respellings(f"Column {name!r}", words)
+    ordered = (*earlier, *sorted(labels - respelt.keys()))
+    codes = {label: code for code, label in enumerate(ordered)}
+    return Categories(ordered, {label: codes[kept] for label, kept in respelt.items()})
+
+
+def warn_of_respellings(owner: str, groups: list[list[str]], remedy: str = "") -> None:
+    named = "; ".join(name_some(group, 3) for group in groups[:3])
+    warn(
+        f"{owner} has labels that differ only in their spelling, and are kept apart: {named}. "
+        f"To merge them, {remedy or 'spell them alike'}."
+    )
+
+
+def advice(places: Places, python: str, flags: str) -> str:
+    return python if isinstance(places[0], FrameRows) else flags
 
 
 def sentinels(columns: dict[str, ColumnStats]) -> dict[float, list[str]]:
@@ -184,6 +311,11 @@ def _stands_apart(value: float, nearest: float, farthest: float, sure: bool) -> 
 def _are_codes(labels: set[str]) -> bool:
     capitals = all(label.isalpha() and label.isupper() and len(label) <= 5 for label in labels)
     return capitals and any(len(label) == 2 for label in labels) and labels.isdisjoint(_ANSWERS)
+
+
+def _cell_text(cell: pa.Scalar) -> str:
+    """Python's own dates end with the year 9999, so Arrow spells them."""
+    return str(cell.cast(pa.string()) if pa.types.is_temporal(cell.type) else cell)[:100]
 
 
 def _extremes(numbers: np.ndarray) -> Counter[float]:

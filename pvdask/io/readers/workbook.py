@@ -85,5 +85,5 @@ def _spell(cell: Any) -> str:
         text = repr(cell)
         return f"{text}0" if text[-4:-3] == "." and "e" not in text else text
     if isinstance(cell, timedelta):
-        return repr(cell / timedelta(hours=1))
+        return f"{cell.days} days +{cell - timedelta(cell.days)}"
     return " ".join(str(cell).splitlines())

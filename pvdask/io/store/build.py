@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pvdask.data.block import Block
-from pvdask.data.table import Columns
+from pvdask.data.table import Columns, Kind
 from pvdask.io.location import Location
 from pvdask.io.store import ids
 from pvdask.io.store.files import METADATA, Checksums, save_array, save_root
@@ -103,6 +103,7 @@ def conclude(
 
     categories = {str(place): list(names) for place, names in columns.categories.items()}
     in_order = {place: sorted(names) for place, names in categories.items()}
+    temporal = {str(j): kind for j, kind in enumerate(columns.kinds) if kind in (Kind.DATES, Kind.TIMES)}
     return Manifest(
         version=folder.name,
         layout=grid.layout,
@@ -121,4 +122,5 @@ def conclude(
         fields=list(origin.fields),
         files=dict(sorted(checksums.items())),
         blocks=[block.record for block in blocks],
+        kinds=None if columns.ratings or Kind.UNKNOWN in columns.kinds else temporal,
     )

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from pvdask._loops.regroup import count_codes
 from pvdask.data.block import Block
-from pvdask.data.table import Columns, rows_per_block
+from pvdask.data.table import Columns, Kind, rows_per_block
 from pvdask.io.location import Location
 from pvdask.io.store import build, ids
 from pvdask.io.store.build import Origin, Written
@@ -59,7 +59,6 @@ class TableSource:
     segments: list[Segment]
     load: Callable[..., Loaded]
     columns: Columns
-    date_columns: tuple[str, ...]
     has_ids: bool
     # These two are estimates. If they prove wrong, the rows are written again.
     n_entries: float
@@ -77,7 +76,6 @@ class TableSource:
             segments,
             _load_stored,
             store.columns,
-            store.date_columns,
             bool(store.options.id_column),
             store.n_entries,
             single,
@@ -139,8 +137,8 @@ def build_table(
     names = pa.array(columns.names or (), pa.string())
     checksums = save_array(folder, "column", names, "column")
     checksums |= save_metadata(folder, "row", "str", ("row",), (n_rows,), right.chunks[:1])
-    if dates := (*source.date_columns, *(earlier.date_columns if earlier else ())):
-        checksums |= save_array(folder, "column_is_date", np.isin(columns.names or (), dates), "column")
+    if Kind.DATES in columns.kinds:
+        checksums |= save_array(folder, "column_is_date", np.array(columns.kinds) == Kind.DATES, "column")
     return build.conclude(
         folder, right, columns, blocks, counts, (checksums, build.digest_texts(names)), origin
     )

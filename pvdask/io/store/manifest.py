@@ -38,6 +38,8 @@ class Manifest:
     layers: dict[str, dict[str, Any]] = field(default_factory=dict)
     # What an append needs to know of each block in order to keep it. Format 1 has none.
     blocks: list[dict[str, Any]] = field(default_factory=list)
+    # Of a table: "dates" or "times", by the position of each column that holds them. Format 1 has None.
+    kinds: dict[str, str] | None = None
 
     @property
     def format_version(self) -> int:
@@ -49,7 +51,8 @@ class Manifest:
         return {name: [*checksum.split(":"), self.version][2] for name, checksum in self.files.items()}
 
     def to_bytes(self) -> bytes:
-        content = {name: value for name, value in vars(self).items() if name != "blocks" or value}
+        later = () if self.blocks else ("blocks", "kinds")
+        content = {name: value for name, value in vars(self).items() if name not in later}
         whole = {"format_version": self.format_version, "checksum": digest(content), **content}
         return json.dumps(whole, indent=1).encode()
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from pvdask._loops.regroup import find_entries
 from pvdask.data.block import Block
-from pvdask.data.table import Columns, Part, Table, block_sizes
+from pvdask.data.table import Columns, Kind, Part, Table, block_sizes
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
 from pvdask.io.store import ids, versions
@@ -59,7 +59,18 @@ class Store:
     def columns(self) -> Columns:
         names = tuple(self.files.texts("column").to_pylist())
         categories = {place: tuple(sorted(labels)) for place, labels in self.stored_categories.items()}
-        return Columns(len(names), names, categories, self.manifest.ratings)
+        options, ratings = self.options, self.manifest.ratings
+        kinds = () if ratings else self._kinds()
+        return Columns(len(names), names, categories, ratings, kinds, options.missing, options.dates)
+
+    def _kinds(self) -> tuple[str, ...]:
+        temporal, usual = self.manifest.kinds, Kind.NUMBERS
+        if temporal is None:  # Format 1 marks dates, but does not tell times from numbers.
+            has_dates = "column_is_date/zarr.json" in self.manifest.files
+            dated = np.flatnonzero(self.files.array("column_is_date")) if has_dates else ()
+            temporal, usual = dict.fromkeys(map(str, dated), Kind.DATES), Kind.UNKNOWN
+        counts = enumerate(self.column_counts.tolist())
+        return tuple(temporal.get(str(place), usual if count else Kind.EMPTY) for place, count in counts)
 
     @property
     def stored_categories(self) -> dict[int, tuple[str, ...]]:
@@ -81,9 +92,7 @@ class Store:
     @cached_property
     def date_columns(self) -> tuple[str, ...]:
         """The names of a table's columns whose values are days since 1970."""
-        if "column_is_date/zarr.json" not in self.manifest.files:
-            return ()
-        return tuple(map(self.columns.name, np.flatnonzero(self.files.array("column_is_date")).tolist()))
+        return tuple(self.columns.name(j) for j, kind in enumerate(self.columns.kinds) if kind == Kind.DATES)
 
     def row_ids(self) -> np.ndarray:
         return self.files.texts("row").to_numpy(zero_copy_only=False)

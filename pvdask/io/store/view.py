@@ -43,7 +43,19 @@ def open_store(path: str | os.PathLike[str]) -> xarray.Dataset:
     store = Store.open(Location.of(path))
     columns, dimensions = store.columns, ("row", "column")
     values = _lazy(store, dates=False)
-    variables = {"value": (dimensions, values), "observed": (dimensions, ~dask.array.isnan(values))}
+    categories = {columns.name(place): list(names) for place, names in columns.categories.items()}
+    # Estimators read these, by name, so that they outlast a selection of columns.
+    schema = {
+        "categories": categories,
+        "kinds": dict(zip(columns.names or (), columns.kinds, strict=False)),
+        "ratings": columns.ratings,
+        "missing": list(columns.missing),
+        "date_order": columns.date_order,
+    }
+    variables: dict[str, Any] = {
+        "value": (dimensions, values, schema),
+        "observed": (dimensions, ~dask.array.isnan(values)),
+    }
     if store.has_dates:
         variables["date"] = (dimensions, dask.array.floor(_lazy(store, dates=True)).astype(np.float32))
     labels: dict[str, Any] = {"row": store.row_ids(), "column": np.array(columns.names, object)}
@@ -54,7 +66,6 @@ def open_store(path: str | os.PathLike[str]) -> xarray.Dataset:
         )
     for name, texts in store.attribute_texts().items():
         labels[name] = ("row", texts.to_numpy(zero_copy_only=False))
-    categories = {columns.name(place): list(names) for place, names in columns.categories.items()}
     return xarray.Dataset(variables, labels, {"fingerprint": store.fingerprint, "categories": categories})
 
 

@@ -1,0 +1,189 @@
+"""A data frame's columns as numbers, typed by the rules of files or else as a model's training data was."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pvdask._loops.numerals import EMPTY
+from pvdask.data.names import BOOLEANS, label_text, match_names
+from pvdask.data.table import FEW_ROWS, Columns, Kind
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.readers.cells import Categories, Convention, plain_column, read_cells
+from pvdask.io.readers.type_inference import (
+    ColumnStats,
+    FrameRows,
+    infer_categories,
+    infer_conventions,
+    kind_of,
+    text_is_categories,
+)
+from pvdask.io.store.options import ReadOptions
+
+_PLACES = (FrameRows(),)
+
+
+@dataclass(frozen=True)
+class FrameReader:
+    columns: Columns
+    # By position, how to read each column whose dtype is not one of numbers.
+    readings: dict[int, Convention | Categories]
+
+    @classmethod
+    def of(cls, frame: pd.DataFrame, cells: dict[int, "Distinct"], like: Columns | None) -> "FrameReader":
+        """`cells` are those of `other_columns`. The frame gives only names and dtypes."""
+        dtypes = frame.dtypes.tolist()
+        columns = read_like(Columns(len(dtypes), column_names(frame.columns, like)), like)
+        options = ReadOptions.from_dict({"missing": columns.missing, "dates": columns.date_order})
+        kinds = [Kind.BOOLEANS if dtype.kind == "b" else Kind.NUMBERS for dtype in dtypes]
+        readings: dict[int, Convention | Categories] = {}
+        valued = {}
+        for j, place in _places(list(cells), columns, like).items():
+            own, name, was = cells[j], columns.name(j), like.kind(place) if like and place >= 0 else None
+            if like and (place < 0 or was == Kind.EMPTY):  # The model does not use it.
+                readings[j], kinds[j] = Categories((), {}), Kind.EMPTY
+            elif like and (was in (Kind.CATEGORIES, Kind.BOOLEANS) or own.spell_booleans()):
+                readings[j] = own.as_new_labels(like.categories.get(place, ()), columns.missing)
+            elif own.are_booleans:
+                readings[j], kinds[j] = Categories(("False", "True"), {}), Kind.BOOLEANS
+            else:
+                is_declared = not like and isinstance(dtypes[j], pd.CategoricalDtype)
+                column = own.texts if is_declared else own.typed()
+                is_text = not like and column.type == pa.string()
+                stats = ColumnStats.of(column, 0, own.rows, options, is_text)
+                if is_declared or (is_text and stats.labels and text_is_categories(name, stats, _PLACES)):
+                    is_declared = is_declared or not stats.n_values or stats.is_plainly_text()
+                    readings[j] = infer_categories(name, stats, is_declared, options, _PLACES)
+                else:
+                    valued[j] = stats
+        by_name = {columns.name(j): stats for j, stats in valued.items()}
+        for j, convention in zip(valued, infer_conventions(by_name, options, None, _PLACES), strict=True):
+            readings[j], kinds[j] = convention, kind_of(valued[j], convention)
+        categories = {
+            j: own.labels
+            for j, own in sorted(readings.items())
+            if isinstance(own, Categories) and kinds[j] == Kind.NUMBERS
+        }
+        return cls(replace(columns, categories=categories, kinds=tuple(kinds)), readings)
+
+    def numbers(self, frame: pd.DataFrame, cells: dict[int, "Distinct"] | None = None) -> np.ndarray:
+        dtypes, cells = frame.dtypes.tolist(), cells or distinct_cells(frame)
+        kind = np.float32 if set(dtypes) == {np.dtype(np.float32)} else np.float64
+        if len(frame) <= FEW_ROWS and all(
+            isinstance(own, np.dtype) or j in cells for j, own in enumerate(dtypes)
+        ):
+            # pandas takes longer to hand over one column than a model to score a row, so all come at once.
+            numbers = frame.to_numpy(object if cells else kind, copy=True)
+            numbers[:, list(cells)] = np.nan
+            numbers = numbers.astype(kind, copy=False)
+        else:
+            numbers = np.empty(frame.shape, kind, order="F")
+            for j, (_, column) in enumerate(frame.items()):
+                numbers[:, j] = np.nan if j in cells else column.to_numpy(np.float64, na_value=np.nan)
+        for j, own in cells.items():
+            reading, missing = self.readings[j], self.columns.missing
+            if isinstance(reading, Categories):
+                codes = dict(zip(reading.labels, range(len(reading.labels)), strict=True)) | reading.respelt
+                values = np.array([codes.get(label, np.nan) for label in own.labels])
+            else:
+                values = reading.values(read_cells(own.typed(), missing), missing)
+            numbers[:, j] = np.append(values, np.nan)[own.codes]
+        return numbers
+
+    def with_empty(self, is_empty: Sequence[bool]) -> Columns:
+        pairs = zip(self.columns.kinds, is_empty, strict=True)
+        return replace(self.columns, kinds=tuple(Kind.EMPTY if empty else kind for kind, empty in pairs))
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """A column's distinct values, and each row's position among them, or −1."""
+
+    codes: np.ndarray
+    distinct: Any
+
+    @classmethod
+    def of(cls, column: pd.Series) -> "Distinct":
+        try:
+            codes, distinct = pd.factorize(column.array)
+        except (TypeError, pa.ArrowException) as error:
+            raise InputError(
+                f"Column {column.name!r} holds lists or the like, not numbers, text or dates. Leave it out."
+            ) from error
+        if isinstance(distinct.dtype, pd.PeriodDtype):
+            distinct = distinct.to_timestamp()
+        return cls(codes, distinct if distinct.dtype.kind in "mM" else np.asarray(distinct, object))
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Where each value first comes."""
+        return np.flatnonzero(np.diff(np.maximum.accumulate(self.codes), prepend=-1))
+
+    @property
+    def labels(self) -> list[str]:
+        return [label_text(own).strip() for own in self.distinct]
+
+    @property
+    def texts(self) -> pa.Array:
+        return pa.array(self.labels, pa.string())
+
+    @property
+    def are_booleans(self) -> bool:
+        return pd.api.types.infer_dtype(self.distinct) == "boolean"
+
+    def spell_booleans(self) -> bool:
+        return 0 < len(self.distinct) <= 6 and all(label.lower() in BOOLEANS for label in self.labels)
+
+    def typed(self) -> pa.Array:
+        """As a Parquet file would hold them. Values of mixed types become text."""
+        try:
+            return plain_column(pa.array(self.distinct, from_pandas=True))
+        except (pa.ArrowException, TypeError, OverflowError):
+            return self.texts
+
+    def as_new_labels(self, known: tuple[str, ...], missing: tuple[str, ...]) -> Categories:
+        """A label that the model knows is never missing."""
+        labels = set(self.labels)
+        if others := sorted(labels.difference(known)):
+            spellings = read_cells(pa.array(others, pa.string()), missing).spellings
+            labels -= {label for label, spelling in zip(others, spellings, strict=True) if spelling == EMPTY}
+        return Categories(tuple(sorted(labels)), {})
+
+
+def read_like(columns: Columns, like: Columns | None) -> Columns:
+    """With the reading options of a model's training data."""
+    return replace(columns, missing=like.missing, date_order=like.date_order) if like else columns
+
+
+def other_columns(frame: pd.DataFrame) -> list[int]:
+    """The positions of those whose dtype is not one of numbers or booleans."""
+    return [j for j, dtype in enumerate(frame.dtypes.tolist()) if dtype.kind not in "fiub"]
+
+
+def distinct_cells(frame: pd.DataFrame) -> dict[int, Distinct]:
+    return {j: Distinct.of(frame.iloc[:, j]) for j in other_columns(frame)}
+
+
+def column_names(labels: pd.Index, like: Columns | None = None) -> tuple[str, ...] | None:
+    """Only the default 0, 1, 2, ... names nothing: other numbers, as in pivoted ratings, are ids."""
+    if labels.has_duplicates:
+        raise InputError(
+            f"X has several columns named {name_some(labels[labels.duplicated()])}. Rename them."
+        )
+    names = tuple(map(str, given := labels.tolist()))
+    is_known = like is not None and set(like.names or ()) == set(names)
+    return None if given == list(range(len(given))) and not is_known else names
+
+
+def _places(wanted: list[int], given: Columns, like: Columns | None) -> dict[int, int]:
+    """Each of these columns' position in the model's data, or −1."""
+    if like is None or not wanted:
+        return dict.fromkeys(wanted, -1)
+    names = like.names or tuple(map(str, range(like.count)))
+    if given.names is None or (like.names is None and set(given.names) != set(names)):
+        return {j: j if j < like.count else -1 for j in wanted}
+    found = match_names([given.name(j) for j in wanted], names)
+    return {j: found.get(given.name(j), -1) for j in wanted}

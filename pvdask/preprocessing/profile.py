@@ -1,0 +1,236 @@
+"""A small summary of a table's columns, and how a later table has drifted from it.
+
+A difference is reported only if it is both large and too unlikely for rows that were drawn alike.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import bdtrc
+
+from pvdask._loops.rows import column_counts
+from pvdask.data.block import Block
+from pvdask.data.schema import Codes, are_ids, category_codes, conform, count_entries, recode
+from pvdask.data.table import Columns, Kind, Table
+from pvdask.exceptions import name_some
+from pvdask.io.serialization import saved_as
+from pvdask.parallel import tasks
+from pvdask.preprocessing.ranges import GULF, MARGIN, usual_range
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**22
+_BINS, _BINNED_ROWS = 20, 2_048
+# The chance of a false alarm that each test allows itself, over all the columns.
+_ALPHA = 1e-3
+# The least differences that count: between shares of rows, and in the share of unknown or far values.
+_SHIFT, _STRAYS = 0.2, 0.05
+# Where training had no outlier, one value is worth a warning if it lies this many widths out of range.
+_ABSURD = 1_000
+
+
+@saved_as("profile")
+@dataclass(frozen=True, eq=False)
+class Profile:
+    # Their categories are those that the rows had, the commonest first.
+    columns: Columns
+    n_rows: int
+    # The rest is by column. These are its entries, and those that would have been strays in new data:
+    # categories that came once, or values outside the range from `low` to `high`.
+    entries: np.ndarray
+    strays: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    # A histogram of a sample: the upper ends of all bins but the last, and the bins' counts.
+    edges: np.ndarray
+    counts: np.ndarray
+    # False for ids, free text and columns with no value, which models leave out.
+    watched: np.ndarray
+
+    @classmethod
+    def of(cls, table: Table, is_sample: bool = False) -> "Profile":
+        """If the rows are a sample, categories that they lack count as known."""
+        columns, count = table.columns, max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // table.n_columns), 100)
+        entries, *frequencies = count_entries(table)
+        watched, singles, categories = entries > 0, np.zeros(columns.count), {}
+        for (place, labels), own in zip(columns.categories.items(), frequencies, strict=True):
+            watched[place] &= not are_ids(int(np.count_nonzero(own)), entries[place])
+            order = np.argsort(-own, kind="stable")[: None if is_sample else np.count_nonzero(own)]
+            categories[place] = tuple(labels[code] for code in order) if watched[place] else ()
+            singles[place] = (own == 1).sum()
+        known = replace(columns, categories=categories)
+        sample = table.take(np.random.default_rng(0).permutation(table.n_rows) < count).handles()
+        codes = category_codes(columns, known)
+        low, high, edges, counts, far = tasks.run("profile-columns", _describe, sample, codes)
+        strays = singles + far * max(table.n_rows / count, 1)
+        return cls(known, table.n_rows, entries, strays, low, high, edges, counts, watched)
+
+    def compare(self, table: Table) -> "Drift":
+        """Columns are matched by name. One that is absent, or has changed its kind, is an `InputError`."""
+        table, codes = self._matched(table)
+        tally = table.reduce("compare-columns", _tally, codes, self.low, self.high, self.edges)
+        n_rows, entries, strays, distant, absurd, outlying_rows, counts = tally
+        level, is_label = _ALPHA / len(entries), np.isin(np.arange(len(entries)), list(codes))
+        share, usual = strays / np.maximum(entries, 1), self.strays / np.maximum(self.entries, 1)
+        # One stray in a small batch is usual, unless the categories seemed complete or it lies past a gulf.
+        is_notable = (strays > 1) | np.where(is_label, self.strays == 0, distant > 0)
+        is_straying = is_notable & (share >= np.maximum(_STRAYS, 10 * usual))
+        is_straying |= (_chance(strays, entries, self.strays, self.entries) < level) & (share > 2 * usual)
+
+        gaps, usual_gaps = n_rows - entries, self.n_rows - self.entries
+        filled, usually_filled = entries / max(n_rows, 1), self.entries / self.n_rows
+        is_regapped = (np.abs(filled - usually_filled) > _SHIFT) | (filled < _SHIFT * usually_filled)
+        chances = [
+            _chance(*pair)
+            for new, old in ((gaps, usual_gaps), (entries, self.entries))
+            for pair in ((new, n_rows, old, self.n_rows), (old, self.n_rows, new, n_rows))
+        ]
+        is_regapped &= (np.min(chances, axis=0) < level) & (n_rows > 2)
+
+        # The Kolmogorov-Smirnov distance at the bins' ends, against its large-sample bound.
+        sizes = np.maximum([counts.sum(axis=1), self.counts.sum(axis=1)], 1e-9)
+        below = np.cumsum([counts, self.counts], axis=2) / sizes[:, :, None]
+        bound = np.sqrt(np.log(2 / level) / 2 * (1 / sizes).sum(axis=0))
+        is_shifted = np.abs(below[0] - below[1]).max(axis=1) > np.maximum(bound, _SHIFT)
+
+        def found(chosen: np.ndarray) -> list[int]:
+            return np.flatnonzero(chosen & self.watched).tolist()
+
+        name = self.columns.name
+        return Drift(
+            int(n_rows),
+            {name(j): int(strays[j]) for j in found(is_straying & is_label)},
+            {
+                name(j): int(strays[j])
+                for j in found((is_straying | ((absurd > 0) & (self.strays == 0))) & ~is_label)
+            },
+            int(outlying_rows),
+            {name(j): (1 - usually_filled[j], 1 - filled[j]) for j in found(is_regapped)},
+            # New rows have later dates as a matter of course.
+            tuple(name(j) for j in found(is_shifted) if self.columns.kind(j) != Kind.DATES),
+        )
+
+    def flags(self, table: Table, drift: "Drift") -> dict[str, np.ndarray]:
+        """For each row: whether it has an unknown category, and whether it is part of the `drift`."""
+        table, codes = self._matched(table)
+        names = np.array([self.columns.name(j) for j in range(self.columns.count)], object)
+        emptied = [name for name, (before, now) in drift.gaps.items() if now > before]
+        by_value, by_gap = (
+            np.isin(names, [*drift.shifted, *drift.gaps.keys() - emptied]),
+            np.isin(names, emptied),
+        )
+        found = table.map("flag-rows", _flag, codes, self.watched, by_value, by_gap)
+        return dict(zip(("unknown_category", "shifted"), np.concatenate(found, axis=1), strict=True))
+
+    def _matched(self, table: Table) -> tuple[Table, Codes]:
+        table = conform(table, self.columns, "the model", self.watched)
+        return table, category_codes(table.columns, self.columns)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """What differs, by column. It is false if nothing does."""
+
+    n_rows: int
+    # How many entries are unknown categories, and how many lie far out of range.
+    unknown: dict[str, int]
+    outlying: dict[str, int]
+    outlying_rows: int
+    # The share of gaps before and now.
+    gaps: dict[str, tuple[float, float]]
+    # Those whose values have another distribution.
+    shifted: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.unknown or self.outlying or self.gaps or self.shifted)
+
+    @property
+    def sentences(self) -> list[str]:
+        """One for each kind of difference."""
+        sentences = []
+        if self.outlying:
+            rows = f"{self.outlying_rows:,} of the {self.n_rows:,} rows"
+            sentences.append(
+                f"{rows} {'has' if self.outlying_rows == 1 else 'have'} a value far outside the training "
+                f"range, in column {name_some(self.outlying)}."
+            )
+        if self.unknown:
+            counts = {name: f"{count:,} of {self.n_rows:,} rows" for name, count in self.unknown.items()}
+            sentences.append(f"Unknown categories, which count as missing, are in column {_listed(counts)}.")
+        if self.gaps:
+            shares = {name: f"{before:.0%} to {now:.0%}" for name, (before, now) in self.gaps.items()}
+            sentences.append(f"The share of gaps has changed since training in column {_listed(shares)}.")
+        if self.shifted:
+            sentences.append(f"Values have shifted since training in column {name_some(self.shifted)}.")
+        return sentences
+
+
+def _listed(details: dict[str, str], most: int = 6) -> str:
+    rest = f" and {len(details) - most:,} more" if len(details) > most else ""
+    return ", ".join(f"{name!r} ({detail})" for name, detail in list(details.items())[:most]) + rest
+
+
+def _chance(
+    count: np.ndarray, size: np.ndarray | int, other: np.ndarray, other_size: np.ndarray | int
+) -> np.ndarray:
+    """That one sample has so many of two samples' events, or more, if their rates are the same."""
+    total = np.rint(count + other).astype(np.int64)
+    return np.where(
+        count > 0, bdtrc(np.maximum(count - 1, 0), total, size / np.maximum(size + other_size, 1)), 1
+    )
+
+
+def _describe(blocks: list[Block], codes: Codes) -> tuple[np.ndarray, ...]:
+    """Each column's range, bins and counts, and how many of its values lie out of that range."""
+    block = recode(Block.stack(blocks), codes) if codes else Block.stack(blocks)
+    matrix = block.to_scipy().tocsc()
+    low, high = np.full(block.n_columns, -np.inf), np.full(block.n_columns, np.inf)
+    edges = np.tile(np.arange(_BINS - 1.0), (block.n_columns, 1))
+    for j, own in enumerate(np.split(matrix.data.astype(float), matrix.indptr[1:-1])):
+        if j not in codes and len(own):
+            low[j], high[j] = usual_range(own)
+            ends = np.sort(own)[np.arange(1, _BINS) * len(own) // _BINS]
+            # A value that comes back in another precision must stay in its bin.
+            edges[j] = ends + 2e-7 * np.abs(ends)
+    low, high = low - MARGIN * (high - low), high + MARGIN * (high - low)
+    far = column_counts(block.indices[_widths_out(block, low, high) > 0], block.n_columns)
+    return low, high, edges, _histogram(block, edges), far
+
+
+def _widths_out(block: Block, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    low, high = low[block.indices], high[block.indices]
+    with np.errstate(over="ignore"):
+        return (
+            np.maximum(np.maximum(low - block.values, block.values - high), 0)
+            / (high - low)
+            * (1 + 2 * MARGIN)
+        )
+
+
+def _histogram(block: Block, edges: np.ndarray) -> np.ndarray:
+    places = block.indices.astype(np.int64) * _BINS
+    for edge in edges.T:
+        places += block.values > edge[block.indices]
+    return np.bincount(places, minlength=block.n_columns * _BINS).reshape(-1, _BINS)
+
+
+def _tally(
+    block: Block, codes: Codes, low: np.ndarray, high: np.ndarray, edges: np.ndarray
+) -> tuple[np.ndarray | int, ...]:
+    known = recode(block, codes) if codes else block
+    entries, widths = column_counts(block.indices, block.n_columns), _widths_out(known, low, high)
+    usual, distant, absurd = (
+        column_counts(known.indices[own], block.n_columns)
+        for own in (widths == 0, widths > GULF, widths > _ABSURD)
+    )
+    sample = known.take(np.arange(0, known.n_rows, known.n_rows // _BINNED_ROWS + 1))
+    outlying_rows = len(np.unique(known.entry_rows[widths > 0]))
+    return block.n_rows, entries, entries - usual, distant, absurd, outlying_rows, _histogram(sample, edges)
+
+
+def _flag(
+    block: Block, codes: Codes, watched: np.ndarray, by_value: np.ndarray, by_gap: np.ndarray
+) -> np.ndarray:
+    def entries(own: Block, among: np.ndarray) -> np.ndarray:
+        return np.bincount(own.entry_rows[among[own.indices]], minlength=own.n_rows)
+
+    unknown = entries(block, watched) > entries(recode(block, codes) if codes else block, watched)
+    return np.array([unknown, (entries(block, by_value) > 0) | (entries(block, by_gap) < by_gap.sum())])
