@@ -30,6 +30,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "--categorical",
         {"multiple": True, "metavar": "COLUMN", "help": "A column whose values are categories. Repeatable."},
     ),
+    "merge_spellings": (
+        "--merge-spellings",
+        {"is_flag": True, "help": "Take labels such as Yes and yes, or 2 and 02, as one."},
+    ),
     "duplicates": (
         "--duplicates",
         {

@@ -231,3 +231,10 @@ def test_infinity_may_be_declared_missing(dtype, tmp_path):
     pd.DataFrame({"x": [1, np.inf, -99.9, -np.inf]}, dtype=dtype).to_parquet(content)
     store = read(write(tmp_path / "t", content.getvalue()), missing=("inf", "-inf", "-99.9"))
     assert columns_of(store) == {"x": [1, None, None, None]}
+
+
+def test_labels_that_differ_in_case_are_named_with_the_flag_that_merges_them(tmp_path):
+    source = write(tmp_path / "t.csv", "x,y\n1,Yes\n2,yes\n3,no\n4,No\n")
+    with pytest.warns(PvdaskWarning, match="'No', 'no'; 'Yes', 'yes'.* --merge-spellings"):
+        read(source)
+    assert columns_of(read(source, merge_spellings=True))["y"] == ["Yes", "Yes", "No", "No"]

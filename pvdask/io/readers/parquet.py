@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pvdask.exceptions import InputError
-from pvdask.io.readers.cells import as_text, plain_column  # noqa: F401
+from pvdask.io.readers.cells import plain_column
 from pvdask.io.readers.files import File
 from pvdask.io.readers.pieces import LineError
 

@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from pvdask._loops.numerals import EMPTY, WORD
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, Convention, read_cells
+from pvdask.io.readers.cells import DATES, Convention, as_text, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER, TIME
 from pvdask.io.readers.delimited import shown
-from pvdask.io.readers.parquet import as_text
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.roles import Roles, is_implicit
 from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from pvdask._loops.numerals import WHOLE, WORD
 from pvdask.data.names import loosely, match_names
 from pvdask.exceptions import InputError, name_some
-from pvdask.io.readers.cells import DATES, NUMBERS, read_cells
-from pvdask.io.readers.parquet import as_text
+from pvdask.io.readers.cells import DATES, NUMBERS, as_text, read_cells
 from pvdask.io.readers.tabular import Format, Tabular
 from pvdask.io.store.options import ROLES, ReadOptions
 

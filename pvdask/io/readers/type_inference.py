@@ -164,10 +164,11 @@ def text_is_categories(name: str, stats: ColumnStats, places: Places) -> bool:
         return True
     if len(set(numbers)) < 0.98 * len(numbers):
         return True
-    if is_whole:
-        remedy = advice(places, "give it the dtype 'category'", f"give --categorical {name!r}")
-        warn(f"Column {name!r} is text, but is taken as numbers. If they are codes, {remedy}.")
-    return False
+    # In a frame, text is how codes are marked. In a file it is often how a tool exported every column.
+    if is_whole and not isinstance(places[0], FrameRows):
+        warn(f"Column {name!r} is text, but is read as numbers. For codes, give --categorical {name!r}.")
+        return False
+    return bool(is_whole)
 
 
 def infer_conventions(
@@ -253,14 +254,14 @@ def infer_categories(
     if groups := [] if is_new_data else respellings([*labels, *earlier]):
         # pandas writes 1 as 1.0 in those parts or batches that have a gap.
         is_whole = all(_WHOLE.fullmatch(label) for label in (*labels, *earlier))
-        if is_whole:
+        if options.merge_spellings or is_whole:
             for group in groups:
                 kept = min(group, key=lambda label: (label not in earlier, len(label)))
                 respelt |= {label: kept for label in group if label != kept and label in labels}
         elif words := [
             group for group in groups if isinstance(label_value(group[0]), str) or group[0].isalpha()
         ]:
-            warn_of_respellings(f"Column {name!r}", words)
+            warn_of_respellings(f"Column {name!r}", words, advice(places, "", "give --merge-spellings"))
     ordered = (*earlier, *sorted(labels - respelt.keys()))
     codes = {label: code for code, label in enumerate(ordered)}
     return Categories(ordered, {label: codes[kept] for label, kept in respelt.items()})

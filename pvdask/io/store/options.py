@@ -39,6 +39,8 @@ class ReadOptions:
     inherited: tuple[str, ...] = ()
     # Implicit feedback says what users did, and perhaps how often, but not what they thought of it.
     feedback: Literal["auto", "explicit", "implicit"] = "auto"
+    # Take labels such as Yes and yes as one.
+    merge_spellings: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
