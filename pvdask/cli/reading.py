@@ -30,6 +30,10 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
         "--categorical",
         {"multiple": True, "metavar": "COLUMN", "help": "A column whose values are categories. Repeatable."},
     ),
+    "numeric": (
+        "--numeric",
+        {"multiple": True, "metavar": "COLUMN", "help": "A column of numbers, dates or times. Repeatable."},
+    ),
     "merge_spellings": (
         "--merge-spellings",
         {"is_flag": True, "help": "Take labels such as Yes and yes, or 2 and 02, as one."},
@@ -77,6 +81,19 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "header": (
         "--header",
         {"type": click.IntRange(min=0), "metavar": "LINE", "help": "The header's line, or 0 for none."},
+    ),
+    "skip": (
+        "--skip",
+        {
+            "type": click.IntRange(min=1),
+            "multiple": True,
+            "metavar": "LINE",
+            "help": "A line above the data to pass over, such as one of units. Repeatable.",
+        },
+    ),
+    "absent": (
+        "--absent",
+        {"type": click.Choice(["zero", "missing"]), "help": "The entries that LIBSVM lines leave out."},
     ),
     "encoding": ("--encoding", {"metavar": "NAME", "help": "For text not in UTF-8, UTF-16 or Latin-1."}),
     "sheet": ("--sheet", {"metavar": "NAME", "help": "The workbook's sheet to read."}),

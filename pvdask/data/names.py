@@ -29,10 +29,16 @@ def match_names(wanted: Iterable[str], names: Sequence[str]) -> dict[str, int]:
 
 
 def positions(ids: Sequence[str] | np.ndarray, among: Sequence[str] | np.ndarray) -> np.ndarray:
-    """Of each id, exactly as it is spelt, or −1."""
+    """Of each id, or −1. It must be spelt the same, except that 1 and 1.0 are one id."""
     import pandas as pd  # Reading a store's files does not need it.
 
-    return pd.Index(among, dtype=object).get_indexer(pd.Index(ids, dtype=object))
+    known, given = pd.Index(among, dtype=object), pd.Index(ids, dtype=object)
+    found = known.get_indexer(given)
+    if len(absent := np.flatnonzero(found < 0)):
+        respelt = [own[:-2] if own.endswith(".0") else f"{own}.0" for own in map(str, given[absent])]
+        places = known.get_indexer(pd.Index(respelt, dtype=object))
+        found[absent] = np.where(np.isin(places, found), -1, places)
+    return found
 
 
 def label_text(label: Any) -> str:

@@ -39,7 +39,7 @@ from pvdask.workflow.sources import is_small, store_of, with_defaults
 from pvdask.workflow.targets import StoredTable
 
 # What the training data's flags say of its content. How a file was saved may differ each time.
-_INHERITED = ("missing", "id_column", "dates", "duplicates", "by_position")
+_INHERITED = ("missing", "id_column", "dates", "duplicates", "by_position", "absent")
 _MOST_UNASKED_PAIRS = 2_000_000
 
 
@@ -55,7 +55,8 @@ def apply_model(
     threshold: float | None = None,
     parts: bool = False,
 ) -> None:
-    (check_parts_folder if parts else _check_destination)(out, source.location, overwrite)
+    _check_not_input(out, [source.location, *map(Location.of, filter(None, [probe]))])
+    (check_parts_folder if parts else _check_destination)(out, overwrite)
     model = as_run_model(load_saved(model_path))
     _check_request(model, probe, top, parts)
     model = model if threshold is None else _with_threshold(model, threshold)
@@ -107,12 +108,22 @@ def _with_threshold(model: FittedRun | FittedItems, threshold: float) -> FittedR
     return replace(model, models=tuple(models))
 
 
-def _check_destination(out: Location, source: Location, overwrite: bool) -> None:
+def _check_not_input(out: Location, inputs: list[Location]) -> None:
+    """Not even with --overwrite."""
+    for own in inputs:
+        is_part = own.parent == out and own.name.startswith("predictions-")
+        if is_part or (f"{out}/".startswith(f"{own}/") and out.exists()):
+            raise InputError(
+                f"Writing {out} could replace this command's input, {own}. Give an --out elsewhere."
+            )
+
+
+def _check_destination(out: Location, overwrite: bool) -> None:
     if Path(out.name).suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out is {out.name!r}. Give a file name that ends in .csv or .parquet.")
     if out.info() is None and out.exists():
         raise InputError(f"{out} is a folder. Give --out a file name.")
-    if out.info() and not overwrite and (out == source or not is_predictions_file(out)):
+    if out.info() and not overwrite and not is_predictions_file(out):
         raise InputError(
             f"{out} exists and is not an earlier output of pvdask. Give another --out, or add --overwrite."
         )

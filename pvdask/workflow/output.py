@@ -6,6 +6,7 @@ from typing import Any
 
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
+from pvdask.io.readers.sources import OUTPUT_MARKER
 from pvdask.workflow.promotion import Verdict
 
 MODEL, METRICS, REPORT = "model", "metrics.json", "report.html"
@@ -13,7 +14,6 @@ PREDICTIONS, RECOMMENDATIONS, SUBMISSION = "predictions.parquet", "recommendatio
 RESULT_FILES = (PREDICTIONS, RECOMMENDATIONS, SUBMISSION)
 RUN_FILES = (*RESULT_FILES, MODEL, REPORT, METRICS)
 
-_MARKER = ".pvdask-output"
 _MARKER_TEXT = "A run of pvdask writes these here, and a later run may replace them:"
 
 
@@ -21,7 +21,7 @@ def claim_output(folder: Location, overwrite: bool, names: Sequence[str] = RUN_F
     """Make sure that these names are free, or an earlier run's, and that the folder can be written."""
     if any(place.info() for place in (folder, folder.parent)):
         raise InputError(f"{folder} is a file, or inside one. Give --out a folder.")
-    marker = folder / _MARKER
+    marker = folder / OUTPUT_MARKER
     ours = marker.read().decode(errors="replace").splitlines()[1:] if marker.info() else []
     taken = [name for name in names if name not in ours and _is_used(folder / name)]
     if taken and not overwrite:

@@ -76,14 +76,14 @@ def predicted_lines(
     return tasks.stream("predict-rows", _lines, [(shared, own) for own in rows.batches()])
 
 
-def check_parts_folder(folder: Location, source: Location, overwrite: bool) -> None:
+def check_parts_folder(folder: Location, overwrite: bool) -> None:
     if folder.info():
         raise InputError(f"{folder} is a file. With --parts, give --out a folder.")
     others = [own.name for own in folder.files() if own.name != _DONE and not _PART.fullmatch(own.name)]
-    if folder == source or (others and not overwrite):
+    if others and not overwrite:
         raise InputError(
             f"{folder} holds {name_some(others)}, which would be read as predictions too. "
-            f"Give another --out{'' if folder == source else ', or add --overwrite to write beside them'}."
+            "Give another --out, or add --overwrite to write beside them."
         )
 
 

@@ -44,6 +44,8 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
     pairs, probe_digest = read_probe(settings.probe, settings.reading) if settings.probe else (None, "")
     out = Location.of(settings.folder) if settings.folder else None
     if out:
+        if source.location in [out / name for name in output.RUN_FILES]:
+            raise InputError(f"The run would replace its own source, {source.location}. Give another --out.")
         output.claim_output(out, settings.overwrite)
     registry = Registry(Location.of(settings.registry)) if settings.registry else None
     homes = [place for place in (out, registry and registry.location) if place]

@@ -238,3 +238,19 @@ def test_labels_that_differ_in_case_are_named_with_the_flag_that_merges_them(tmp
     with pytest.warns(PvdaskWarning, match="'No', 'no'; 'Yes', 'yes'.* --merge-spellings"):
         read(source)
     assert columns_of(read(source, merge_spellings=True))["y"] == ["Yes", "Yes", "No", "No"]
+
+
+def test_predict_never_replaces_its_input(models, tmp_path):
+    source = write(tmp_path / "parts/new.csv", NEW.to_csv(index=False))
+    for given in source, source.parent:
+        with pytest.raises(InputError, match="could replace this command's input"):
+            predict(models[0], given, "--out", str(source), "--overwrite")
+    assert source.read_text() == NEW.to_csv(index=False)
+
+
+def test_a_folder_that_holds_its_runs_outputs_reads_as_before(shared_cluster, tmp_path):
+    write(tmp_path / "data/train.csv", VISITS[["dose", "y"]].to_csv(index=False))
+    before = columns_of(read(tmp_path / "data"))
+    flags = "--target=y", "--model=sgd", "--out", tmp_path / "data", "--registry", tmp_path / "data/registry"
+    invoke(shared_cluster, "fit", tmp_path / "data", *flags)
+    assert columns_of(read(tmp_path / "data", tmp_path / "again")) == before

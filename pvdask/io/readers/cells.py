@@ -129,6 +129,16 @@ def as_text(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).fill_null("")
 
 
+def as_ids(column: pa.Array, like: str = "1") -> pa.Array:
+    """As text. pandas writes 1 as 1.0 beside a gap, so whole numbers are spelt as `like` is, if it is one."""
+    texts = as_text(column)
+    if re.fullmatch(r"-?\d+\.0", like):
+        return pc.replace_substring_regex(texts, r"^(-?\d+)$", r"\1.0")
+    if re.fullmatch(r"-?\d+", like) and pc.any(pc.ends_with(texts, ".0")).as_py():
+        return pc.replace_substring_regex(texts, r"^(-?\d+)\.0$", r"\1")
+    return texts
+
+
 def spelling_of(text: str, missing: tuple[str, ...] = ()) -> int:
     return _read_word(text, missing)[0]
 

@@ -36,6 +36,26 @@ _HOLDS_SEPARATOR = re.compile(r"::|[\t;|,]")
 _ONE_COLUMN = re.compile(rb"[^\d,;|\t\r\n][^,;|\t\r\n]*+(?:[\r\n]++-?\d++(?:,\d++)?)++\s*+")
 _HEAD_BYTES, _HEAD_LINES = 2**16, 12
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 120, 64
+_FEWEST_ANSWERS = 20
+# Three or more numbers in one field show that spaces separate them.
+_SPACED_NUMBERS = re.compile(r"(?:[-+]?[\d.]+|\?|NA)(?: +(?:[-+]?[\d.]+|\?|NA)){2,}")
+_UNREAD_FORMATS = {
+    "an HDF5 file": rb"\x89HDF",
+    "a NetCDF file": rb"CDF[\x01\x02\x05]",
+    "an SQLite database": rb"SQLite format 3",
+    "a DuckDB database": rb".{8}DUCK.\0",
+    "an Access database": rb"\0\x01\0\0Standard (Jet|ACE)",
+    "an ORC file": rb"ORC[\0-\x08\x0b-\x0c\x0e-\x1f]|ORC\n.{0,64}\0",
+    "an Avro file": rb"Obj\x01",
+    "a NumPy array": rb"\x93NUMPY",
+    "a Python pickle": rb"\x80[\x02-\x05]",
+    "an R data file": rb"RD[AX][23]\n|X\n\0\0\0",
+    "a MATLAB file": rb"MATLAB \d",
+    "a PDF document": rb"%PDF-",
+    "an image": rb"\x89PNG|\xff\xd8\xff|GIF8[79]a",
+    "a 7z or RAR archive": rb"7z\xbc\xaf|Rar!\x1a",
+    "an XML or HTML document": rb"(?i)\s*<(\?xml|!doctype|html)",
+}
 _GAPS = (EMPTY, NOT_AVAILABLE)
 
 
@@ -127,10 +147,9 @@ def split(span: Span, separator: str, *, whole: bool = True) -> Records:
     """Unless the span is taken as `whole`, a last record with an open quote is left out."""
     text = span.text()
     if (zero := text.find(b"\0")) >= 0:
+        line = len(text[: zero + 1].splitlines()) - 1
         raise LineError(
-            span,
-            len(text[: zero + 1].splitlines()) - 1,
-            "this line has a zero byte, so it is not text. For UTF-16, give --encoding utf-16-le.",
+            span, line, "this line has a zero byte, so it is not text. Get a whole copy of the file."
         )
     content, offsets, firsts, lines, open_quote = split_fields(text.rstrip(_DOS_END), separator.encode())
     if open_quote >= 0 and whole:
@@ -170,10 +189,12 @@ def head_of(file: File) -> Span:
 
 
 def sniff(file: File, options: ReadOptions) -> Dialect:
+    _refuse_binary(file)
     head = head_of(file)
     names = {loosely(name) for name in options.named_columns if not name.isdecimal()}
     separator = "," if file.is_sheet else options.separator or _find_separator(head, names)
     records = split(head, separator, whole=head.stop == file.size)
+    records = records.take(~np.isin(records.lines + 1, options.skip))
     if not len(records):
         raise InputError(f"{file.name} holds no data. Check that it was saved.")
     if records.counts.max() > MOST_COLUMNS and records.filled_counts().max() > MOST_COLUMNS:
@@ -183,6 +204,16 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
         )
     header, first = _find_header(records, options, names)
     data = records.take(slice(first, None))
+    if len(data) and max(options.skip, default=0) > data.lines[0]:
+        raise InputError(
+            f"The data of {file.name} starts on line {data.lines[0] + 1}, and --skip is for lines above it. "
+            "Correct --skip, or remove the line from the file."
+        )
+    if header is not None and options.header is None and _holds_questions(data):
+        raise InputError(
+            f"{head.place(data.lines[0])} is unlike the rows below it. If it holds questions or units, give "
+            f"--skip {data.lines[0] + 1}. If it is data, give --header {records.lines[header] + 1}."
+        )
     if header is None:
         width = _usual(data.counts)
         least = min(width, int(data.filled_counts()[data.counts <= width].max(initial=1)))
@@ -196,9 +227,45 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
     elif found is not None and len(found) < width:
         width, least = width - 1, least - 1
     start = skip_lines(head, records.lines[first]) if first < len(records) else head.stop
-    if options.only is not None and header is not None and len(data):  # An empty first row is a row too.
+    if (
+        options.only is not None and header is not None and len(data) and not options.skip
+    ):  # An empty first row is a row too.
         start = skip_lines(head, records.lines[first - 1] + "".join(records.row(first - 1)).count("\n") + 1)
     return Dialect(separator, found, least, min(width, MOST_COLUMNS), start, above, data)
+
+
+def _refuse_binary(file: File) -> None:
+    head = file.read(0, 4096)
+    kind = next((name for name, mark in _UNREAD_FORMATS.items() if re.match(mark, head, re.DOTALL)), None)
+    if kind is None and b"\0" not in head[:512]:
+        return
+    for encoding, half in ("utf-16-le", head[1::2]), ("utf-16-be", head[::2]):
+        if (
+            kind is None
+            and half.count(0) > len(half) / 4 > head.count(0) - half.count(0)
+            and b"\0\0\0" not in head
+        ):
+            raise InputError(f"{file.name} seems to be in UTF-16. If so, give --encoding {encoding}.")
+    raise InputError(
+        f"{file.name} is not text but {kind or 'a binary file'}, which pvdask does not read. "
+        "Save the table as CSV or Parquet."
+    )
+
+
+def _holds_questions(data: Records) -> bool:
+    """Whether the first record is all words that never come again, above columns of a few answers."""
+    data = data.take(slice(_SAMPLED_ROWS))
+    if len(data) < _FEWEST_ANSWERS or any(
+        spelling_of(text) not in (WORD, EMPTY) for text in data.row(0)[:_SAMPLED_COLUMNS]
+    ):
+        return False
+    tallies = [Counter(data.column(j).to_pylist()) for j in range(min(data.counts[0], _SAMPLED_COLUMNS))]
+    comes_once = [
+        tally[text] == 1
+        for text, tally in zip(data.row(0), tallies, strict=False)
+        if text and len(tally) <= len(data) / 4
+    ]
+    return len(comes_once) > 1 and all(comes_once)
 
 
 def _uncommented(names: list[str], separator: str) -> tuple[str, ...]:
@@ -241,7 +308,9 @@ def _merit(records: Records, separator: str, names: set[str]) -> float:
     words = [field for field in fields if spelling_of(field) == WORD]
     if separator == " " and len(words) == len(fields):
         return 0.2 + named
-    soiled = sum(bool(_HOLDS_SEPARATOR.search(word) or '"' in word) for word in words) / len(fields)
+    soiled = sum(
+        bool(_HOLDS_SEPARATOR.search(own) or '"' in own or _SPACED_NUMBERS.fullmatch(own)) for own in words
+    ) / len(fields)
     regular = (usual.mean() + wide.mean()) / 2
     return regular * (1 - 0.7 * soiled**0.5) * (0.8 if separator == " " else 1) + named
 

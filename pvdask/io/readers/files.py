@@ -19,6 +19,10 @@ class File:
     stamp: str = ""
     # Whether this is the comma-separated text that pvdask wrote for a workbook's sheet.
     is_sheet: bool = False
+    # Names and values of columns that are the same in every row. A column of the file's own comes first.
+    constants: tuple[tuple[str, str], ...] = ()
+    # What the task that converted it from another format has to tell the user.
+    cautions: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -81,8 +85,22 @@ def _read_exactly(location: Location, start: int, stop: int) -> bytes:
             "by the workers too."
         ) from error
     if len(content) < stop - start:
-        raise InputError(f"{location} changed while it was being read. Repeat the command.")
+        raise changed(location)
     return content
+
+
+def check_unchanged(files: list[File], source: Location) -> None:
+    """Files are read more than once, and every pass must have seen the same bytes."""
+    stamps = {file.name: file.stamp for file in list_files(source)} if files else {}
+    for file in files:
+        if file.name not in stamps and (beside := file_at(file.extents[0][0])):
+            stamps[file.name] = beside.stamp
+        if stamps.get(file.name) != file.stamp:
+            raise changed(file.name)
+
+
+def changed(name: object) -> InputError:
+    return InputError(f"{name} changed while it was being read. Repeat the command when it is complete.")
 
 
 def to_utf8(content: bytes) -> bytes:

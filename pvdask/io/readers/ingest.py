@@ -1,5 +1,7 @@
 """Reading a source into a store, as a snapshot that replaces it or as a batch that extends it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from typing import Literal
@@ -12,7 +14,8 @@ from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
-from pvdask.io.readers.files import File
+from pvdask.io.readers.files import File, check_unchanged
+from pvdask.io.readers.lakes import with_partitions
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
 from pvdask.io.readers.ratings import ParsedRatings, read_ratings
@@ -61,8 +64,9 @@ def ingest(
         if earlier:  # The files that the next version keeps must be where they belong.
             versions.finish(store, earlier.manifest)
         with versions.drafting(store, replaces) as draft:
-            parsed = original or _read(files, options, draft.scratch, earlier)
-            manifest = _assemble(parsed, earlier, draft, layout, options, history)
+            with _unchanged(files, source):
+                parsed = original or _read(source, files, options, draft.scratch, earlier)
+                manifest = _assemble(parsed, earlier, draft, layout, options, history)
             draft.publish(manifest)
     except LineError as error:
         raise error.explained() from None
@@ -76,6 +80,17 @@ def ingest(
             raise RunError(f"Cannot write the store {store}: {error}. Repeat the command.") from error
         raise
     return Store(store, manifest)
+
+
+@contextmanager
+def _unchanged(files: list[File], source: Location) -> Iterator[None]:
+    """A source that is rewritten meanwhile can cause any error, or none."""
+    try:
+        yield
+    except Exception:
+        check_unchanged(files, source)
+        raise
+    check_unchanged(files, source)
 
 
 def held_store(
@@ -125,16 +140,16 @@ def _serves(store: Store, expect: tuple[str, ...]) -> bool:
 
 
 def _read(
-    files: list[File], options: ReadOptions, scratch: Location, earlier: Store | None
+    location: Location, files: list[File], options: ReadOptions, scratch: Location, earlier: Store | None
 ) -> ParsedRatings | TableSource:
-    source = sources.open_source(files, scratch, options)
+    source = sources.open_source(files, scratch, _typed_like(options, earlier))
     if earlier is not None and options.format == "auto":
         options = replace(options, format="ratings" if earlier.columns.ratings else "table")
     first = next((file for file in source.data if file.size), source.data[0])
     if options.format == "netflix" or (options.format != "table" and is_prize(first)):
         parsed = read_prize(source.data, options, scratch)
     else:
-        table = open_tabular(source.data, options)
+        table = open_tabular(with_partitions(source.data, location), options)
         roles = find_roles(table, options, source.named_as_ratings)
         if roles is None:
             is_batch = earlier is not None and not earlier.columns.ratings
@@ -145,6 +160,17 @@ def _read(
         parsed = read_ratings(table, roles, options, scratch)
     titles = read_titles(source.titles) if source.titles else {}
     return replace(parsed, titles=titles, users=read_users(source.users) if source.users else None)
+
+
+def _typed_like(options: ReadOptions, earlier: Store | None) -> ReadOptions:
+    """Whether a batch's labelled codes become their labels must not depend on which of them it has."""
+    if earlier is None or earlier.columns.ratings:
+        return options
+    labelled = tuple(map(earlier.columns.name, earlier.columns.categories))
+    numeric = tuple(set(earlier.columns.names or ()).difference(labelled))
+    return replace(
+        options, categorical=labelled, numeric=numeric, absent=options.absent or earlier.options.absent
+    )
 
 
 def _assemble(
@@ -177,6 +203,13 @@ def _assemble(
         raise InputError(
             f"Of the store {earlier.location} and this batch, one holds ratings and the other counts or "
             "events. Check --rating and --feedback, or replace the store instead of appending."
+        )
+    if earlier is not None and any(
+        own.endswith(".0") for own in (earlier.columns.name(0), earlier.id_loaders()[0]()[0].as_py())
+    ):
+        raise InputError(
+            f"The store {earlier.location} spells ids such as 1 as 1.0, so a batch would not match them. "
+            "Ingest its whole source again, into a new store."
         )
     ratings = _with_labels(parsed, earlier, draft)
     try:

@@ -19,6 +19,7 @@ from pvdask.io.readers.pieces import LineError
 
 _CELLS_A_PIECE = 2**23
 _ROWS_A_PIECE = 2**21
+_UNNAMED_INDEXES = ("__index_level_", "__null_dask_index__")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class ParquetRows:
 
     @cached_property
     def _opened(self) -> tuple[pq.ParquetFile, list[str]]:
-        file = pq.ParquetFile(self.span.file.open())
+        file = _open(self.span.file)
         return file, file.schema_arrow.names
 
     def column(self, position: int) -> pa.Array:
@@ -86,14 +87,17 @@ class Plan:
     # The columns that it declares as text, and as categories.
     texts: frozenset[int]
     labelled: frozenset[int]
+    indexes: frozenset[int]
     pieces: list[RowRange]
 
 
 def plan_pieces(file: File) -> Plan:
     with _explained(file):
-        opened = pq.ParquetFile(file.open())
+        opened = _open(file)
         schema = opened.schema_arrow
-        names = tuple("" if name.startswith("__index_level_") else name for name in schema.names)
+        names = tuple("" if name.startswith(_UNNAMED_INDEXES) else name for name in schema.names)
+        stored = (schema.pandas_metadata or {}).get("index_columns", [])
+        indexes = frozenset(j for j, name in enumerate(names) if not name or name in stored)
         sizes = [opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)]
     numbers = (
         j for j, kind in enumerate(schema.types) if pa.types.is_integer(kind) or pa.types.is_floating(kind)
@@ -114,7 +118,12 @@ def plan_pieces(file: File) -> Plan:
         j for j, kind in kinds.items() if kind in (pa.string(), pa.large_string(), pa.string_view())
     )
     labelled = frozenset(j for j, kind in kinds.items() if pa.types.is_dictionary(kind))
-    return Plan(names, frozenset(numbers), texts, labelled, pieces)
+    return Plan(names, frozenset(numbers), texts, labelled, indexes, pieces)
+
+
+def _open(file: File) -> pq.ParquetFile:
+    # In nanoseconds, Spark's times would wrap around outside the years 1677 to 2262.
+    return pq.ParquetFile(file.open(), coerce_int96_timestamp_unit="us")
 
 
 @contextmanager

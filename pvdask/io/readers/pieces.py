@@ -29,11 +29,14 @@ class Span:
 
     def place(self, line: int) -> str:
         """Name the file and line for a message. `line` counts from 0 at this span's start."""
+        return f"{self.file.name}, {'row' if self.file.is_sheet else 'line'} {self.line_number(line)}"
+
+    def line_number(self, line: int) -> int:
         before, last = 0, b""
         for chunk in self.file.chunks(self.start):
             before += count_lines(last + chunk) - count_lines(last)
             last = chunk[-1:]
-        return f"{self.file.name}, {'row' if self.file.is_sheet else 'line'} {before + line + 1}"
+        return before + line + 1
 
 
 class LineError(Exception):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from pvdask._loops.numerals import EMPTY, WORD
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import DATES, Convention, as_text, read_cells
+from pvdask.io.readers.cells import DATES, Convention, as_ids, read_cells
 from pvdask.io.readers.dates import EITHER_ORDER, TIME
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.pieces import read_pieces
@@ -53,7 +53,7 @@ def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Lo
 
 
 def read_ids(rows: Rows, position: int, role: str) -> pa.Array:
-    texts = as_text(rows.column(position))
+    texts = as_ids(rows.column(position))
     if (empty := pc.index(texts, "").as_py()) >= 0:
         raise rows.fault(empty, f"the {role} is empty. Fill it in, or remove the line.")
     return texts
@@ -167,4 +167,4 @@ def _shuffle_piece(
 
 def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) -> Matches:
     rows, roles = form.read(piece), roles.within(form)
-    return matching_lines(rows, as_text(rows.column(roles.user)), as_text(rows.column(roles.item)), pair)
+    return matching_lines(rows, as_ids(rows.column(roles.user)), as_ids(rows.column(roles.item)), pair)

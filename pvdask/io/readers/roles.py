@@ -75,7 +75,7 @@ def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> 
         options.format != "auto" or said or _is_ratings(table, options, named_as_ratings)
     ):
         return None
-    width, header = table.formats[0].least, table.header or ()
+    width, header = table.least, table.header or ()
     if width < (3 if options.feedback == "explicit" else 2):
         raise InputError(
             f"{table.name} has too few columns for a user, an item and a rating. "
@@ -157,7 +157,7 @@ def _holds_ids(table: Tabular, position: int) -> bool:
 
 
 def _is_ratings(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> bool:
-    named, width = named_roles(table.header), table.formats[0].least
+    named, width = named_roles(table.header), table.least
     asked = (*options.expect, *(options.only or ()), *options.categorical)
     # A caller who asks for a column by its name in the header means a table.
     if match_names(asked, table.header or ()):

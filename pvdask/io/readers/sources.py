@@ -16,6 +16,7 @@ from pvdask.io.location import Location
 from pvdask.io.readers.cells import NOT_AVAILABLE, spelling_of
 from pvdask.io.readers.delimited import split
 from pvdask.io.readers.files import File, file_at, list_files
+from pvdask.io.readers.lakes import delta_files, is_delta, refuse_part_of_table, refuse_table_formats
 from pvdask.io.readers.pieces import Span
 from pvdask.io.readers.shares import unpack_all
 from pvdask.io.readers.unpack import is_plain
@@ -24,6 +25,9 @@ from pvdask.io.store.files import VERSIONS
 from pvdask.io.store.manifest import MANIFEST, digest
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import tasks
+
+# It lists what a run wrote in its folder, after a line of explanation.
+OUTPUT_MARKER = ".pvdask-output"
 
 _PRIZE_TITLES = ("movie_titles.csv", "movie_titles.txt")
 _TITLES = (*_PRIZE_TITLES, "u.item", "movies.dat", "movies.csv")
@@ -40,10 +44,10 @@ _SPLIT = re.compile(r"u[1-5ab]\.(base|test)")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|index|checksums?)(\.(txt|html?))?|(probe|qualifying)\.txt|simulated\.json"
     r"|thumbs\.db|desktop\.ini|[._~].*"
-    r"|.*\.(names|md|rst|pdf|html?|json|ya?ml|pl|py|sh|ipynb|md5|sha256|crc|png|jpg)"
+    r"|.*\.(names|md|rst|pdf|html?|ya?ml|pl|py|sh|ipynb|md5|sha256|crc|png|jpg|sas7bcat)|(?!part[-.]).*\.json"
 )
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz)")
-_HIDDEN_FOLDER = re.compile(r"/(\.[^./]|_temporary/|__MACOSX/)")
+_HIDDEN_FOLDER = re.compile(r"/(\.[^./]|_temporary/|_spark_metadata/|__MACOSX/)")
 _SAMPLED_FILES = 16
 _USER_FIELDS = {
     "u.user": ("|", ("age", "gender", "occupation")),
@@ -64,8 +68,11 @@ class Source:
 def find_files(source: Location) -> list[File]:
     """The files to read, still packed: those chosen from a folder, or one file and its metadata."""
     files = list_files(source)
+    if is_delta(source, files):
+        return delta_files(source, files)
     if not source.info():
-        if not (chosen := choose(files)):
+        refuse_part_of_table(source)
+        if not (chosen := choose(_without_outputs(files))):
             raise InputError(f"{source} holds no data. Give a file, or the folder that holds the files.")
         if source.name != "training_set" or any(file.short_name in _TITLES for file in chosen):
             return chosen
@@ -73,6 +80,19 @@ def find_files(source: Location) -> list[File]:
     folder = source.parent.parent if source.parent.name == "training_set" else source.parent
     beside = (file_at(folder / name) for name in _metadata_names(files[0]))
     return [*files, *filter(None, beside)]
+
+
+def _without_outputs(files: list[File]) -> list[File]:
+    """A run's --out, or a registry, may lie in the folder that it reads."""
+    written = []
+    for file in files:
+        folder = file.name.rpartition("/")[0]
+        if file.short_name == OUTPUT_MARKER:
+            names = file.read(0, file.size).decode(errors="replace").splitlines()[1:]
+            written += [f"{folder}/{name}/" for name in names]
+        elif file.short_name == "registry.json":
+            written.append(f"{folder}/versions/")
+    return [file for file in files if not f"{file.name}/".startswith(tuple(written))]
 
 
 def choose(files: list[File]) -> list[File]:
@@ -83,6 +103,7 @@ def choose(files: list[File]) -> list[File]:
     names = {file.name for file in files}
     # Folders above those of the source may have any name.
     depth = len(posixpath.commonpath([name.removeprefix("s3://") for name in names] or [""]))
+    refuse_table_formats(files, depth)
     files = [
         file
         for file in files

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial, reduce
 from operator import add, itemgetter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,9 @@ from pvdask.data.names import match_names
 from pvdask.data.table import Columns, Kind
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import Categories, Convention, as_text, read_cells, read_numbers
+from pvdask.io.readers.cells import Categories, Convention, as_ids, read_cells, read_numbers
 from pvdask.io.readers.delimited import Records
+from pvdask.io.readers.files import changed
 from pvdask.io.readers.parquet import RowRange
 from pvdask.io.readers.pieces import hold_pieces
 from pvdask.io.readers.repeats import IdBuckets
@@ -62,6 +63,8 @@ class _Selection:
     identifier: int | None
     # The columns that are declared as text.
     texts: frozenset[int] = frozenset()
+    # Of the store that a batch is for, whose spelling its ids take.
+    first_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ class _Reader:
     identifier: int | None
     missing: tuple[str, ...]
     buckets: IdBuckets
+    first_id: str
 
     def values(self, rows: Rows, form: Format, position: int) -> np.ndarray:
         column, reading = rows.column(form.order[position]), self.readings[position]
@@ -82,14 +86,18 @@ class _Reader:
             return reading.values(read_cells(column, self.missing), self.missing)
         return reading.codes(column)
 
-    def load(self, number: int, piece: Piece, form: Format) -> Loaded:
+    def load(self, number: int, piece: Piece, form: Format, size: int) -> Loaded:
         rows, row_ids = form.read(piece), None
+        if (
+            len(rows) != size
+        ):  # The first pass set aside room for that many, and compiled loops check no bounds.
+            raise changed(piece.file.name)
         columns = {position: self.values(rows, form, position) for position in self.readings}
         stats: dict[Any, Any] = {j: ColumnStats.of_numbers(columns[j], number) for j in self.numbers}
-        if isinstance(rows, Records):
-            stats[_EMPTY_ROWS] = int((rows.counts == 0).sum())
+        if form.keeps_empty and form.separator:
+            stats[_EMPTY_ROWS] = int((cast(Records, rows).counts == 0).sum())
         if self.identifier is not None:
-            row_ids = as_text(rows.column(form.order[self.identifier]))
+            row_ids = as_ids(rows.column(form.order[self.identifier]), self.first_id)
             self.buckets.deal(number, row_ids)
         return Loaded(partial(_block_of, list(columns.values())), row_ids, stats)
 
@@ -101,6 +109,8 @@ def read_table(
     earlier = None if store is None else replace(store.columns, categories=store.stored_categories)
     names, unnamed = _names(table, options)
     selection = _select_columns(table, names, unnamed, options, earlier)
+    if store is not None and selection.identifier is not None:
+        selection = replace(selection, first_id=store.id_loaders()[0]()[0].as_py())
     if options.only is not None and selection.identifier is None:
         table = replace(table, formats=[replace(form, keeps_empty=True) for form in table.formats])
     numbers = table.numbers.intersection(selection.read) - selection.labelled
@@ -155,9 +165,9 @@ def read_table(
     kept = earlier.names if earlier else tuple(names[j] for j in selection.read)
     columns = Columns(len(selection.read), kept, categories, kinds=tuple(kinds))
     buckets = IdBuckets.of(scratch / "ids", sum(sizes))
-    reader = _Reader(readings, numbers, selection.identifier, options.missing, buckets)
+    reader = _Reader(readings, numbers, selection.identifier, options.missing, buckets, selection.first_id)
     segments = [
-        Segment(size, (number, piece, form))
+        Segment(size, (number, piece, form, size))
         for number, (size, piece, form) in enumerate(zip(sizes, table.pieces, table.formats, strict=True))
     ]
     density, single = _estimate(table, reader)
@@ -232,7 +242,8 @@ def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
     if options.by_position:
         blank = set(range(table.formats[0].least, table.width))
         return [str(j) for j in range(table.width)], blank
-    header = [" ".join(name.splitlines()) for name in table.header or [""] * table.width][: table.width]
+    given = table.header or (*[""] * (table.width - len(table.added)), *table.added)
+    header = [" ".join(name.splitlines()) for name in given][: table.width]
     unnamed, taken = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}, set(header)
     for j in unnamed:
         header[j] = f"unnamed {j + 1}" if str(j + 1) in taken else str(j + 1)
@@ -254,6 +265,7 @@ def _select_columns(
             raise InputError(f"{table.name} has no column {absent[0]!r}, which {flag} names. {hint}")
         return set(found.values())
 
+    positions(options.numeric, "--numeric")
     identifier = min(positions((options.id_column,) if options.id_column else (), "--id"), default=None)
     dropped = {names[j] for j in positions(options.drop, "--drop")}
     read = [j for j, name in enumerate(names) if name not in dropped and j != identifier]
@@ -261,13 +273,16 @@ def _select_columns(
         wanted = set(options.only)
         read = [j for j in read if names[j] in wanted]
     # pandas and R write their row numbers under an empty name.
-    index = len(names) - 1 if table.separator is None else 0
-    unasked = unnamed - set(match_names(options.named_columns, names).values())
-    if index in read and index in unasked and len(unnamed) < len(names):
-        progress.note(
-            f"Left out the unnamed index column of {table.name}. To use it, give --id {names[index]!r}"
-        )
-        read.remove(index)
+    is_first = table.header is not None and 0 in unnamed and len(unnamed) < len(names)
+    asked = match_names(options.named_columns, names).values()
+    for index in sorted((table.indexes | ({0} if is_first else set())).intersection(read).difference(asked)):
+        called, name = "unnamed index column" if index in unnamed else f"index {names[index]!r}", names[index]
+        if earlier is None or name not in (earlier.names or ()):
+            progress.note(
+                f"Left out the {called} of {table.name}. To use it, give --id {name!r}, or as a feature "
+                f"--numeric {name!r} or --categorical {name!r}"
+            )
+            read.remove(index)
     if repeated := [name for name, count in Counter(names[j] for j in read).items() if count > 1]:
         raise InputError(
             f"{table.name} has several columns named {name_some(repeated)}. Rename or --drop them."
@@ -329,7 +344,11 @@ def _join_ids(results: list[_PieceStats]) -> pa.Array:
 def _piece_stats(piece: Piece, own: tuple[int, Format], selection: _Selection, keep_ids: bool) -> _PieceStats:
     number, form = own
     rows = form.read(piece)
-    row_ids = None if selection.identifier is None else as_text(rows.column(form.order[selection.identifier]))
+    row_ids = (
+        None
+        if selection.identifier is None
+        else as_ids(rows.column(form.order[selection.identifier]), selection.first_id)
+    )
     if row_ids is not None and (empty := pc.index(row_ids, "").as_py()) >= 0:
         raise rows.fault(
             empty, f"the id in column {selection.options.id_column!r} is empty. Give every row an id."

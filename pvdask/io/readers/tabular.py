@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 
 from pvdask.data.names import loosely
 from pvdask.exceptions import InputError, warn
@@ -17,7 +19,30 @@ from pvdask.io.readers.unpack import PARQUET_MARK
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import progress, tasks
 
-Rows = Records | ParquetRows
+
+@dataclass(frozen=True)
+class WidenedRows:
+    """A file's rows, with constant columns after its own `width`."""
+
+    rows: Records | ParquetRows
+    width: int
+    constants: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("span", "lines", "fault", "counts"):
+            raise AttributeError(name)
+        return getattr(self.rows, name)
+
+    def column(self, position: int) -> pa.Array:
+        if position < self.width:
+            return self.rows.column(position)
+        return pa.repeat(self.constants[position - self.width], len(self))
+
+
+Rows = Records | ParquetRows | WidenedRows
 Piece = Span | RowRange
 
 PIECE_BYTES = 2**24
@@ -36,8 +61,14 @@ class Format:
     order: tuple[int, ...]
     # Predictions are matched to rows by number, so in new data without ids an empty row keeps its place.
     keeps_empty: bool = False
+    # The values of the columns that follow the file's own.
+    constants: tuple[str, ...] = ()
 
     def read(self, piece: Piece) -> Rows:
+        rows = self._read_own(piece)
+        return WidenedRows(rows, self.width, self.constants) if self.constants else rows
+
+    def _read_own(self, piece: Piece) -> Records | ParquetRows:
         if isinstance(piece, RowRange):
             return ParquetRows(piece)
         records = split(piece, self.separator or "").fitted(self.least, self.width)
@@ -55,10 +86,19 @@ class Tabular:
     # The columns that the first file declares as text, and as categories.
     texts: frozenset[int] = frozenset()
     labelled: frozenset[int] = frozenset()
+    # The columns that pandas or Dask saved as a frame's index.
+    indexes: frozenset[int] = frozenset()
+    # The names of the last columns, which come from folders' names or a Delta table's log.
+    added: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
         return len(self.formats[0].order)
+
+    @property
+    def least(self) -> int:
+        """How many columns are in use. Without a header, only the files' own count."""
+        return self.formats[0].least + len(self.added) * bool(self.header)
 
     @property
     def separator(self) -> str | None:
@@ -76,9 +116,11 @@ def open_tabular(files: list[File], options: ReadOptions) -> Tabular:
         ]
         plans = list(chain(*tasks.run_each("read-footers", _plan_parquet, calls)))
     opened = (
-        _open_text(file, options) if plan is None else _open_parquet(file, plan)
+        _widened(_open_text(file, options) if plan is None else _open_parquet(file, plan), file)
         for file, plan in zip(files, plans, strict=True)
     )
+    for caution in dict.fromkeys(caution for file in files for caution in file.cautions):
+        warn(caution)
     if (first := next(filter(None, opened), None)) is None:
         raise InputError(f"{name} has no rows. Check that it was saved whole.")
     pieces, formats, numbers = [], [], first.numbers
@@ -89,6 +131,18 @@ def open_tabular(files: list[File], options: ReadOptions) -> Tabular:
         formats += [alike.setdefault(own, own)] * len(part.pieces)
         numbers = frozenset(j for j in numbers if own.order[j] in part.numbers)
     return replace(first, pieces=pieces, formats=formats, numbers=numbers)
+
+
+def _widened(table: Tabular | None, file: File) -> Tabular | None:
+    held = set(map(loosely, table.header or ())) if table and file.constants else set()
+    added = {name: value for name, value in file.constants if loosely(name) not in held}
+    if table is None or not added:
+        return table
+    width, values = table.width, tuple(added.values())
+    own = replace(table.formats[0], order=tuple(range(width + len(added))), constants=values)
+    header = table.header and (*table.header[:width], *added)
+    sample = WidenedRows(cast(Records | ParquetRows, table.sample), width, values)
+    return replace(table, header=header, formats=[own] * len(table.pieces), sample=sample, added=tuple(added))
 
 
 def _plan_parquet(files: list[File]) -> list[parquet.Plan | None]:
@@ -106,7 +160,7 @@ def _open_parquet(file: File, plan: parquet.Plan) -> Tabular | None:
         return None
     sample = ParquetRows(replace(plan.pieces[0], stop=min(plan.pieces[0].stop, _SAMPLED_ROWS)))
     own = Format(None, width, width, tuple(range(width)))
-    declared = plan.numbers, plan.texts, plan.labelled
+    declared = plan.numbers, plan.texts, plan.labelled, plan.indexes
     return Tabular(file.name, plan.names, list(plan.pieces), [own] * len(plan.pieces), sample, *declared)
 
 
@@ -140,7 +194,9 @@ def _without_totals(data: Span, dialect: Dialect) -> Span:
 
 
 def _order(part: Tabular, first: Tabular) -> tuple[int, ...]:
-    if part.header == first.header and part.width == first.width:
+    if (part.header, part.width) == (first.header, first.width) and (
+        part.header or part.added == first.added
+    ):
         return tuple(range(len(first.header) if first.header else first.width))
     if part.header is not None and first.header is not None:
         own, wanted = (

@@ -25,6 +25,7 @@ from pvdask.io.readers.cells import (
 )
 from pvdask.io.readers.dates import DATE_OR_TIME, TIME
 from pvdask.io.readers.delimited import shown
+from pvdask.io.readers.pieces import Span
 from pvdask.io.readers.tabular import Piece
 from pvdask.io.store.options import ReadOptions
 
@@ -198,6 +199,9 @@ def check_values(name: str, stats: ColumnStats, convention: Convention, places: 
     if stray := stats.first(strays):
         flags = f"if it means missing, give --missing {stray.text!r}"
         flags += f"; or if the column holds categories, give --categorical {name!r}"
+        first = places[0]
+        if isinstance(first, Span) and (stray.piece, stray.line) == (0, 0):
+            flags = f"if the line holds units or questions, give --skip {first.line_number(0)}; or {flags}"
         python = "make it NaN if it means missing; or if the column holds categories, give it that dtype"
         raise InputError(
             f"{stray.place(places)}: column {name!r} holds {usual}, but here it has {shown(stray.text)}. "

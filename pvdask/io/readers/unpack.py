@@ -1,4 +1,4 @@
-"""Turning archives, compressed files, workbooks and wide encodings into text that can be read in pieces.
+"""Turning archives, workbooks, other formats and wide encodings into files that can be read in pieces.
 
 What comes out is packed end to end into numbered scratch files, so no name in an archive is ever a path.
 """
@@ -12,6 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
@@ -20,6 +21,7 @@ import pyarrow as pa
 
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
+from pvdask.io.readers.conversion import as_parquet, find_format, is_binary_format
 from pvdask.io.readers.files import File
 from pvdask.io.readers.workbook import check_extent, sheet_text
 from pvdask.io.store.options import ReadOptions
@@ -49,7 +51,7 @@ _DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, ta
 
 def is_plain(file: File, options: ReadOptions) -> bool:
     head = file.read(0, 512)
-    return not (_is_packed(head) or _encoding(head, options))
+    return not (_is_packed(head) or _encoding(head, options) or find_format(file, head, options))
 
 
 def unpack(
@@ -153,7 +155,7 @@ class _Unpacker:
                 text = sheet_text(stream, file.name, self._options)
                 return [self._keep(file.name, text, is_sheet=True)]
             if not _is_packed(head):
-                return [self._keep(file.name, _as_utf8(file, _encoding(head, self._options) or ""))]
+                return [self._converted(file, head)]
             members = list(self._members(file, stream, head, depth))
         self.flush()
         chosen = members if [member.name for member in members] == [file.name] else self._choose(members)
@@ -168,6 +170,19 @@ class _Unpacker:
         if self._pack:
             (self._scratch / str(self._n_packs)).write(self._pack)  # type: ignore[arg-type]
             self._pack, self._n_packs = bytearray(), self._n_packs + 1
+
+    def _converted(self, file: File, head: bytes) -> File:
+        """As UTF-8 or, if it has another tool's format, as Parquet."""
+        if not is_binary_format(head) and (encoding := _encoding(head, self._options)):
+            file = self._keep(file.name, _as_utf8(file, encoding))
+            self.flush()
+            head = file.read(0, 512)
+        if not (form := find_format(file, head, self._options)):
+            return file
+        cautions: list[str] = []
+        return replace(
+            self._keep(file.name, as_parquet(file, form, self._options, cautions)), cautions=tuple(cautions)
+        )
 
     def _members(self, file: File, stream: IO[bytes], head: bytes, depth: int) -> Iterator[File]:
         def metered(source: IO[bytes]) -> Any:

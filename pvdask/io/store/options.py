@@ -41,6 +41,10 @@ class ReadOptions:
     feedback: Literal["auto", "explicit", "implicit"] = "auto"
     # Take labels such as Yes and yes as one.
     merge_spellings: bool = False
+    # Lines above the data to pass over, from 1, such as one of units below the header.
+    skip: tuple[int, ...] = ()
+    # What an entry is that a LIBSVM line leaves out. None is zero, with a warning.
+    absent: Literal["zero", "missing"] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""

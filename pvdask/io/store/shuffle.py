@@ -146,9 +146,10 @@ def gather_block(
         content = _read_range(
             piece.partition.records, piece.record_offsets[number : number + 2] * record.itemsize
         )
-        regroup.place_runs(
-            np.frombuffer(content, record), runs, piece.column_numbers, cursors, indices, values, days
-        )
+        records = np.frombuffer(content, record)
+        if len(records) != runs[:, 1].sum():  # Compiled loops check no bounds.
+            raise OSError(f"{piece.partition.records} does not match its index")
+        regroup.place_runs(records, runs, piece.column_numbers, cursors, indices, values, days)
     block = Block(indptr, indices, values, grid.n_columns)
     if regroup.rows_ascend(indptr, indices):
         return block, days
