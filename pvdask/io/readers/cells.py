@@ -134,9 +134,19 @@ def as_ids(column: pa.Array, like: str = "1") -> pa.Array:
     texts = as_text(column)
     if re.fullmatch(r"-?\d+\.0", like):
         return pc.replace_substring_regex(texts, r"^(-?\d+)$", r"\1.0")
-    if re.fullmatch(r"-?\d+", like) and pc.any(pc.ends_with(texts, ".0")).as_py():
-        return pc.replace_substring_regex(texts, r"^(-?\d+)\.0$", r"\1")
-    return texts
+    return (
+        pc.utf8_slice_codeunits(texts, 0, -2) if like.lstrip("-").isdecimal() and are_floats(texts) else texts
+    )
+
+
+def are_floats(ids: pa.Array) -> bool:
+    """Whether every id is spelt as pandas spells a whole number in a column of floats."""
+    pattern = r"^-?\d+\.0$"
+    return bool(
+        len(ids)
+        and re.match(pattern, ids[0].as_py())
+        and pc.all(pc.match_substring_regex(ids, pattern)).as_py()
+    )
 
 
 def spelling_of(text: str, missing: tuple[str, ...] = ()) -> int:

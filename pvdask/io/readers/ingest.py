@@ -14,6 +14,7 @@ from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
+from pvdask.io.readers.cells import are_floats
 from pvdask.io.readers.files import File, check_unchanged
 from pvdask.io.readers.lakes import with_partitions
 from pvdask.io.readers.pieces import LineError
@@ -204,8 +205,8 @@ def _assemble(
             f"Of the store {earlier.location} and this batch, one holds ratings and the other counts or "
             "events. Check --rating and --feedback, or replace the store instead of appending."
         )
-    if earlier is not None and any(
-        own.endswith(".0") for own in (earlier.columns.name(0), earlier.id_loaders()[0]()[0].as_py())
+    if earlier is not None and (
+        are_floats(earlier.files.texts("column")) or are_floats(earlier.id_loaders()[0]())
     ):
         raise InputError(
             f"The store {earlier.location} spells ids such as 1 as 1.0, so a batch would not match them. "
