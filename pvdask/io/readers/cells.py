@@ -129,13 +129,13 @@ def as_text(column: pa.Array) -> pa.Array:
     return column.cast(pa.string()).fill_null("")
 
 
-def as_ids(column: pa.Array, like: str = "1") -> pa.Array:
+def as_ids(column: pa.Array, like: str) -> pa.Array:
     """As text. pandas writes 1 as 1.0 beside a gap, so whole numbers are spelt as `like` is, if it is one."""
     texts = as_text(column)
     if re.fullmatch(r"-?\d+\.0", like):
         return pc.replace_substring_regex(texts, r"^(-?\d+)$", r"\1.0")
     return (
-        pc.utf8_slice_codeunits(texts, 0, -2) if like.lstrip("-").isdecimal() and are_floats(texts) else texts
+        pc.replace_substring_regex(texts, r"^(-?\d+)\.0$", r"\1") if like.lstrip("-").isdecimal() else texts
     )
 
 

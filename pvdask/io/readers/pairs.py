@@ -93,8 +93,8 @@ def _read_lines(file: File, options: ReadOptions) -> Pairs:
     convention = Convention(options.decimal or ("." if form.separator == "," else None), options.dates)
     users, items, ratings, days = [], [], [], []
     for rows in map(form.read, whole):
-        users.append(read_ids(rows, roles.user, "user"))
-        items.append(read_ids(rows, roles.item, "item"))
+        users.append(read_ids(rows, roles.user, "user", form.floats))
+        items.append(read_ids(rows, roles.item, "item", form.floats))
         if roles.rating is not None:
             ratings.append(read_values(rows, roles.rating, "rating", convention, options.missing))
         if roles.date is not None:

@@ -1,6 +1,6 @@
 """Files with a line for each rating or event: a user, an item, and perhaps a value and a date."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
@@ -52,8 +52,8 @@ def read_ratings(table: Tabular, roles: Roles, options: ReadOptions, scratch: Lo
     return ParsedRatings(partitions, find, fields, is_implicit=is_implicit(table, roles, options))
 
 
-def read_ids(rows: Rows, position: int, role: str) -> pa.Array:
-    texts = as_ids(rows.column(position))
+def read_ids(rows: Rows, position: int, role: str, floats: Container[int] = ()) -> pa.Array:
+    texts = as_ids(rows.column(position), "1" if position in floats else "")
     if (empty := pc.index(texts, "").as_py()) >= 0:
         raise rows.fault(empty, f"the {role} is empty. Fill it in, or remove the line.")
     return texts
@@ -157,7 +157,10 @@ def _shuffle_piece(
 ) -> Partition:
     form, location = own
     rows, roles = form.read(piece), roles.within(form)
-    users, items = read_ids(rows, roles.user, "user"), read_ids(rows, roles.item, "item")
+    users, items = (
+        read_ids(rows, roles.user, "user", form.floats),
+        read_ids(rows, roles.item, "item", form.floats),
+    )
     values = np.ones(len(users))
     if roles.rating is not None:
         values = read_values(rows, roles.rating, "rating", convention, options.missing)
@@ -167,4 +170,5 @@ def _shuffle_piece(
 
 def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) -> Matches:
     rows, roles = form.read(piece), roles.within(form)
-    return matching_lines(rows, as_ids(rows.column(roles.user)), as_ids(rows.column(roles.item)), pair)
+    users, items = (read_ids(rows, position, "id", form.floats) for position in (roles.user, roles.item))
+    return matching_lines(rows, users, items, pair)

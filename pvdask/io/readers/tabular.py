@@ -11,6 +11,7 @@ import pyarrow as pa
 from pvdask.data.names import loosely
 from pvdask.exceptions import InputError, warn
 from pvdask.io.readers import parquet
+from pvdask.io.readers.cells import are_floats
 from pvdask.io.readers.delimited import MOST_COLUMNS, Dialect, Records, sniff, split
 from pvdask.io.readers.files import File
 from pvdask.io.readers.parquet import ParquetRows, RowRange
@@ -47,6 +48,7 @@ Piece = Span | RowRange
 
 PIECE_BYTES = 2**24
 _PLANNED_AT_ONCE = 16
+_ID_COLUMNS = 32
 _SAMPLED_ROWS, _TAIL_BYTES = 5_000, 2**16
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum):?", re.IGNORECASE)
 
@@ -63,6 +65,8 @@ class Format:
     keeps_empty: bool = False
     # The values of the columns that follow the file's own.
     constants: tuple[str, ...] = ()
+    # The columns whose first rows are all spelt like 1.0, where they could be ids of users or items.
+    floats: frozenset[int] = frozenset()
 
     def read(self, piece: Piece) -> Rows:
         rows = self._read_own(piece)
@@ -172,7 +176,9 @@ def _open_text(file: File, options: ReadOptions) -> Tabular | None:
         count = dialect.skipped_lines
         progress.note(f"Skipped {count} title line{'s' * (count > 1)} at the top of {file.name}")
     pieces = cut(_without_totals(Span(file, dialect.data_start, file.size), dialect), PIECE_BYTES)
-    own = Format(dialect.separator, dialect.least, dialect.width, tuple(range(dialect.width)))
+    floats = (j for j in range(min(dialect.width, _ID_COLUMNS)) if are_floats(dialect.sample.column(j)))
+    order = tuple(range(dialect.width))
+    own = Format(dialect.separator, dialect.least, dialect.width, order, floats=frozenset(floats))
     return Tabular(file.name, dialect.header, list(pieces), [own] * len(pieces), dialect.sample)
 
 
