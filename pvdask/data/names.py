@@ -57,6 +57,8 @@ def label_value(label: str) -> Decimal | str:
 
 def match_labels(labels: Sequence[str], known: Sequence[str]) -> list[int]:
     """Each label's position among the known ones, or −1. Its own spelling comes before any other."""
+    if len(labels) == 1 and labels[0] in known:  # One row's label needs no index of them all.
+        return [known.index(labels[0])]
     found = match_names(labels, known)
     if others := [label for label in labels if label not in found]:
         by_value = {label_value(label): place for place, label in reversed(list(enumerate(known)))}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,11 @@ class FrameReader:
     readings: dict[int, Convention | Categories]
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, cells: dict[int, "Distinct"], like: Columns | None) -> "FrameReader":
-        """`cells` are those of `other_columns`. The frame gives only names and dtypes."""
-        dtypes = frame.dtypes.tolist()
-        columns = read_like(Columns(len(dtypes), column_names(frame.columns, like)), like)
+    def of(
+        cls, labels: pd.Index, dtypes: list[Any], cells: dict[int, "Distinct"], like: Columns | None
+    ) -> "FrameReader":
+        """`cells` are those of `other_columns`."""
+        columns = read_like(Columns(len(dtypes), column_names(labels, like)), like)
         options = ReadOptions.from_dict({"missing": columns.missing, "dates": columns.date_order})
         kinds = [Kind.BOOLEANS if dtype.kind == "b" else Kind.NUMBERS for dtype in dtypes]
         readings: dict[int, Convention | Categories] = {}
@@ -69,28 +71,19 @@ class FrameReader:
         }
         return cls(replace(columns, categories=categories, kinds=tuple(kinds)), readings)
 
-    def numbers(self, frame: pd.DataFrame, cells: dict[int, "Distinct"] | None = None) -> np.ndarray:
-        dtypes, cells = frame.dtypes.tolist(), cells or distinct_cells(frame)
-        kind = np.float32 if set(dtypes) == {np.dtype(np.float32)} else np.float64
-        if len(frame) <= FEW_ROWS and all(
-            isinstance(own, np.dtype) or j in cells for j, own in enumerate(dtypes)
-        ):
-            # pandas takes longer to hand over one column than a model to score a row, so all come at once.
-            numbers = frame.to_numpy(object if cells else kind, copy=True)
-            numbers[:, list(cells)] = np.nan
-            numbers = numbers.astype(kind, copy=False)
-        else:
-            numbers = np.empty(frame.shape, kind, order="F")
-            for j, (_, column) in enumerate(frame.items()):
-                numbers[:, j] = np.nan if j in cells else column.to_numpy(np.float64, na_value=np.nan)
+    def read(self, frame: pd.DataFrame) -> np.ndarray:
+        return self.fill(*split_frame(frame, frame.dtypes.tolist()))
+
+    def fill(self, numbers: np.ndarray, cells: dict[int, "Distinct"]) -> np.ndarray:
+        """Write the other columns' values among the numbers."""
         for j, own in cells.items():
             reading, missing = self.readings[j], self.columns.missing
             if isinstance(reading, Categories):
                 codes = dict(zip(reading.labels, range(len(reading.labels)), strict=True)) | reading.respelt
-                values = np.array([codes.get(label, np.nan) for label in own.labels])
+                values = [codes.get(label, np.nan) for label in own.labels]
             else:
-                values = reading.values(read_cells(own.typed(), missing), missing)
-            numbers[:, j] = np.append(values, np.nan)[own.codes]
+                values = reading.values(read_cells(own.typed(), missing), missing).tolist()
+            numbers[:, j] = np.array([*values, np.nan])[own.codes]
         return numbers
 
     def with_empty(self, is_empty: Sequence[bool]) -> Columns:
@@ -117,12 +110,20 @@ class Distinct:
             distinct = distinct.to_timestamp()
         return cls(codes, distinct if distinct.dtype.kind in "mM" else np.asarray(distinct, object))
 
+    @classmethod
+    def of_texts(cls, texts: list[str | None]) -> "Distinct":
+        distinct = [text for text in dict.fromkeys(texts) if text is not None]
+        return cls(
+            np.array([-1 if text is None else distinct.index(text) for text in texts], int),
+            np.array(distinct, object),
+        )
+
     @property
     def rows(self) -> np.ndarray:
         """Where each value first comes."""
         return np.flatnonzero(np.diff(np.maximum.accumulate(self.codes), prepend=-1))
 
-    @property
+    @cached_property
     def labels(self) -> list[str]:
         return [label_text(own).strip() for own in self.distinct]
 
@@ -158,13 +159,35 @@ def read_like(columns: Columns, like: Columns | None) -> Columns:
     return replace(columns, missing=like.missing, date_order=like.date_order) if like else columns
 
 
-def other_columns(frame: pd.DataFrame) -> list[int]:
-    """The positions of those whose dtype is not one of numbers or booleans."""
-    return [j for j, dtype in enumerate(frame.dtypes.tolist()) if dtype.kind not in "fiub"]
+def other_columns(dtypes: list[Any]) -> list[int]:
+    """The positions of those that are not of numbers or booleans."""
+    return [j for j, dtype in enumerate(dtypes) if dtype.kind not in "fiub"]
 
 
-def distinct_cells(frame: pd.DataFrame) -> dict[int, Distinct]:
-    return {j: Distinct.of(frame.iloc[:, j]) for j in other_columns(frame)}
+def split_frame(frame: pd.DataFrame, dtypes: list[Any]) -> tuple[np.ndarray, dict[int, Distinct]]:
+    """The columns of numbers, with room for the others; and the others' cells."""
+    others, cells = other_columns(dtypes), {}
+    is_single = all(isinstance(dtype, np.dtype) and dtype == np.float32 for dtype in dtypes)
+    kind = np.float32 if is_single else np.float64
+    if len(frame) > FEW_ROWS or len(dtypes) < 2:
+        numbers = np.empty(frame.shape, kind, order="F")
+        for j, (_, column) in enumerate(frame.items()):
+            if column.dtype.kind in "fiub":
+                numbers[:, j] = column.to_numpy(np.float64, na_value=np.nan)
+            else:
+                cells[j] = Distinct.of(column)
+        return numbers, cells
+    # pandas takes longer to hand over one column than a model to score a row, so all come at once.
+    objects = frame.to_numpy(
+        kind if all(isinstance(own, np.dtype) for own in dtypes) and not others else object
+    )
+    gaps = pd.isna(objects)
+    for j in others:
+        given = [None if gap else cell for cell, gap in zip(objects[:, j], gaps[:, j], strict=True)]
+        is_text = isinstance(dtypes[j], pd.StringDtype) or all(type(cell) is str for cell in given)
+        cells[j] = Distinct.of_texts(given) if is_text else Distinct.of(frame.iloc[:, j])
+    gaps[:, others] = True
+    return np.where(gaps, np.nan, objects).astype(kind), cells
 
 
 def column_names(labels: pd.Index, like: Columns | None = None) -> tuple[str, ...] | None:

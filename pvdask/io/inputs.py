@@ -17,7 +17,7 @@ from pvdask._loops.rows import column_counts
 from pvdask.data.block import Block
 from pvdask.data.table import FEW_ROWS, Columns, Kind, Part, Table, rows_per_block
 from pvdask.exceptions import InputError, name_some
-from pvdask.io.frames import Distinct, FrameReader, column_names, distinct_cells, other_columns, read_like
+from pvdask.io.frames import Distinct, FrameReader, column_names, other_columns, read_like, split_frame
 from pvdask.io.location import Location
 from pvdask.io.readers.cells import missing_numbers
 from pvdask.io.store.store import Store
@@ -39,10 +39,9 @@ def as_table(X: Any, like: Columns | None = None) -> Table:
     if _is(X, "pyarrow", "Table") or _is(X, "polars", "DataFrame"):
         X = X.to_pandas()
     if isinstance(X, pd.DataFrame):
-        cells = distinct_cells(X)
-        reader = FrameReader.of(X, cells, like)
-        numbers = reader.numbers(X, cells)
-        block = _checked_block(numbers, reader.columns)
+        numbers, cells = split_frame(X, dtypes := X.dtypes.tolist())
+        reader = FrameReader.of(X.columns, dtypes, cells, like)
+        block = _checked_block(reader.fill(numbers, cells), reader.columns)
         columns = reader.with_empty((column_counts(block.indices, block.n_columns) == 0).tolist())
         return (
             Table((Part(block, len(X)),), columns) if len(X) <= FEW_ROWS else Table.of_block(block, columns)
@@ -162,16 +161,16 @@ def _from_dask_array(X: Any, columns: Columns | None) -> Table:
 def _from_dask_frame(X: Any, like: Columns | None) -> Table:
     import dask
 
-    meta = X._meta  # noqa: SLF001
-    others = other_columns(meta)
+    dtypes = X.dtypes.tolist()
+    others = other_columns(dtypes)
     columns = [X[X.columns[j]] for j in others]
     # One value shows what a column of dates holds.
     distinct = [
         own.dropna().nlargest(1) if own.dtype.kind in "mM" else own.drop_duplicates() for own in columns
     ]
     counts, *found = dask.compute(X.count(), *distinct)
-    reader = FrameReader.of(meta, dict(zip(others, map(Distinct.of, found), strict=True)), like)
-    numbers = X.map_partitions(reader.numbers, meta=np.empty((0, X.shape[1])))
+    reader = FrameReader.of(X.columns, dtypes, dict(zip(others, map(Distinct.of, found), strict=True)), like)
+    numbers = X.map_partitions(reader.read, meta=np.empty((0, X.shape[1])))
     return _from_dask_array(numbers, reader.with_empty((counts == 0).tolist()))
 
 

@@ -19,6 +19,7 @@ from pvdask.preprocessing.ranges import GULF, MARGIN, usual_range
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2**22
 _BINS, _BINNED_ROWS = 20, 2_048
+_FEWEST_ROWS = 3
 # The chance of a false alarm that each test allows itself, over all the columns.
 _ALPHA = 1e-3
 # The least differences that count: between shares of rows, and in the share of unknown or far values.
@@ -66,8 +67,12 @@ class Profile:
     def compare(self, table: Table) -> "Drift":
         """Columns are matched by name. One that is absent, or has changed its kind, is an `InputError`."""
         table, codes = self._matched(table)
-        tally = table.reduce("compare-columns", _tally, codes, self.low, self.high, self.edges)
+        # A row or two can show only strays, and whoever predicts so few wants them quickly.
+        edges = self.edges if table.n_rows >= _FEWEST_ROWS else self.edges[:, :0]
+        tally = table.reduce("compare-columns", _tally, codes, self.low, self.high, edges)
         n_rows, entries, strays, distant, absurd, outlying_rows, counts = tally
+        if n_rows < _FEWEST_ROWS and not strays.any():
+            return Drift(int(n_rows), {}, {}, 0, {}, ())
         level, is_label = _ALPHA / len(entries), np.isin(np.arange(len(entries)), list(codes))
         share, usual = strays / np.maximum(entries, 1), self.strays / np.maximum(self.entries, 1)
         # One stray in a small batch is usual, unless the categories seemed complete or it lies past a gulf.
@@ -83,7 +88,7 @@ class Profile:
             for new, old in ((gaps, usual_gaps), (entries, self.entries))
             for pair in ((new, n_rows, old, self.n_rows), (old, self.n_rows, new, n_rows))
         ]
-        is_regapped &= (np.min(chances, axis=0) < level) & (n_rows > 2)
+        is_regapped &= (np.min(chances, axis=0) < level) & (n_rows >= _FEWEST_ROWS)
 
         # The Kolmogorov-Smirnov distance at the bins' ends, against its large-sample bound.
         sizes = np.maximum([counts.sum(axis=1), self.counts.sum(axis=1)], 1e-9)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pvdask.exceptions import InputError
-from pvdask.io.readers import delimited, pieces, type_inference, unpack
+from pvdask.io.readers import pieces, sniffing, type_inference, unpack
 from tests.readers.reading import columns_of, read, write
 from tests.readers.test_ratings import COMBINED, LINES, joined
 from tests.readers.test_tables import SAVED_AS, tarred, zipped
@@ -24,7 +24,7 @@ def test_an_endless_line_is_refused(tmp_path):
 
 def test_too_many_columns_are_refused(tmp_path):
     with pytest.raises(InputError, match="more than 100,000 columns"):
-        read(write(tmp_path / "t.csv", "1," * delimited.MOST_COLUMNS + "1\n"))
+        read(write(tmp_path / "t.csv", "1," * sniffing.MOST_COLUMNS + "1\n"))
 
 
 def test_too_many_categories_are_refused(tmp_path):

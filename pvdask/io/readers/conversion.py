@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from pvdask.data.names import label_text, match_names
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.readers.cells import missing_numbers
-from pvdask.io.readers.delimited import MOST_COLUMNS
 from pvdask.io.readers.files import File, to_utf8
 from pvdask.io.readers.pieces import LONGEST_LINE
+from pvdask.io.readers.sniffing import MOST_COLUMNS
 from pvdask.io.store.options import ReadOptions
 
 # It gives the rows in one or more tables, and adds what deserves a warning to the list.

@@ -12,10 +12,11 @@ from pvdask.data.names import loosely
 from pvdask.exceptions import InputError, warn
 from pvdask.io.readers import parquet
 from pvdask.io.readers.cells import are_floats
-from pvdask.io.readers.delimited import MOST_COLUMNS, Dialect, Records, sniff, split
+from pvdask.io.readers.delimited import Records, split
 from pvdask.io.readers.files import File
 from pvdask.io.readers.parquet import ParquetRows, RowRange
 from pvdask.io.readers.pieces import Span, cut
+from pvdask.io.readers.sniffing import MOST_COLUMNS, Dialect, sniff
 from pvdask.io.readers.unpack import PARQUET_MARK
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import progress, tasks
