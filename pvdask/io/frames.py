@@ -14,6 +14,7 @@ from pvdask.data.names import BOOLEANS, label_text, match_names
 from pvdask.data.table import FEW_ROWS, Columns, Kind
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.readers.cells import Categories, Convention, plain_column, read_cells
+from pvdask.io.readers.files import to_utf8
 from pvdask.io.readers.type_inference import (
     ColumnStats,
     FrameRows,
@@ -125,7 +126,8 @@ class Distinct:
 
     @cached_property
     def labels(self) -> list[str]:
-        return [label_text(own).strip() for own in self.distinct]
+        texts = (to_utf8(own).decode() if isinstance(own, bytes) else own for own in self.distinct)
+        return [label_text(own).strip() for own in texts]
 
     @property
     def texts(self) -> pa.Array:
@@ -141,9 +143,10 @@ class Distinct:
     def typed(self) -> pa.Array:
         """As a Parquet file would hold them. Values of mixed types become text."""
         try:
-            return plain_column(pa.array(self.distinct, from_pandas=True))
+            column = plain_column(pa.array(self.distinct, from_pandas=True))
         except (pa.ArrowException, TypeError, OverflowError):
             return self.texts
+        return self.texts if column.type == pa.string() else column
 
     def as_new_labels(self, known: tuple[str, ...], missing: tuple[str, ...]) -> Categories:
         """A label that the model knows is never missing."""

@@ -180,8 +180,9 @@ def as_run_model(estimator: Any) -> FittedRun | FittedItems:
     names = columns.names or tuple(str(position + 1) for position in range(columns.count))
     classes = estimator.classes_ if is_classifier(estimator) else None
     member = FittedLearner("estimator", estimator, np.zeros(1 if classes is None else len(classes)))
+    profile = getattr(estimator, "_profile_", None)
     is_auto = isinstance(estimator, AutoRegressor | AutoClassifier)
-    target = ensemble_of(estimator) if is_auto else Ensemble("y", classes, (member,), (1.0,))
+    target = ensemble_of(estimator) if is_auto else Ensemble("y", classes, (member,), (1.0,), profile=profile)
     reading = {"format": "auto", "missing": list(columns.missing), "dates": columns.date_order}
     return FittedRun((target,), replace(columns, names=names), reading, columns.ratings)
 

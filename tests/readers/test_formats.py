@@ -61,6 +61,8 @@ WRITERS = {
     "json lines from spark": lambda path: write(
         path / "part-0.json.gz", gzip.compress(json_lines().encode())
     ),
+    "json lines with a word for missing": lambda path: write(path, json_lines().replace("null", '"n/a"')),
+    "json array with nan": lambda path: write(path, json.dumps(FRAME.to_dict("records"), indent=1)),
     "arff": lambda path: write(path, ARFF),
     "stata": lambda path: FRAME.to_stata(path, write_index=False, version=118),
     "old stata": lambda path: FRAME.astype({"region": "category"}).to_stata(path, write_index=False),
@@ -200,8 +202,8 @@ def test_a_line_of_units_or_questions_is_skipped_as_advised(second, rows, tmp_pa
         (lambda path: pyarrow.orc.write_table(pa.table(EXPECTED), path), "an ORC file"),
         (lambda path: write(path, bytes(range(256))), "a binary file"),
         (lambda path: write(path, "a,b\n1,2\n".encode("utf-16-be")), "--encoding utf-16-be"),
-        (lambda path: write(path, json.dumps([{"a": 1}], indent=1)), "one JSON array"),
-        (lambda path: write(path, '{"a": 1}\n{"a": "x"}\n'), "cannot be read as JSON lines"),
+        (lambda path: write(path, '{"a": 1}\n{"a": 2,}\n'), r"cannot be read as JSON \(line 2"),
+        (lambda path: write(path, '// A note\n{"a": 1,"b": 2}\n'), r"cannot be read as JSON \(line 1"),
         (lambda path: write(path, ARFF + "1,2\n"), "cannot be read as ARFF"),
         (lambda path: write(path, b"<stata_dta>cut short"), "cannot be read as Stata"),
     ],

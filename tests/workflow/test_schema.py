@@ -155,6 +155,7 @@ def test_a_changed_unit_is_warned_of_once_and_its_rows_are_flagged(models, tmp_p
         pd.Series(["0.5", "?", "1.25"]),
         pd.Series(["1", None, "3"]),
         pd.Series(["250.1", "250.10", "401.9"]),
+        pd.Series([b"red", None, b"blue"]),
         pd.Series([" red", "null", "blue"]),
         pd.Series(["0.5", None, "1.5"], dtype="category"),
     ],
@@ -238,6 +239,13 @@ def test_labels_that_differ_in_case_are_named_with_the_flag_that_merges_them(tmp
     with pytest.warns(PvdaskWarning, match="'No', 'no'; 'Yes', 'yes'.* --merge-spellings"):
         read(source)
     assert columns_of(read(source, merge_spellings=True))["y"] == ["Yes", "Yes", "No", "No"]
+
+
+def test_zeros_that_training_had_are_not_warned_of_again(tmp_path):
+    frame = pd.DataFrame({"pool": [0] * 30 + [*range(500, 510)]})
+    pvdask.AveragedSGDRegressor().fit(frame, frame.pool).save(tmp_path / "model")
+    found = predict(tmp_path / "model", write(tmp_path / "new.csv", frame.to_csv(index=False)))
+    assert not found.shifted.any()
 
 
 def test_predict_never_replaces_its_input(models, tmp_path):

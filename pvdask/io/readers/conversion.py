@@ -1,6 +1,7 @@
 """Other tools' files, which their libraries read whole and which then go on as Parquet."""
 
 import io
+import json
 import re
 import shutil
 import tempfile
@@ -16,7 +17,6 @@ from pvdask.data.names import label_text, match_names
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.readers.cells import missing_numbers
 from pvdask.io.readers.files import File, to_utf8
-from pvdask.io.readers.pieces import LONGEST_LINE
 from pvdask.io.readers.sniffing import MOST_COLUMNS
 from pvdask.io.store.options import ReadOptions
 
@@ -42,8 +42,8 @@ def find_format(file: File, head: bytes, options: ReadOptions) -> tuple[str, Rea
     if options.separator:
         return None
     start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    if re.match(rb'\[?\s*\{\s*"', start):
-        return "JSON lines", _read_json
+    if re.match(rb'((#|//).*\s+)*+\[?\s*\{\s*"', start):
+        return "JSON", _read_json
     if start.startswith((b"%", b"@")) and _ARFF.match(to_utf8(file.read(0, _HEAD_BYTES))):
         return "ARFF", _read_arff
     if start.startswith(b"#") or _LIBSVM_PAIR.search(start):
@@ -85,7 +85,7 @@ def as_parquet(
 
 
 def _text(file: File) -> bytes:
-    return to_utf8(file.read(0, file.size))
+    return to_utf8(file.read(0, file.size)).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
 def _read_arrow(file: File, options: ReadOptions, cautions: list[str]) -> Iterator[pa.Table]:
@@ -96,20 +96,29 @@ def _read_arrow(file: File, options: ReadOptions, cautions: list[str]) -> Iterat
 
 
 def _read_json(file: File, options: ReadOptions, cautions: list[str]) -> Iterator[pa.Table]:
-    from pyarrow import json
-
-    if (text := _text(file)).lstrip().startswith(b"["):
-        raise InputError(
-            f"{file.name} is one JSON array. Save it as JSON lines, with an object on each line, or as CSV."
-        )
-    yield json.read_json(io.BytesIO(text), json.ReadOptions(use_threads=False, block_size=LONGEST_LINE))
+    """Arrow's own reader refuses NaN, which Python writes, and a word such as "n/a" among numbers."""
+    text, rows = _text(file), []
+    is_array = text.lstrip().startswith(b"[")
+    for number, line in enumerate([text] if is_array else text.split(b"\n")):
+        try:
+            rows += json.loads(line) if is_array else [json.loads(line)] if line.strip() else []
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number + error.lineno}: {error.msg}") from error
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        cells = [row.get(name) for row in rows]
+        try:
+            columns[name] = pa.array(cells, from_pandas=True)
+        except (pa.ArrowException, OverflowError):
+            columns[name] = pa.array([None if cell is None else label_text(cell) for cell in cells])
+    yield pa.table(columns)
 
 
 def _read_arff(file: File, options: ReadOptions, cautions: list[str]) -> Iterator[pa.Table]:
     import arff
 
     # The library has no dates, so they go on as text.
-    content = arff.load(io.StringIO(_ARFF_DATE.sub(r"\1string", _text(file).decode()), newline=None))
+    content = arff.load(io.StringIO(_ARFF_DATE.sub(r"\1string", _text(file).decode())))
     columns = {}
     for place, (name, kind) in enumerate(content["attributes"]):
         is_text = isinstance(kind, list) or kind == "STRING"

@@ -121,7 +121,7 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
 def _refuse_binary(file: File) -> None:
     head = file.read(0, 4096)
     kind = next((name for name, mark in _UNREAD_FORMATS.items() if re.match(mark, head, re.DOTALL)), None)
-    if kind is None and b"\0" not in head[:512]:
+    if kind is None and (b"\0" not in head[:512] or len(re.findall(rb"[\0-\x08]", head)) < 3):
         return
     for encoding, half in ("utf-16-le", head[1::2]), ("utf-16-be", head[::2]):
         if (

@@ -171,7 +171,7 @@ def read_table(
         for number, (size, piece, form) in enumerate(zip(sizes, table.pieces, table.formats, strict=True))
     ]
     density, single = _estimate(table, reader)
-    review = partial(_review, table, names, reader, stats, clashes)
+    review = partial(_review, table, names, reader, stats, clashes, options.only is not None)
     n_entries = density * sum(sizes) * columns.count
     return TableSource(
         segments,
@@ -199,6 +199,7 @@ def _review(
     reader: _Reader,
     stats: dict[int, ColumnStats],
     clashes: dict[int, str],
+    is_new_data: bool,
     later: dict[Any, Any],
 ) -> None:
     """The checks that wait until every row has been read."""
@@ -225,6 +226,9 @@ def _review(
             )
     valued = {names[j]: stats[j] for j, reading in reader.readings.items() if isinstance(reading, Convention)}
     for value, where in sentinels(valued).items():
+        # Zeros often stand apart, and a model's profile tells whether they are new.
+        if value == 0 and is_new_data:
+            continue
         warn(
             f"{value:.0f} stands apart from the other numbers in column {name_some(where, 3)}. "
             f"If it means missing, give --missing {value:.0f}."

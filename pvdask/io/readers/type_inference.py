@@ -156,8 +156,9 @@ def text_is_categories(name: str, stats: ColumnStats, places: Places) -> bool:
     is_whole = len(numbers) == cells.counts[WHOLE]
     if words or not n_values:
         # Bounds and a word or two among many measurements are strays, which `check_values` refuses.
-        is_measured = n_values > (_MOST_CODES if is_whole else _MOST_CODES // 2)
-        return not (is_measured and words - sum(label.startswith(_BOUNDS) for label in labels) <= 2)
+        others = words - sum(label.startswith(_BOUNDS) for label in labels)
+        fewest = _MOST_CODES if is_whole else _MOST_CODES // 2 if others else words
+        return not (n_values > fewest and others <= 2)
     if len(numbers) < n_values:
         return False
     # As numbers, 007 would lose its zeros, a long id its last digits, and 250.10 its difference from 250.1.
