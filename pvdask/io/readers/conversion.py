@@ -97,7 +97,8 @@ def _read_arrow(file: File, options: ReadOptions, cautions: list[str]) -> Iterat
 
 def _read_json(file: File, options: ReadOptions, cautions: list[str]) -> Iterator[pa.Table]:
     """Arrow's own reader refuses NaN, which Python writes, and a word such as "n/a" among numbers."""
-    text, rows = _text(file), []
+    text = _text(file)
+    rows: list[dict[str, object]] = []
     is_array = text.lstrip().startswith(b"[")
     for number, line in enumerate([text] if is_array else text.split(b"\n")):
         try:
