@@ -19,8 +19,11 @@ import pyreadstat
 import pytest
 
 from pvdask import InputError, PvdaskWarning
+from pvdask.io.location import Location
 from pvdask.io.readers import ingest
+from pvdask.io.store.store import Store
 from tests.readers.reading import columns_of, ratings_of, read, write
+from tests.rigs.minio import bucket, minio  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error::pvdask.PvdaskWarning")
 
@@ -103,6 +106,34 @@ def test_a_delta_table_is_its_latest_version(tmp_path):
     for part in (next(table.glob("region=*")), tmp_path):
         with pytest.raises(InputError, match=r"is a Delta table.* own folder"):
             read(part, tmp_path / "store")
+
+
+def test_a_lake_reads_the_same_from_a_bucket(bucket, tmp_path):  # noqa: F811
+    partitioned(tmp_path / "hive", "parquet")
+    deltalake.write_deltalake(tmp_path / "delta", FRAME.assign(y=9), partition_by=["region"])
+    deltalake.write_deltalake(tmp_path / "delta", FRAME, mode="overwrite")
+    for name in "hive", "delta":
+        Location.of(tmp_path / name).copy_to(bucket / name)
+        found = pd.DataFrame(columns_of(read(bucket / name, tmp_path / f"{name}.store")))
+        assert found.sort_values("y", ignore_index=True).equals(FRAME.astype({"y": float}))
+
+
+def test_rows_that_a_deletion_vector_marks_are_not_read(tmp_path):
+    frame, log = pd.DataFrame({"a": range(30)}), tmp_path / "t/_delta_log"
+    deltalake.write_deltalake(log.parent, frame, configuration={"delta.enableDeletionVectors": "true"})
+    assert read(log.parent).n_rows == 30
+    # The library rewrites files to delete rows, so the commit is made here. Its bitmap marks six rows.
+    actions = map(json.loads, (log / f"{0:020}.json").read_text().splitlines())
+    added = next(own["add"] for own in actions if "add" in own)
+    bitmap = "^Bg9^0rr910000000000iXQKl0rr91000f55c8Xg0@@D72lkbi5=-{L"
+    vector = {"storageType": "i", "pathOrInlineDv": bitmap, "sizeInBytes": 44, "cardinality": 6}
+    commit = (
+        {"remove": {"path": added["path"], "dataChange": True}},
+        {"add": added | {"deletionVector": vector}},
+    )
+    write(log / f"{1:020}.json", "\n".join(map(json.dumps, commit)))
+    with pytest.raises(InputError, match="uses 'deletionVectors'"):
+        read(log.parent)
 
 
 def test_a_delta_table_with_renamed_columns_is_refused(tmp_path):
@@ -227,7 +258,7 @@ def test_a_source_that_is_rewritten_between_the_passes_is_refused(later, tmp_pat
         patch.setattr(ingest, "build_table", rewrite_and_build)
         with pytest.raises(InputError, match=r"t\.csv changed while it was being read"):
             read(source, tmp_path / "store")
-    assert columns_of(ingest.Store.open(ingest.Location.of(tmp_path / "store"))) == before
+    assert columns_of(Store.open(Location.of(tmp_path / "store"))) == before
 
 
 def test_ids_that_a_batch_writes_as_floats_are_the_same_ids(tmp_path):
