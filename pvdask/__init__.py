@@ -20,6 +20,7 @@ _HOMES = {
     "KarmaSVR": "karma.estimators",
     "NoisyKernelRegressor": "noisy.estimator",
     "PvdaskWarning": "exceptions",
+    "Recommender": "recommender.estimator",
     "RunError": "exceptions",
     "estimate_function_of_mean": "noisy.estimator",
     "evaluate": "workflow.evaluation",

@@ -18,8 +18,11 @@ MEASURES = {
     "average_precision": "average precision",
     "error": "error",
     "balanced_error": "balanced error",
+    "ndcg": "nDCG",
+    "recall": "recall",
+    "coverage": "coverage",
 }
-GREATER_IS_BETTER = ("r2", "auc", "average_precision")
+GREATER_IS_BETTER = ("r2", "auc", "average_precision", "ndcg", "recall", "coverage")
 _IN_TARGET_UNITS = ("rmse", "mae")
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "min": 60, "m": 60, "s": 1}
 UNMEASURED = "n/a"
@@ -93,7 +96,18 @@ def validation_text(target: dict[str, Any]) -> str:
     sentences = {
         "Models were judged on later rows than they were fitted on.": how.get("time"),
         f"No split parted any of the {how.get('groups') or 0:,} groups.": how.get("groups"),
+        "Each user's latest ratings were held out.": how.get("latest"),
         "Scores are weighted.": how.get("weighted"),
         "Errors are in days.": target.get("dates"),
     }
     return " ".join(sentence for sentence, holds in sentences.items() if holds)
+
+
+def lists_text(lists: dict[str, Any]) -> str:
+    """What the scores of lists are of."""
+    liked = "" if lists["liked_from"] is None else f" rated at least {lists['liked_from']:.3g}"
+    which = "each user's latest tenth" if lists["holdout"] == "latest" else "a random tenth"
+    return (
+        f"Lists of {lists['top']:,} for {lists['held_out']:,} users. A hit is an item{liked} among the "
+        f"held-out events, {which}. Coverage is the share of all items that are in some list."
+    )

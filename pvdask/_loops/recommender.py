@@ -1,4 +1,4 @@
-"""The recommender's loops: BPMF's regression for each row, and the kernel ridge of each item.
+"""The recommender's loops: BPMF's regression for each row, the kernel ridge of each item, and drift.
 
 In BPMF, a user or item is a float32 vector of WIDTH numbers: its bias, its factors, and a spare zero.
 """
@@ -103,6 +103,31 @@ def add_pair_scores(
         for a in range(len(user)):
             total += user[a] * item[a]
         out[pair] += total
+
+
+@jit
+def smooth_in_time(
+    indptr: np.ndarray,
+    days: np.ndarray,
+    residuals: np.ndarray,
+    rows: np.ndarray,
+    asked: np.ndarray,
+    bandwidths: np.ndarray,
+) -> np.ndarray:
+    """Pairs × 3 × bandwidths: Σ over dated entries of a Cauchy kernel, and of it times each residual."""
+    sums = np.empty((len(rows), 3, len(bandwidths)))
+    for pair in range(len(rows)):
+        own = slice(indptr[rows[pair]], indptr[rows[pair] + 1])
+        known, first, second = days[own], residuals[0, own], residuals[1, own]
+        for place in range(len(bandwidths)):
+            count = one = other = 0.0
+            for entry in range(len(known)):
+                weight = (known[entry] != 0) / (1 + ((known[entry] - asked[pair]) / bandwidths[place]) ** 2)
+                count += weight
+                one += weight * first[entry]
+                other += weight * second[entry]
+            sums[pair, 0, place], sums[pair, 1, place], sums[pair, 2, place] = count, one, other
+    return sums
 
 
 @jit

@@ -5,7 +5,7 @@ import click
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.importing import quick_imports
 from pvdask.cli.reading import catalog_options, reading_options, time_option
-from pvdask.cli.run_options import threshold_option
+from pvdask.cli.run_options import rank_by_option, threshold_option
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
 
@@ -26,6 +26,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 @click.option(
     "--parts", is_flag=True, help="Make --out a folder of Parquet files, which the workers write themselves."
 )
+@rank_by_option
 @threshold_option
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier output.")
 @click.option("--quiet", is_flag=True, help="Print only warnings and errors.")
@@ -40,6 +41,7 @@ def predict(
     probe: str | None,
     top: int | None,
     parts: bool,
+    rank_by: str,
     threshold: float | None,
     overwrite: bool,
     quiet: bool,
@@ -67,5 +69,15 @@ def predict(
     with show_progress(quiet):
         located = locate(source, catalog, data_dir)
         apply_model(
-            model, located, Location.of(out), reading, cluster, overwrite, probe, top, threshold, parts
+            model,
+            located,
+            Location.of(out),
+            reading,
+            cluster,
+            overwrite,
+            probe,
+            top,
+            threshold,
+            parts,
+            rank_by,
         )

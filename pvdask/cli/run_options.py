@@ -51,7 +51,15 @@ threshold_option = click.option(
     help="Of two classes, predict the last in sorted order when its probability is at least P.",
 )
 
+rank_by_option = click.option(
+    "--rank-by",
+    type=click.Choice(["score", "rating"]),
+    default="score",
+    help="Order lists by what users would choose and like (the default), or by predicted rating.",
+)
+
 _OPTIONS = [
+    rank_by_option,
     click.option(
         "--out",
         metavar="DIR",
@@ -85,14 +93,16 @@ _OPTIONS = [
     ),
     click.option(
         "--metric",
-        type=click.Choice(["auto", *MEASURES]),
+        type=click.Choice(["auto", *(name for name in MEASURES if name != "coverage")]),
         default="auto",
-        help="What chooses, blends and gates models. Default: rmse for numbers, log_loss for classes.",
+        help="What chooses, blends and gates models. Default: rmse, log_loss for classes, ndcg for lists.",
     ),
     click.option("--weight", metavar="COLUMN", help="The rows' weights: 2 counts as a repeated row."),
     click.option("--class-weight", type=click.Choice(["balanced"]), help="Make every class weigh the same."),
     click.option("--group", metavar="COLUMN", help="Keep rows that agree in it together in every split."),
-    click.option("--time", metavar="COLUMN", help="Dates or numbers. Judge models on later rows only."),
+    click.option(
+        "--time", metavar="COLUMN", help="Dates or numbers. Judge models on later rows or events only."
+    ),
     click.option(
         "--time-limit",
         callback=_seconds,
@@ -149,6 +159,7 @@ _OPTIONS = [
 ]
 _RUN_FIELDS = (
     "out",
+    "rank_by",
     "overwrite",
     "registry",
     "store",

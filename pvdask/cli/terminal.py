@@ -11,6 +11,7 @@ from pvdask.formatting import (
     MEASURES,
     chosen_by,
     interval_text,
+    lists_text,
     ranked_models,
     score_text,
     validation_text,
@@ -20,8 +21,28 @@ from pvdask.parallel.progress_display import make_console, printable
 
 def print_scores(metrics: dict[str, Any]) -> None:
     """Every model's held-out score for each target, from the content of metrics.json."""
-    targets = metrics["targets"]
     simulated = " on simulated data" if metrics["data"]["simulated"] else ""
+    if targets := {name: own for name, own in metrics["targets"].items() if own["task"] != "ranking"}:
+        _print_targets(targets, simulated)
+    for lists in filter(None, (own.get("lists") for own in metrics["targets"].values())):
+        _print_lists(lists, simulated)
+
+
+def _print_lists(lists: dict[str, Any], simulated: str) -> None:
+    table = _table(f"Held-out scores of lists{simulated}", "metric", "score", "95% interval", "popular")
+    popular = lists["models"]["popular"]["scores"]
+    lines = [
+        [*_metric_line(metric, own, lists), score_text(popular[metric]["score"], lists, metric)]
+        for metric, own in lists["models"][lists["chosen"]]["scores"].items()
+    ]
+    table.add_row(f"by {lists['chosen']}", *_cells(lines))
+    console = make_console()
+    console.line()
+    console.print(table)
+    console.print(Text(lists_text(lists)))
+
+
+def _print_targets(targets: dict[str, Any], simulated: str) -> None:
     choosers = " and ".join(dict.fromkeys(_with_direction(chosen_by(own)) for own in targets.values()))
     models = _table(
         f"Held-out scores{simulated} (* is the model kept)", "held out", "model", "score", "95% interval"
@@ -59,7 +80,7 @@ def print_evaluation(found: dict[str, tuple[int, dict[str, dict[str, float]]]]) 
 
 
 def _table(title: str, *headings: str) -> Table:
-    numeric = ("held out", "rows", "score", "constant")
+    numeric = ("held out", "rows", "score", "constant", "popular")
     return Table(
         Column("target", overflow="fold"),
         *(Column(own, justify="right" if own in numeric else "left", no_wrap=True) for own in headings),

@@ -8,6 +8,7 @@ import scipy.sparse
 from dask.sizeof import sizeof
 
 from pvdask._loops import rows as loops
+from pvdask._loops.regroup import find_entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,11 @@ class Block:
     def column(self, column: int) -> np.ndarray:
         """One column as float64, with NaN where it is missing."""
         return loops.read_column(*self.arrays, column)
+
+    def values_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The values of these pairs, with 0 where none is stored."""
+        entries = find_entries(self.indptr, self.indices, rows, columns.astype(np.int64, copy=False))
+        return np.where(entries >= 0, self.values[entries], 0) if len(self.values) else np.zeros(len(rows))
 
     def to_dense(self, missing: float = np.nan) -> np.ndarray:
         dense = np.full((self.n_rows, self.n_columns), missing, self.values.dtype)

@@ -179,6 +179,10 @@ class Table:
         loading = iter(unloaded.submit("load-rows", _same))
         return [part.source if part.is_held else next(loading) for part in self.parts]
 
+    def loaders(self) -> list[Callable[[], Block]]:
+        """For each block, a function that loads it inside any task. No block may be held by a worker."""
+        return [partial(_Apply(part.steps, _same), part.source) for part in self.parts]
+
     def persist(self) -> "Table":
         """The same table, loaded once and held by the workers while the result is referenced."""
         if self.is_few and tasks.is_in_place():

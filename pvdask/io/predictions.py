@@ -56,7 +56,15 @@ def probability_names(classes: np.ndarray) -> list[str]:
 
 
 RATING_SCHEMA = prediction_schema([None], intervals=True)
-RECOMMENDATION_SCHEMA = pa.schema([*RATING_SCHEMA, ("rank", pa.int64()), ("title", pa.string())])
+RECOMMENDATION_SCHEMA = pa.schema(
+    [
+        *RATING_SCHEMA,
+        ("rank", pa.int64()),
+        ("title", pa.string()),
+        ("score", pa.float64()),
+        ("because", pa.string()),
+    ]
+)
 
 
 def as_lines(columns: dict[str, Any], schema: pa.Schema) -> pa.Table:

@@ -18,6 +18,8 @@ from pvdask.recommender.ridges import Pool, RidgeParams, Ridges, fit_ridges
 from pvdask.recommender.scoring import RatedPairs
 
 _POOL, _MOST_RATERS = 4096, 768
+# A head of 6,000 items of ratings has a Gram matrix of 0.6 GB.
+_HEAD, _MOST_HEAD = 4096, 6000
 _DEGREES, _ALPHAS = (1, 2), (0.1, 0.25, 0.6, 1.5, 4.0)
 _DEFAULT_PARAMS = RidgeParams(2, 0.6)
 # The search fits about this many coefficients for each setting, and looks at this many users.
@@ -42,6 +44,18 @@ class Options:
     pool: int | None = None
     effort: float = 1.0
     seed: int = 0
+    # Without a ranker, lists are ordered by predicted rating.
+    with_ranker: bool = True
+    metric: str = "ndcg"
+    top: int | None = None
+
+    @property
+    def head_size(self) -> int:
+        return min(self.scaled(_HEAD, 1 / 3), _MOST_HEAD)
+
+    @property
+    def list_length(self) -> int:
+        return self.top or 10
 
     @property
     def pool_size(self) -> int:

@@ -1,18 +1,22 @@
 """Predictions and recommendations as Arrow tables, which workers make and the driver only writes."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import call
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, as_lines
 from pvdask.parallel import tasks
+from pvdask.recommender.events import IdLoaders
+from pvdask.recommender.ranker import Lists
 from pvdask.recommender.ratings import Scale
 
-# For each block of a table, a function that gives its users' ids on any worker.
-IdLoaders = Sequence[Callable[[], pa.Array]]
+_BETWEEN_REASONS = "; "
 
 
 def load_ids(loaders: IdLoaders) -> list[tasks.Handle]:
@@ -25,7 +29,8 @@ class LineFormat:
 
     items: pa.Array
     titles: pa.Array
-    scale: Scale
+    # Implicit feedback has no scale, and no intervals.
+    scale: Scale | None
     # What to add to a prediction for its interval.
     interval: tuple[float, float]
 
@@ -36,22 +41,42 @@ class LineFormat:
         return as_lines({"row": users, "target": items} | self._columns(predictions, fallback), RATING_SCHEMA)
 
     def recommendations(
-        self,
-        users: pa.Array,
-        items: np.ndarray,
-        ranks: np.ndarray,
-        predictions: np.ndarray,
-        fallback: np.ndarray,
+        self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
     ) -> pa.Table:
-        """`items` are positions in the model."""
-        about = {
+        return as_lines(self._listed(users, lists, predictions, reasons), RECOMMENDATION_SCHEMA)
+
+    def frame(
+        self, users: np.ndarray, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
+    ) -> pd.DataFrame:
+        return self.recommendations(pa.array(users, pa.string()), lists, predictions, reasons).to_pandas()
+
+    def _listed(
+        self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
+    ) -> dict[str, Any]:
+        given = reasons >= 0
+        offsets = np.append(0, np.cumsum(given.sum(axis=1))).astype(np.int32)
+        names = pa.ListArray.from_arrays(
+            offsets, self._names.take(reasons[given]), mask=pa.array(~given[:, 0])
+        )
+        return {
             "row": users,
-            "target": self.items.take(items),
-            "rank": ranks,
-            "title": self.titles.take(items),
+            "target": self.items.take(lists.items),
+            **self._columns(predictions, lists.fallback),
+            "rank": lists.ranks,
+            "title": self.titles.take(lists.items),
+            "score": lists.scores.astype(float),
+            "because": pc.binary_join(names, _BETWEEN_REASONS),
         }
-        return as_lines(about | self._columns(predictions, fallback), RECOMMENDATION_SCHEMA)
+
+    @cached_property
+    def _names(self) -> pa.Array:
+        return pc.coalesce(self.titles, self.items)
 
     def _columns(self, predictions: np.ndarray, fallback: np.ndarray) -> dict[str, np.ndarray]:
-        lower, upper = (np.clip(predictions + end, self.scale.low, self.scale.high) for end in self.interval)
-        return {"prediction": predictions, "lower": lower, "upper": upper, "fallback": fallback}
+        ends = {}
+        if self.scale:
+            ends = {
+                name: (predictions + end).clip(self.scale.low, self.scale.high)
+                for name, end in zip(("lower", "upper"), self.interval, strict=True)
+            }
+        return {"prediction": predictions.astype(float), **ends, "fallback": fallback}

@@ -1,148 +1,226 @@
-"""The model that `--target all` writes."""
+"""The model of every item: predictions of pairs, and lists."""
 
-import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
+from dask.sizeof import sizeof
 
-from pvdask.base import save_model
-from pvdask.data.names import positions
-from pvdask.data.schema import align, name_columns
-from pvdask.data.table import Columns, Table
-from pvdask.exceptions import InputError, name_some
-from pvdask.io.inputs import as_table
-from pvdask.io.predictions import RECOMMENDATION_SCHEMA
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.exceptions import InputError
 from pvdask.io.serialization import saved_as
-from pvdask.recommender.lines import IdLoaders, LineFormat
-from pvdask.recommender.predictor import UNKNOWN, Predictor
-from pvdask.recommender.ranking import best_items, prediction_matrix
+from pvdask.parallel import tasks
+from pvdask.recommender.catalogue import Catalogue
+from pvdask.recommender.drift import Drift
+from pvdask.recommender.events import Dates, Events, days_of
+from pvdask.recommender.lines import LineFormat, load_ids
+from pvdask.recommender.list_scores import Lister
+from pvdask.recommender.predictor import UNKNOWN, Predictor, pairs_by_block
+from pvdask.recommender.ranker import RANKER, Lists, Ranker
+from pvdask.recommender.ranking import RATING, SCORE, highest_rated
+from pvdask.recommender.ratings import with_values
+from pvdask.recommender.scoring import Predicted
 
 _SLICE_LINES = 2**19
+_USERS_A_TASK = 8192
 
 
 @saved_as("items-model")
 @dataclass(frozen=True, eq=False)
 class FittedItems:
-    predictor: Predictor
+    # Implicit feedback has no ratings to predict.
+    predictor: Predictor | None
     items: tuple[str, ...]
     titles: tuple[str | None, ...]
     # What to add to a prediction for its interval.
     interval: tuple[float, float]
     # How the training data was read.
     reading: dict[str, Any]
+    # Without one, lists are ordered by predicted rating.
+    ranker: Ranker | None = None
+    drift: Drift | None = None
+
+    @property
+    def counts(self) -> np.ndarray:
+        """Each item's events in training."""
+        return self.predictor.item_counts if self.predictor else self._ranker.counts
 
     @property
     def targets(self) -> list[str]:
-        return [self.items[place] for place in np.flatnonzero(self.predictor.item_counts)]
+        return [self.items[place] for place in np.flatnonzero(self.counts)]
 
-    def aligned(self, table: Table) -> Table:
-        """With the model's items as its columns. Any others are dropped."""
-        table = align(table, Columns(len(self.items), self.items, ratings=True), "the model", exact=True)
-        if texts := list(map(table.columns.name, table.columns.categories)):
-            raise InputError(
-                f"The ratings of {name_some(texts)} hold text. Give numbers, and gaps for the rest."
-            )
-        return table
+    @property
+    def liked_value(self) -> float:
+        """What stands in for the value of an event that has none."""
+        return self.predictor.scale.high if self.predictor else self._ranker.feedback.highest
 
-    def predict_pairs(
-        self, table: Table, rows: np.ndarray, items: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Predictions, and which of them are fallbacks."""
-        scores = self.predictor.pair_scores(table, rows, items)
-        return self.predictor.scale.restore(scores.blended(self.predictor.weights)), scores.fallback
+    @property
+    def _ranker(self) -> Ranker:
+        assert self.ranker is not None
+        return self.ranker
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return Catalogue(self.items, self.titles)
 
     @cached_property
     def line_format(self) -> LineFormat:
         items, titles = (pa.array(own, pa.string()) for own in (self.items, self.titles))
-        return LineFormat(items, titles, self.predictor.scale, self.interval)
+        return LineFormat(items, titles, self.predictor.scale if self.predictor else None, self.interval)
 
-    def lines(
-        self, users: np.ndarray, items: np.ndarray, predictions: np.ndarray, fallback: np.ndarray
-    ) -> Iterator[pa.Table]:
+    def aligned(self, events: Events) -> Events:
+        """With the model's items as columns. For a model of ratings, a mere event counts as a top rating."""
+        table, dates = self.catalogue.aligned(events.table), events.dates
+        if events.is_implicit and self.predictor:
+            table = table.then(partial(_all_at, value=self.liked_value))
+        return Events(table, events.ids, dates and self.catalogue.aligned(dates), self.predictor is None)
+
+    def for_pairs(self) -> "FittedItems":
+        """The little of it that `predict_block` needs."""
+        return replace(self, items=(), titles=(), ranker=None if self.predictor else self.ranker)
+
+    def predict_block(
+        self, block: Block, dates: Dates, rows: np.ndarray, items: np.ndarray, days: np.ndarray | None = None
+    ) -> Predicted:
+        """The rows ascend. A pair's day is the one given, unless that is 0, or else the one in `dates`."""
+        if self.predictor is None:
+            scores, fallback = self._ranker.pair_scores(block, days_of(block, dates), rows, items)
+            return Predicted.unrated({RANKER: scores.astype(float)}, RANKER, fallback, block.row_counts[rows])
+        found, shifts = self.predictor.block_scores(block, rows, items), None
+        if self.drift and dates:
+            dated = dates()
+            stored = dated.values_at(rows, items).astype(float)
+            days = stored if days is None else np.where(days != 0, days, stored)
+            shifts = self.drift.shifts(self.predictor, block, dated, rows, items, days)
+        predictions = found.predictions(self.predictor, shifts)
+        return Predicted.unrated(predictions, self.predictor.chosen, found.fallback, found.observed)
+
+    def predict_pairs(
+        self, events: Events, rows: np.ndarray, items: np.ndarray, days: np.ndarray | None = None
+    ) -> Predicted:
+        """Of aligned events. A row or an item may be UNKNOWN."""
+        strangers, by_block = pairs_by_block(events.table, rows)
+        nobody = Block(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, np.float32), len(self.items))
+        parts = [
+            self.predict_block(
+                nobody, (lambda: nobody) if events.dates else None, 0 * strangers, items[strangers]
+            )
+        ]
+        asked = Table(tuple(events.table.parts[number] for number in by_block), events.table.columns)
+        offsets, dates = events.table.offsets, events.date_loaders
+        each = [
+            (dates[number], rows[own] - offsets[number], items[own], None if days is None else days[own])
+            for number, own in by_block.items()
+        ]
+        parts += asked.map("predict-pairs", _predict, tasks.broadcast(self.for_pairs()), each=each)
+        return Predicted.joined(parts).take(np.argsort(np.concatenate([strangers, *by_block.values()])))
+
+    def lines(self, users: np.ndarray, items: np.ndarray, predicted: Predicted) -> Iterator[pa.Table]:
         """Of pairs that the driver holds, by their ids."""
         for start in range(0, len(users), _SLICE_LINES):
             own = slice(start, start + _SLICE_LINES)
             ids = pa.array(users[own]), pa.array(items[own])
-            yield self.line_format.ratings(*ids, predictions[own], fallback[own])
-
-    def recommendations(self, table: Table, seen: Table, ids: IdLoaders, top: int) -> Iterator[pa.Table]:
-        return best_items(self.predictor, table, seen, ids, self.line_format, top)
-
-
-@saved_as("items-view")
-@dataclass(frozen=True, eq=False, repr=False)
-class ItemsModel:
-    """Predicts any item for any user, from that user's ratings alone.
-
-    X has the shape (n_users, n_items), with columns named by the items' ids and gaps for what is unrated.
-    One user may be a dict from item to rating.
-
-    Attributes
-    ----------
-    targets : list of str
-        The items of which it has learnt.
-    """
-
-    _fitted: FittedItems
+            yield self.line_format.ratings(*ids, predicted.predictions[own], predicted.fallback[own])
 
     @property
-    def targets(self) -> list[str]:
-        return self._fitted.targets
+    def ranked_by(self) -> str:
+        return RANKER if self.ranker else RATING
 
-    def predict(self, X: Any, items: Iterable[Any] | None = None) -> np.ndarray:
-        """Ratings of shape (n_users, n_items), by default of the `targets`.
-
-        An unknown item gets the user's usual rating.
-        """
-        items = self.targets if items is None else [items] if isinstance(items, str | Integral) else items
-        places = positions([str(item) for item in items], self._fitted.items)
-        table, strange = self._table_of(self._as_rows(X)), places == UNKNOWN
-        predictions = prediction_matrix(self._fitted.predictor, table, places)
-        if strange.any():
-            rows = np.arange(table.n_rows)
-            usual, _ = self._fitted.predict_pairs(table, rows, np.full_like(rows, UNKNOWN))
-            predictions[:, strange] = usual[:, None]
-        return predictions
-
-    def recommend(self, X: Any, top: int = 10) -> pd.DataFrame:
-        """Each row's best unrated items, as in recommendations.parquet. `row` is a data frame's label."""
-        if not isinstance(top, Integral) or top < 1:
-            raise InputError(f"top is {top!r}. It must be a whole number, at least 1.")
-        X = self._as_rows(X)
-        table = self._table_of(X).persist()
-        labels = X.index if isinstance(X, pd.DataFrame) else range(table.n_rows)
-        ids = [
-            partial(pa.array, own, pa.string()) for own in table.split(np.array([*map(str, labels)], object))
-        ]
-        slices = self._fitted.recommendations(table, table, ids, top)
-        return pa.concat_tables([RECOMMENDATION_SCHEMA.empty_table(), *slices]).to_pandas()
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
-        save_model(self._fitted, path, overwrite)
-
-    def _as_rows(self, X: Any) -> Any:
-        """One user's dict as a data frame. It may be empty, or hold only unknown items."""
-        if not isinstance(X, dict | pd.Series):
-            return X
-        return pd.DataFrame([{self._fitted.items[0]: np.nan} | {str(item): own for item, own in X.items()}])
-
-    def _table_of(self, X: Any) -> Table:
-        table, items = name_columns(as_table(X), self.targets, self._fitted.items), self._fitted.items
-        if set(names := table.columns.names or ()).isdisjoint(items):
+    def ranking_by(self, order: str) -> "FittedItems":
+        if order not in (SCORE, RATING):
+            raise InputError(f"rank_by is {order!r}. Give {SCORE!r} or {RATING!r}.")
+        if order == RATING and self.predictor is None:
             raise InputError(
-                f"X has the columns {name_some(names)}, and none is an item such as {items[0]!r}. "
-                "Give a column for each item: pivot lines of user, item and rating first."
+                "The model was fitted on implicit feedback, and has no ratings to rank by.",
+                "Leave out rank_by.",
+                "Drop --rank-by.",
             )
-        return self._fitted.aligned(table)
+        return self if order == SCORE or self.ranker is None else replace(self, ranker=None)
+
+    @property
+    def lister(self) -> Lister:
+        return (
+            partial(highest_rated, self.predictor)
+            if self.ranked_by == RATING and self.predictor
+            else self._ranker.lists
+        )
+
+    def lister_among(self, items: tuple[str, ...]) -> Lister:
+        """For blocks that have these items as their columns, some of which may be new to the model."""
+        places = self.catalogue.places(items)
+        return partial(_lists_among, self.lister, places, len(self.items))
+
+    def recommend_block(
+        self, block: Block, days: np.ndarray | None, seen: Block, count: int, allowed: np.ndarray | None
+    ) -> tuple[Lists, np.ndarray, np.ndarray]:
+        """The lists, and each line's prediction and reasons."""
+        if self.ranker is None:
+            assert self.predictor is not None
+            lists, scale = (
+                highest_rated(self.predictor, block, days, seen, count, allowed),
+                self.predictor.scale,
+            )
+            return lists, lists.scores.clip(scale.low, scale.high), np.full((len(lists.rows), 1), UNKNOWN)
+        lists = self.ranker.lists(block, days, seen, count, allowed)
+        predictions = (
+            self.predictor.ratings(block, lists.rows, lists.items) if self.predictor else lists.scores
+        )
+        return lists, predictions, self.ranker.reasons(block, days, lists)
+
+    def recommendations(
+        self, events: Events, seen: Table, top: int, allowed: np.ndarray | None = None
+    ) -> Iterator[pa.Table]:
+        """For each row, its best items among those that `seen`, which is cut like the events, lacks."""
+        top, table = min(top, len(self.items)), events.table
+        size = int(np.clip(_SLICE_LINES // top, 1, _USERS_A_TASK))
+        shared, blocks = tasks.broadcast((replace(self, drift=None), allowed)), table.handles()
+        seen_blocks = blocks if seen is table else seen.handles()
+        by_block = zip(blocks, seen_blocks, events.date_loaders, load_ids(events.ids), strict=True)
+        calls = (
+            (*own, start, min(start + size, part.n_rows), top, shared)
+            for own, part in zip(by_block, table.parts, strict=True)
+            for start in range(0, part.n_rows, size)
+        )
+        return tasks.stream("rank-items", _recommend, calls)
 
 
-def unwrapped(model: Any) -> Any:
-    """The `FittedItems` behind an `ItemsModel`. Any other model is returned as it is."""
-    return model._fitted if isinstance(model, ItemsModel) else model  # noqa: SLF001
+sizeof.register(FittedItems, lambda model: sizeof(model.ranker))
+
+
+def _all_at(block: Block, value: float) -> Block:
+    return with_values(block, np.full(len(block.values), value))
+
+
+def _lists_among(
+    lister: Lister, places: np.ndarray, n_items: int, block: Block, days: Any, seen: Block, count: int
+) -> Lists:
+    columns = np.full(n_items, UNKNOWN)
+    columns[places[places != UNKNOWN]] = np.flatnonzero(places != UNKNOWN)
+    days = None if days is None else replace(block, values=days).renumber(places, n_items).values
+    lists = lister(block.renumber(places, n_items), days, seen.renumber(places, n_items), count)
+    lists = lists._replace(items=columns[lists.items])
+    return Lists(*(own[lists.items != UNKNOWN] for own in lists))
+
+
+def _predict(block: Block, pairs: tuple[Any, ...], model: FittedItems) -> Predicted:
+    return model.predict_block(block, *pairs)
+
+
+def _recommend(
+    block: Block,
+    seen: Block,
+    dates: Dates,
+    ids: pa.Array,
+    start: int,
+    stop: int,
+    count: int,
+    shared: tuple[FittedItems, np.ndarray | None],
+) -> pa.Table:
+    (model, allowed), block = shared, block.rows(start, stop)
+    days = days_of(block, dates and (lambda: dates().rows(start, stop)))
+    lists, *more = model.recommend_block(block, days, seen.rows(start, stop), count, allowed)
+    return model.line_format.recommendations(ids.take(start + lists.rows), lists, *more)

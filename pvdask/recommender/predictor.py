@@ -15,6 +15,7 @@ from pvdask.recommender.ratings import Scale, less_item_biases, user_biases
 from pvdask.recommender.ridges import Pool, Ridges, batches
 
 CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
+UNDATED = "without-dates"
 UNKNOWN = -1
 
 # One task holds at most this many cells of users × items, or of users × pool.
@@ -57,6 +58,12 @@ class Predictor:
         """`pair_scores` inside a task. The rows ascend, and none is UNKNOWN."""
         items = self._learnt(items)
         return self._scores(_in_runs(block, (rows, items), self, _pair_terms, _TERMS), items)
+
+    def ratings(self, block: Block, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """The blend alone, which may not need the kernel."""
+        items, function = self._learnt(items), partial(_pair_terms, with_kernel=bool(self.weights[KARMA]))
+        scores = self._scores(_in_runs(block, (rows, items), self, function, _TERMS), items)
+        return self.scale.restore(scores.blended(self.weights))
 
     def _learnt(self, items: np.ndarray) -> np.ndarray:
         return np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
@@ -107,11 +114,13 @@ class Scores:
     def blended(self, weights: dict[str, float]) -> np.ndarray:
         return self.biases + sum(weights[name] * own for name, own in self.departures.items())
 
-    def predictions(self, predictor: Predictor) -> dict[str, np.ndarray]:
-        """Every model's predictions, on the ratings' scale."""
+    def predictions(self, predictor: Predictor, shifts: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Every model's predictions, on the ratings' scale. The dates' `shifts` go into the chosen one's."""
         scores = {CONSTANT: np.zeros(len(self.biases)), BIASES: self.biases}
         scores |= {name: self.biases + own for name, own in self.departures.items()}
         scores[predictor.chosen] = self.blended(predictor.weights)
+        if shifts is not None:
+            scores |= {UNDATED: scores[predictor.chosen], predictor.chosen: scores[predictor.chosen] + shifts}
         return {name: predictor.scale.restore(own) for name, own in scores.items()}
 
 
@@ -124,17 +133,22 @@ def map_pairs(
     n_outputs: int,
 ) -> np.ndarray:
     """Outputs × pairs, from function(block, rows, items, shared). An UNKNOWN row gets zeros."""
-    order = np.argsort(rows, kind="stable")
-    places = np.split(order, np.searchsorted(rows[order], table.offsets))[1:-1]
-    asked = [number for number, own in enumerate(places) if len(own)]
-    each = [(rows[places[n]] - table.offsets[n], items[places[n]]) for n in asked]
-    parts = Table(tuple(table.parts[number] for number in asked), table.columns)
+    places = pairs_by_block(table, rows)[1]
+    each = [(rows[own] - table.offsets[number], items[own]) for number, own in places.items()]
+    parts = Table(tuple(table.parts[number] for number in places), table.columns)
     in_runs = partial(_in_runs, function=function, n_outputs=n_outputs)
     found = parts.map("predict-pairs", in_runs, tasks.broadcast(shared), each=each)
     results = np.zeros((n_outputs, len(rows)))
-    for number, own in zip(asked, found, strict=True):
-        results[:, places[number]] = own
+    for asked, own in zip(places.values(), found, strict=True):
+        results[:, asked] = own
     return results
+
+
+def pairs_by_block(table: Table, rows: np.ndarray) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    """The pairs whose row is UNKNOWN, and those of each block that has any, in the order of their rows."""
+    order = np.argsort(rows, kind="stable")
+    unknown, *places = np.split(order, np.searchsorted(rows[order], table.offsets))[:-1]
+    return unknown, {number: own for number, own in enumerate(places) if len(own)}
 
 
 def _in_runs(
@@ -152,13 +166,16 @@ def _in_runs(
     return results
 
 
-def _pair_terms(block: Block, rows: np.ndarray, items: np.ndarray, predictor: Predictor) -> np.ndarray:
+def _pair_terms(
+    block: Block, rows: np.ndarray, items: np.ndarray, predictor: Predictor, with_kernel: bool = True
+) -> np.ndarray:
     terms = np.zeros((_TERMS, len(rows)), np.float32)
     terms[4], block = block.row_counts[rows], predictor.prepare(block)
     terms[0] = user_biases(block, predictor.item_biases)[rows]
     terms[3] = informed = (items != UNKNOWN) & (block.row_counts[rows] > 0)
     rows, items = rows[informed], items[informed]
-    terms[1, informed] = predictor.ridges.pair_scores(predictor.kernel_entries(block), rows, items)
+    if with_kernel:
+        terms[1, informed] = predictor.ridges.pair_scores(predictor.kernel_entries(block), rows, items)
     if predictor.factors:
         terms[2, informed] = predictor.factors.pair_scores(block, rows, items)
     return terms

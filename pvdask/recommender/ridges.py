@@ -5,7 +5,7 @@ The raters come from a pool of the most active users, whose KARMA products are c
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -79,8 +79,7 @@ class Pool:
 
     def compare(self, block: Block) -> PoolProducts:
         scaled, totals = self.scaling.apply(block, _DTYPE)
-        pool = self._panel(self.scaling.apply(self.users, _DTYPE)[0])
-        products, overlaps = self.scaling.tiers.products(self._panel(scaled), pool)
+        products, overlaps = self.scaling.tiers.products(self._panel(scaled), self._own_panel)
         return PoolProducts(products, overlaps, totals)
 
     def entries(self, kernel: Kernel, compared: PoolProducts) -> np.ndarray:
@@ -96,6 +95,10 @@ class Pool:
             tasks.submit("compare-pool", _own_rows, shared, rows) for rows in batches(self.users.n_rows)
         ]
         return tasks.submit("join-pool", _stacked, pieces)
+
+    @cached_property
+    def _own_panel(self) -> Panel:
+        return self._panel(self.scaling.apply(self.users, _DTYPE)[0])
 
     def _panel(self, scaled: Block) -> Panel:
         return self.scaling.tiers.panel(scaled.arrays, np.empty((0, scaled.n_rows)))

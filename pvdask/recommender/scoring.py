@@ -1,22 +1,14 @@
-"""Predictions of pairs whose ratings may be known: a few on the driver, or a whole holdout on the workers."""
+"""Pairs of user and item whose ratings may be known, and predictions of them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 from dask.sizeof import sizeof
 
 from pvdask.data.block import Block
 from pvdask.data.table import Table
 from pvdask.model_selection.held_out import HeldOut
 from pvdask.model_selection.metrics import Scorer
-from pvdask.parallel import tasks
-from pvdask.recommender.lines import IdLoaders, LineFormat, load_ids
-from pvdask.recommender.predictor import Predictor, Scores
-
-# A larger holdout is scored on an even sample. Its RMSE then has a standard error of about 0.2%.
-_MOST_SCORED = 200_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +46,20 @@ class Predicted:
     observed: np.ndarray
 
     @classmethod
-    def of(cls, predictor: Predictor, scores: Scores, ratings: np.ndarray) -> "Predicted":
-        return cls(ratings, scores.predictions(predictor), predictor.chosen, scores.fallback, scores.observed)
+    def unrated(
+        cls, by_model: dict[str, np.ndarray], chosen: str, fallback: np.ndarray, observed: np.ndarray
+    ) -> "Predicted":
+        return cls(np.full(len(fallback), np.nan), by_model, chosen, fallback, observed)
+
+    @classmethod
+    def joined(cls, parts: list["Predicted"]) -> "Predicted":
+        return cls(
+            np.concatenate([part.ratings for part in parts]),
+            {name: np.concatenate([part.by_model[name] for part in parts]) for name in parts[0].by_model},
+            parts[0].chosen,
+            np.concatenate([part.fallback for part in parts]),
+            np.concatenate([part.observed for part in parts]),
+        )
 
     @property
     def predictions(self) -> np.ndarray:
@@ -76,61 +80,9 @@ class Predicted:
 sizeof.register(Predicted, lambda own: (len(own.by_model) + 2) * own.ratings.nbytes)
 
 
-@dataclass(frozen=True, eq=False)
-class Holdout:
-    """Hidden ratings and their predictions, block by block on the workers."""
-
-    hidden: Table
-    predicted: list[tasks.Handle]
-    # All that the driver sees of them.
-    sample: Predicted
-    count: int
-    fallbacks: int
-
-    @classmethod
-    def of(cls, predictor: Predictor, known: Table, hidden: Table) -> "Holdout":
-        """The two tables are cut alike."""
-        predicted = known.submit(
-            "predict-holdout", _predict, tasks.broadcast(predictor), each=hidden.handles()
-        )
-        counts, fallbacks = np.transpose(tasks.run_each("score-holdout", _count, zip(predicted)))
-        step = -(-int(counts.sum()) // _MOST_SCORED)
-        samples = (slice(-int(before) % step, None, step) for before in np.cumsum(counts) - counts)
-        parts = tasks.run_each("sample-holdout", Predicted.take, zip(predicted, samples, strict=True))
-        return cls(hidden, predicted, _joined(parts), int(counts.sum()), int(fallbacks.sum()))
-
-    def lines(self, ids: IdLoaders, form: LineFormat) -> Iterator[pa.Table]:
-        shared, blocks = tasks.broadcast(form), (self.hidden.handles(), self.predicted, load_ids(ids))
-        return tasks.stream("write-holdout", _lines, ((*own, shared) for own in zip(*blocks, strict=True)))
-
-
 def count_entries(table: Table) -> int:
     return int(table.reduce("count-entries", _entries))
 
 
 def _entries(block: Block) -> int:
     return len(block.values)
-
-
-def _predict(known: Block, hidden: Block, predictor: Predictor) -> Predicted:
-    pairs = RatedPairs.of(hidden)
-    return Predicted.of(predictor, predictor.block_scores(known, pairs.rows, pairs.items), pairs.ratings)
-
-
-def _count(predicted: Predicted) -> tuple[int, int]:
-    return len(predicted.ratings), int(predicted.fallback.sum())
-
-
-def _joined(parts: list[Predicted]) -> Predicted:
-    return Predicted(
-        np.concatenate([part.ratings for part in parts]),
-        {name: np.concatenate([part.by_model[name] for part in parts]) for name in parts[0].by_model},
-        parts[0].chosen,
-        np.concatenate([part.fallback for part in parts]),
-        np.concatenate([part.observed for part in parts]),
-    )
-
-
-def _lines(hidden: Block, predicted: Predicted, ids: pa.Array, form: LineFormat) -> pa.Table:
-    users, items = ids.take(hidden.entry_rows), form.items.take(hidden.indices)
-    return form.ratings(users, items, predicted.predictions, predicted.fallback)

@@ -13,6 +13,7 @@ from pvdask.formatting import (
     UNMEASURED,
     chosen_by,
     duration,
+    lists_text,
     ranked_models,
     validation_text,
 )
@@ -84,6 +85,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "gain": gain,
     "chosen_by": chosen_by,
     "validation": validation_text,
+    "lists": lists_text,
     "with_article": with_article,
     "settings": settings,
     **{name: _or_unmeasured(write) for name, write in _WRITERS.items()},

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import is_classifier
 
 from pvdask.auto.ensemble import Ensemble
@@ -19,16 +20,18 @@ from pvdask.base import columns_of
 from pvdask.data.names import positions
 from pvdask.data.table import Kind
 from pvdask.datasets.catalog import Located
-from pvdask.exceptions import InputError, name_some
+from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.inputs import without_missing
 from pvdask.io.location import Location
 from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, is_predictions_file, write_slices
 from pvdask.io.readers.pairs import Pairs
-from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.options import ROLES, ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.model_selection.learner import FittedLearner
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
+from pvdask.recommender.estimator import unwrapped
+from pvdask.recommender.events import Events
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun, load_saved
@@ -54,18 +57,19 @@ def apply_model(
     top: int | None = None,
     threshold: float | None = None,
     parts: bool = False,
+    rank_by: str = "score",
 ) -> None:
     _check_not_input(out, [source.location, *map(Location.of, filter(None, [probe]))])
     (check_parts_folder if parts else _check_destination)(out, overwrite)
     model = as_run_model(load_saved(model_path))
     _check_request(model, probe, top, parts)
     model = model if threshold is None else _with_threshold(model, threshold)
-    pairs = read_probe(probe, reading)[0] if probe else None
     reading = reading_for(model, with_defaults(reading, source.reading))
+    pairs = read_probe(probe, reading)[0] if probe else None
     with ingested(source, reading, cluster, out.parent) as (store, scratch), progress.stage("predict"):
         file = scratch / f"predictions{Path(out.name).suffix}"
         if isinstance(model, FittedItems):
-            count = _predict_items(model, store, pairs, top, file)
+            count = _predict_items(model.ranking_by(rank_by), store, pairs, top, file)
         elif parts:
             count = write_parts(model.models, model.schema, _asked(model, store), out)
         else:
@@ -145,7 +149,12 @@ def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOpt
     defaults = {name: model.reading[name] for name in _INHERITED if name in model.reading}
     if isinstance(model, FittedItems):
         # The hint keeps a new user's few lines from passing for a table.
-        return with_defaults(reading, defaults | {"format": model.reading["format"], "expect": [EVERY_ITEM]})
+        defaults |= {"format": model.reading["format"], "expect": [EVERY_ITEM]}
+        roles = [role for role in ROLES if model.reading.get(f"{role}_column") and role not in reading.roles]
+        defaults |= {f"{role}_column": model.reading[f"{role}_column"] for role in roles} | {
+            "inherited": roles
+        }
+        return with_defaults(reading, defaults | {"feedback": model.reading.get("feedback", "auto")})
     if model.read_as_ratings:
         return with_defaults(reading, defaults | {"format": model.reading["format"]})
     columns, features = model.features, model.features.names or ()
@@ -174,7 +183,7 @@ def _asked(model: FittedRun, store: Store) -> Asked:
 
 def as_run_model(estimator: Any) -> FittedRun | FittedItems:
     """Of anything that was saved. An estimator's columns, if unnamed, are those of a file with no header."""
-    if isinstance(estimator, FittedRun | FittedItems):
+    if isinstance(estimator := unwrapped(estimator), FittedRun | FittedItems):
         return estimator
     columns = columns_of(estimator)
     names = columns.names or tuple(str(position + 1) for position in range(columns.count))
@@ -189,18 +198,27 @@ def as_run_model(estimator: Any) -> FittedRun | FittedItems:
 
 def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: int | None, file: Path) -> int:
     """Returns the number of lines written."""
-    if _count_unknown_items(store, model.targets).all() and not store.columns.ratings:
+    names = store.columns.names or ()
+    unknown = (places := model.catalogue.places(names)) == UNKNOWN
+    if unknown.all() and not store.columns.ratings:
         raise InputError(
-            f"The source was read as a table with the columns {name_some(store.columns.names or ())}, "
+            f"The source was read as a table with the columns {name_some(names)}, "
             "none of which is an item of the model. If its lines are user,item,rating, add --format ratings."
         )
+    if store.columns.ratings and (count := store.column_counts[unknown].sum()):
+        warn(f"Ignored {count:,} lines of items unknown to the model: {name_some(np.array(names)[unknown])}.")
+    probe = Probe.hidden_in(store, pairs) if pairs else None
+    given = Events.of_store(store, probe.layers if probe else ())
+    if given.is_implicit and model.predictor:
+        warn(f"The source has no ratings, so each of its events counts as a rating of {model.liked_value:g}.")
+    events, days = model.aligned(given), None
     if top:
-        table = model.aligned(store.table()).persist()
-        best = model.recommendations(table, table, store.id_loaders(), top)
-        return write_slices(best, RECOMMENDATION_SCHEMA, file)
-    if pairs:
-        probe = Probe.hidden_in(store, pairs)
-        table, rows, ids = store.table(probe.layers), probe.rows, (pairs.users, pairs.items)
+        events = replace(events, table=events.table.persist())
+        return write_slices(model.recommendations(events, events.table, top), RECOMMENDATION_SCHEMA, file)
+    if probe:
+        rows, ids, days = probe.rows, (probe.pairs.users, probe.pairs.items), probe.pairs.days
+        codes, items = pd.factorize(ids[1])
+        places = model.catalogue.places(items)[codes]
     else:
         targets = np.array(model.targets, object)
         if store.n_rows * len(targets) > _MOST_UNASKED_PAIRS:
@@ -208,10 +226,12 @@ def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: i
                 f"{store.n_rows:,} users × {len(targets):,} items are too many to write unasked. "
                 "Give --top N for each user's best, or --probe FILE for the pairs that you need."
             )
-        table, rows = store.table(), np.repeat(np.arange(store.n_rows), len(targets))
-        ids = store.row_ids()[rows], np.tile(targets, store.n_rows)
-    predictions, fallback = model.predict_pairs(model.aligned(table), rows, positions(ids[1], model.items))
-    return write_slices(model.lines(*ids, predictions, fallback), RATING_SCHEMA, file)
+        rows, places = np.arange(store.n_rows).repeat(len(targets)), np.flatnonzero(model.counts)
+        ids, places = (store.row_ids()[rows], np.tile(targets, store.n_rows)), np.tile(places, store.n_rows)
+        events = replace(events, dates=None) if model.predictor else events
+    return write_slices(
+        model.lines(*ids, model.predict_pairs(events, rows, places, days)), RATING_SCHEMA, file
+    )
 
 
 def _count_unknown_items(store: Store, known: Sequence[str]) -> np.ndarray:

@@ -11,8 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 from pvdask.auto.annotations import column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.base import Model, columns_of
-from pvdask.data.block import Block
-from pvdask.data.names import label_text, match_labels, match_names, positions
+from pvdask.data.names import label_text, match_labels, match_names
 from pvdask.data.schema import conform, name_columns
 from pvdask.data.table import Table
 from pvdask.datasets.catalog import Located
@@ -23,10 +22,15 @@ from pvdask.io.location import Location
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.model_selection.metrics import Scorer
-from pvdask.model_selection.splitters import EntrySplitter
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.settings import ClusterSettings
+from pvdask.recommender.estimator import unwrapped
+from pvdask.recommender.events import Events
+from pvdask.recommender.list_scores import ListScores
 from pvdask.recommender.model import FittedItems
+from pvdask.recommender.ranker import RANKER
+from pvdask.recommender.scoring import RatedPairs, count_entries
+from pvdask.recommender.training import splitter_of
 from pvdask.validation import checked_weights
 from pvdask.workflow.applying import as_run_model, ingested, reading_for
 from pvdask.workflow.models import FittedRun, fitted_part, load_saved
@@ -57,7 +61,7 @@ def evaluate(model: Any, X: Any, y: Any, *, sample_weight: Any = None) -> dict[s
     dict
         From each metric's name to its value, which is NaN where these rows do not define it.
     """
-    saved = load_saved(model) if isinstance(model, str | os.PathLike) else fitted_part(model)
+    saved = unwrapped(load_saved(model)) if isinstance(model, str | os.PathLike) else fitted_part(model)
     if not isinstance(saved, Model | FittedRun | FittedItems):
         raise InputError(f"model is a {type(saved).__name__}. Give a model of pvdask, or the path of one.")
     if isinstance(saved, Model):
@@ -69,7 +73,7 @@ def evaluate(model: Any, X: Any, y: Any, *, sample_weight: Any = None) -> dict[s
         known, asked = (name_columns(own, run.targets, run.items) for own in (as_table(X), as_table(y)))
         if asked.n_rows != known.n_rows:
             raise InputError(f"X has {known.n_rows:,} users but y has {asked.n_rows:,}. Give the same ones.")
-        scores = _score_ratings(run, known, asked.collect(), asked.columns.names or ())
+        scores = _score_items(run, Events(known, ()), asked.regroup([part.n_rows for part in known.parts]))
     else:
         target = _named_target(run, y if isinstance(y, str) else getattr(y, "name", None))
         named = [own for own in (y, sample_weight) if isinstance(own, str)]
@@ -101,6 +105,7 @@ def evaluate_source(
     model = as_run_model(load_saved(model_path))
     if isinstance(model, FittedItems) and (target or weight):
         raise InputError("A model of every item is scored on all items alike. Drop --target and --weight.")
+    by_time = reading.time_column is not None
     reading, targets = reading_for(model, with_defaults(reading, source.reading)), {}
     if isinstance(model, FittedRun):
         targets = (
@@ -116,7 +121,7 @@ def evaluate_source(
     beside = Location.of(model_path).parent
     with ingested(source, reading, cluster, beside) as (store, _), progress.stage("evaluate"):
         if isinstance(model, FittedItems):
-            return {EVERY_ITEM: _score_holdout(model, store)}
+            return {EVERY_ITEM: _score_holdout(model, store, by_time)}
         return _score_store(model, store, targets, weight)
 
 
@@ -202,25 +207,33 @@ def _truth(model: Ensemble, y: np.ndarray) -> np.ndarray:
     return (places[codes, None] == np.arange(len(known))).astype(float)
 
 
-def _score_holdout(model: FittedItems, store: Store) -> tuple[int, Scores]:
+def _score_holdout(model: FittedItems, store: Store, by_time: bool) -> tuple[int, Scores]:
     """A rating cannot be its own evidence, so some of each user's are hidden and predicted from the rest."""
-    names = store.columns.names or ()
-    splitter = EntrySplitter(store.id_loaders(), np.array(names, object), store.n_entries)
-    held, rest = splitter.holdout(store.table(), 0)
-    hidden = held.collect()
+    events = Events.of_store(store)
+    if by_time and events.dates is None:
+        raise InputError("--time needs dates or times, and these ratings have none. Drop it, or add them.")
+    held, rest = splitter_of(events, store.n_entries, by_time).holdout(events.table, 0)
     progress.note("A tenth of each user's ratings are hidden, and predicted from the others.")
-    return len(hidden.values), _score_ratings(model, rest, hidden, names)
+    return count_entries(held), _score_items(model, replace(events, table=rest), held)
 
 
-def _score_ratings(model: FittedItems, known: Table, asked: Block, names: tuple[str, ...]) -> Scores:
-    items = positions(names, model.items)[asked.indices]
+def _score_items(model: FittedItems, given: Events, held: Table) -> Scores:
+    """The two tables are cut alike."""
+    asked, names = RatedPairs.collect(held), held.columns.names or ()
+    items, known, scores = model.catalogue.places(names)[asked.items], model.aligned(given), {}
     if not (items >= 0).any():
         raise InputError(
             "There is no rating of the model's items to score. "
             f"Give users with several ratings, of items such as {model.items[0]!r}."
         )
-    predictions, _ = model.predict_pairs(model.aligned(known), asked.entry_rows, items)
-    return _every_metric(Scorer.unweighted(asked.values[:, None].astype(float)), predictions[:, None])
+    if model.predictor and not given.is_implicit:
+        predictions = model.predict_pairs(known, asked.rows, items).predictions
+        scores = _every_metric(Scorer.unweighted(asked.ratings[:, None]), predictions[:, None])
+    if model.ranker:
+        hidden = model.aligned(replace(given, table=held)).table
+        lists = ListScores.of({RANKER: model.lister}, known, hidden, model.ranker.feedback, 10)
+        scores |= lists.described(RANKER)
+    return scores
 
 
 def _every_metric(scorer: Scorer, outputs: np.ndarray) -> Scores:

@@ -1,137 +1,148 @@
 """A run on every item: set ratings aside, fit and score, then predict and recommend."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from pvdask.data.names import positions
 from pvdask.data.table import Table
-from pvdask.exceptions import InputError, name_some
+from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, write_slices, write_submission
 from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
 from pvdask.karma.params import MOST_DEGREE
 from pvdask.model_selection.metrics import RMSE, Scorer
 from pvdask.model_selection.splitters import EntrySplitter
-from pvdask.parallel import checkpoint, progress
-from pvdask.recommender.fitting import Fitted, Options, refit, tune
+from pvdask.parallel import progress
+from pvdask.recommender.events import Events
+from pvdask.recommender.fitting import Options
+from pvdask.recommender.list_scores import LIST_METRICS, NDCG, ListScores
 from pvdask.recommender.model import FittedItems
-from pvdask.recommender.predictor import BLEND, FACTORS, KARMA, Predictor
-from pvdask.recommender.ratings import Ratings
-from pvdask.recommender.scoring import Holdout, Predicted, RatedPairs, count_entries
+from pvdask.recommender.ranker import POPULAR
+from pvdask.recommender.ranking import RATING
+from pvdask.recommender.scoring import Predicted, RatedPairs, count_entries
+from pvdask.recommender.summary import summary_of
+from pvdask.recommender.training import Trained, splitter_of, train
 from pvdask.workflow import output
 from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import Probe
 from pvdask.workflow.promotion import Verdict
-from pvdask.workflow.settings import CLASSIFICATION, EVERY_ITEM, ModelSettings, RunSettings
+from pvdask.workflow.settings import CLASSIFICATION, EVERY_ITEM, LISTS, ModelSettings, RunSettings
 
 _MODELS = ("auto", "karma-ridge")
 _USED_SETTINGS = ("models", "alpha", "degree", "centres", "effort", "seed")
-# Past this many ratings the holdout stops growing, and the model that it scores is the one that is saved.
-_MOST_REFITTED = 10_000_000
 
 
 def learn_items(
     store: Store, settings: RunSettings, pairs: Pairs | None, current: object, folder: Path
 ) -> Outcome:
     """Writes the result files into `folder`. `pairs` are the probe's, and `current` is a registry's model."""
-    options, ids, items = _options(settings.model), store.id_loaders(), np.array(store.columns.names, object)
+    options, by_time = _options(settings), settings.judging.time is not None
     with progress.stage("set ratings aside"):
         probe = Probe.hidden_in(store, pairs) if pairs else None
-        known = store.table(probe.layers if probe else ())
-        splitter = EntrySplitter(ids, items, count_entries(known) if probe else store.n_entries)
-        gate, training = splitter.gate(known) if settings.registry else (None, known)
-        hidden, rest = splitter.holdout(training, options.seed)
-        if not count_entries(hidden):
-            outside = " outside the probe" if probe else ""
-            raise InputError(
-                f"No user has two ratings{outside}, so there is nothing to learn from. Give more ratings."
-            )
-
-    refits = splitter.n_ratings <= _MOST_REFITTED
-    with progress.stage("tune"), checkpoint.within("tune"):
-        fitted = tune(*_for_tuning(splitter, rest, options.seed), options, final=not refits)
-    with progress.stage("score the holdout"):
-        holdout = Holdout.of(fitted.predictor, rest, hidden)
-    del rest
-    if refits:
-        with progress.stage("refit"), checkpoint.within("refit"):
-            fitted = refit(Ratings.of(training), fitted.predictor, options)
-    titles = tuple(store.titles.get(item) for item in items)
+        known = Events.of_store(store, probe.layers if probe else ())
+        if settings.reading.feedback != "auto":
+            known = replace(known, is_implicit=settings.reading.feedback == "implicit")
+        splitter = splitter_of(known, count_entries(known.table) if probe else store.n_entries, by_time)
+        gate, table = splitter.gate(known.table) if settings.registry else (None, known.table.persist())
+    training = replace(known, table=table)
+    trained = train(training, splitter, tuple(map(store.titles.get, splitter.items)), options)
     reading = store.options.to_dict() | ({} if store.columns.ratings else {"format": "table"})
-    interval = holdout.sample.held_out().residual_interval()
-    model = FittedItems(fitted.predictor, tuple(items), titles, interval, reading)
+    model, holdout = replace(trained.model, reading=reading), trained.holdout
 
     with progress.stage("predict"):
         if probe:
             scored = _predict_probe(model, known, probe, folder)
             counts = {"predicted": len(scored.fallback), "fallbacks": int(scored.fallback.sum())}
         else:
-            write_slices(holdout.lines(ids, model.line_format), RATING_SCHEMA, folder / output.PREDICTIONS)
+            lines = holdout.lines(known.ids, model.line_format)
+            write_slices(lines, RATING_SCHEMA, folder / output.PREDICTIONS)
             scored, counts = holdout.sample, {"predicted": holdout.count, "fallbacks": holdout.fallbacks}
-        verdicts = {EVERY_ITEM: _judge(model, current, training, gate)} if gate else {}
+        verdicts = _judge(trained, current, training, gate, splitter, options) if gate else {}
     if settings.top:
         with progress.stage("recommend"):
-            best = model.recommendations(known, store.table() if probe else known, ids, settings.top)
+            given = known if gate else training
+            best = model.recommendations(given, store.table() if probe else given.table, settings.top)
             write_slices(best, RECOMMENDATION_SCHEMA, folder / output.RECOMMENDATIONS)
 
-    if np.isnan(scored.ratings).all():
+    if model.predictor and np.isnan(scored.ratings).all():
         progress.note("No pair of the probe has a known rating, so the scores are those of a holdout.")
-        scored = holdout.sample
+    scored = holdout.sample if np.isnan(scored.ratings).all() or not model.predictor else scored
     on_holdout = scored is holdout.sample
-    if on_holdout and refits:
+    if on_holdout and trained.refits_ratings:
         progress.note("The scores are from before the refit: the saved model has learnt the holdout as well.")
+    _advise(model, store, by_time)
     about = {
         "labelled": splitter.n_ratings,
         "scored_on": "holdout" if on_holdout else "probe",
-        "scored_before_refit": on_holdout and refits,
+        "scored_before_refit": on_holdout and (trained.refits_ratings or not model.predictor),
     }
-    return Outcome(model, {EVERY_ITEM: _summary(scored, fitted, interval) | counts | about}, verdicts)
+    summary = summary_of(trained, scored, training, options.metric, by_time)
+    return Outcome(model, {EVERY_ITEM: summary | counts | about}, verdicts)
 
 
-def _for_tuning(splitter: EntrySplitter, table: Table, seed: int) -> tuple[Ratings, RatedPairs]:
-    validation, tuning = splitter.validation(table, seed)
-    return Ratings.of(tuning), RatedPairs.collect(validation)
+def _advise(model: FittedItems, store: Store, by_time: bool) -> None:
+    if model.predictor is None:
+        progress.note("The feedback is implicit, so there are lists but no predicted ratings.")
+    elif (scale := model.predictor.scale).low >= 0 and scale.spread > scale.mean and scale.high > 10:
+        warn(f"The ratings run up to {scale.high:,g}, as counts do. If they are, give --feedback implicit.")
+    if model.ranker and store.has_dates and not by_time:
+        progress.note("The data has dates. With --time, lists are tuned and scored on users' latest events.")
 
 
-def _predict_probe(model: FittedItems, known: Table, probe: Probe, folder: Path) -> Predicted:
-    scores, pairs = model.predictor.pair_scores(known, probe.rows, probe.columns), probe.pairs
-    predicted = Predicted.of(model.predictor, scores, probe.truth)
-    lines = model.lines(pairs.users, pairs.items, predicted.predictions, predicted.fallback)
-    write_slices(lines, RATING_SCHEMA, folder / output.PREDICTIONS)
+def _predict_probe(model: FittedItems, known: Events, probe: Probe, folder: Path) -> Predicted:
+    pairs = probe.pairs
+    predicted = model.predict_pairs(known, probe.rows, probe.columns, pairs.days)
+    write_slices(model.lines(pairs.users, pairs.items, predicted), RATING_SCHEMA, folder / output.PREDICTIONS)
     if pairs.is_qualifying:
         write_submission(pairs.items, predicted.predictions, folder / output.SUBMISSION)
-    return predicted
+    return replace(predicted, ratings=probe.truth)
 
 
-def _options(settings: ModelSettings) -> Options:
+def _options(run: RunSettings) -> Options:
+    settings, metric = run.model, run.judging.metric
     if (settings.degree or 1) > MOST_DEGREE:
         raise InputError(f"--degree is {settings.degree}. It must be at most {MOST_DEGREE}.")
     with_factors = not settings.models or "auto" in settings.models
-    return Options(
-        with_factors, settings.degree, settings.alpha, settings.centres, settings.effort, settings.seed
-    )
+    sizes = settings.degree, settings.alpha, settings.centres, settings.effort
+    lists = run.rank_by != RATING, metric if metric in LIST_METRICS else NDCG, run.top
+    return Options(with_factors, *sizes, settings.seed, *lists)
 
 
-def _judge(candidate: FittedItems, current: object, table: Table, gated: Table) -> Verdict:
-    gate = RatedPairs.collect(gated)
+def _judge(
+    trained: Trained, current: object, known: Events, gated: Table, splitter: EntrySplitter, options: Options
+) -> dict[str, Verdict]:
+    """Ratings and lists have a verdict each. The current model sees the same events as the candidate."""
+    candidate, verdicts = trained.model, {}
+    rival = current if isinstance(current, FittedItems) else None
+    rival = rival if rival and (rival.predictor is None) == (candidate.predictor is None) else None
+    if candidate.predictor:
+        gate = RatedPairs.collect(gated)
 
-    def outputs(model: FittedItems) -> np.ndarray:
-        items = positions(candidate.items, model.items)[gate.items]
-        predictions, _ = model.predict_pairs(model.aligned(table), gate.rows, items)
-        return predictions[:, None]
+        def outputs(model: FittedItems) -> np.ndarray:
+            items = model.catalogue.places(candidate.items)[gate.items]
+            return model.predict_pairs(model.aligned(known), gate.rows, items).predictions[:, None]
 
-    rival = outputs(current) if isinstance(current, FittedItems) else None
-    return Verdict.of(RMSE, Scorer.unweighted(gate.ratings[:, None]), outputs(candidate), rival)
+        truth = Scorer.unweighted(gate.ratings[:, None])
+        verdicts[EVERY_ITEM] = Verdict.of(RMSE, truth, outputs(candidate), outputs(rival) if rival else None)
+    if trained.popular:
+        listers = {"candidate": candidate.lister, POPULAR: trained.popular.lists}
+        listers |= {"current": rival.lister_among(candidate.items)} if rival else {}
+        scores = ListScores.of(listers, known, splitter.latest(gated), trained.feedback, options.list_length)
+        verdicts[LISTS if candidate.predictor else EVERY_ITEM] = Verdict.of_lists(options.metric, scores)
+    return verdicts
 
 
 def check_flags(settings: RunSettings) -> None:
     """What can be refused before any data is read."""
-    if settings.top and not names_all(settings):
+    given = {
+        "--top": settings.top,
+        "--rank-by": settings.rank_by == RATING,
+        f"--metric {settings.judging.metric}": settings.judging.metric in LIST_METRICS,
+    }
+    if not names_all(settings) and (flag := next(filter(given.get, given), None)):
         raise InputError(
-            f"--top ranks all items, so it needs --target {EVERY_ITEM}. Give that, or drop --top."
+            f"{flag} is for lists, so it needs --target {EVERY_ITEM}. Give that, or drop {flag}."
         )
 
 
@@ -156,8 +167,10 @@ def is_for_every_item(settings: RunSettings, store: Store) -> bool:
     if unused := _unused_flags(settings):
         raise InputError(
             f"--target {EVERY_ITEM} has no use for {', '.join(unused)}. Its model follows "
-            "--model karma-ridge, --alpha, --degree, --centres, --effort and --seed."
+            "--model karma-ridge, --alpha, --degree, --centres, --effort, --seed, --time and --rank-by."
         )
+    if settings.judging.time is not None and not store.has_dates:
+        raise InputError("--time needs dates or times, and these ratings have none. Drop it, or add them.")
     return True
 
 
@@ -176,24 +189,8 @@ def _unused_flags(settings: RunSettings) -> list[str]:
         *(
             f"--{name.replace('_', '-')}"
             for name, own in settings.judging.given.items()
-            if (name, own) != ("metric", RMSE.name)
+            if name != "time" and not (name == "metric" and own in (RMSE.name, *LIST_METRICS))
         ),
         *(["--feature"] if settings.attributes else []),
         *([f"--task {CLASSIFICATION}"] if settings.task == CLASSIFICATION else []),
     ]
-
-
-def _summary(scored: Predicted, fitted: Fitted, interval: tuple[float, float]) -> dict[str, Any]:
-    summary = scored.held_out().summary(RMSE, RMSE, interval)
-    for name, parameters in _parameters(fitted.predictor).items():
-        summary["models"][name]["parameters"] = parameters
-    for name, seconds in fitted.seconds.items():
-        summary["models"][name]["seconds"] = seconds
-    return summary
-
-
-def _parameters(predictor: Predictor) -> dict[str, dict[str, Any]]:
-    setting = predictor.ridges.setting
-    karma = {"degree": setting.degree, "alpha": setting.alpha, "centres": predictor.pool.users.n_rows}
-    others = {FACTORS: predictor.factors.parameters, BLEND: predictor.weights} if predictor.factors else {}
-    return {KARMA: karma, **others}  # type: ignore[dict-item]

@@ -20,7 +20,8 @@ from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.io.predictions import prediction_schema
 from pvdask.io.serialization import migration, saved_as
-from pvdask.recommender.model import FittedItems, ItemsModel, unwrapped
+from pvdask.recommender.estimator import ItemsModel, unwrapped
+from pvdask.recommender.model import FittedItems
 from pvdask.workflow.output import MODEL
 from pvdask.workflow.registry import Registry, is_registry
 

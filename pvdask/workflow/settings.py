@@ -9,6 +9,8 @@ from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
 
 EVERY_ITEM = "all"
+# What a gate calls the lists of a model that predicts ratings too.
+LISTS = "lists"
 REGRESSION, CLASSIFICATION = "regression", "classification"
 MODELS = ("auto", "karma-ridge", "karma-svr", "karma-svc", "trees", "sgd")
 
@@ -71,6 +73,7 @@ class RunSettings:
     columns_are_items: bool = False
     probe: str | None = None
     top: int | None = None
+    rank_by: str = "score"
     model: ModelSettings = field(default_factory=ModelSettings)
     judging: JudgingSettings = field(default_factory=JudgingSettings)
 
@@ -102,7 +105,7 @@ class RunSettings:
             self.top,
         )
         # Registries hold keys, so a setting that is left at its default must not show in one.
-        judging = sorted(self.judging.given.items())
+        judging = sorted(self.judging.given.items()) + [("rank_by", self.rank_by)] * (self.rank_by != "score")
         return hashlib.sha256(
             repr((__version__, asked, self.model, bool(self.registry), *judging)).encode()
         ).hexdigest()[:16]

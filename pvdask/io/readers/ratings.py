@@ -81,7 +81,7 @@ def read_values(
     values = convention.values(cells, missing if role == "rating" else ())
     if role == "date":
         numbers = (cells.spellings > EMPTY) & (cells.spellings < WORD)
-        values[numbers] = _days_of_numbers(values[numbers])
+        values[numbers] = days_of_numbers(values[numbers])
     return values
 
 
@@ -127,10 +127,17 @@ def matching_lines(rows: Rows, users: pa.Array, items: pa.Array, pair: tuple[str
     return [(rows.span, line) for line in rows.lines[found][:2].tolist()]
 
 
-def _days_of_numbers(numbers: np.ndarray) -> np.ndarray:
-    """Convert Unix times in any unit, 20240131 and spreadsheets' serial numbers, told apart by size."""
+def days_of_numbers(numbers: np.ndarray) -> np.ndarray:
+    """Convert Unix times in any unit, 20240131 and spreadsheets' serial numbers, told apart by size.
+
+    Numbers that only run through the range of serial or compact dates stay seconds, and so stay in order.
+    """
+    known = numbers[np.abs(numbers) > 0]
+    is_counter = len(known) and known.min() < 20_000
     size = np.abs(numbers)
     days = numbers / (86_400 * 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], size))
+    if is_counter:
+        return days
     serial = (size >= 20_000) & (size < 80_000)
     days[serial] = numbers[serial] - 25_569
     compact = (numbers >= 19_000_101) & (numbers <= 21_001_231)

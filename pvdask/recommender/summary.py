@@ -1,0 +1,110 @@
+"""What a fit of every item tells of itself: its part of metrics.json."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pvdask.data.block import Block
+from pvdask.data.table import Table
+from pvdask.model_selection.metrics import RMSE
+from pvdask.recommender.events import Dates, Events, Feedback, days_of
+from pvdask.recommender.lines import load_ids
+from pvdask.recommender.model import FittedItems
+from pvdask.recommender.predictor import BLEND, FACTORS, KARMA, Predictor
+from pvdask.recommender.ranker import POPULAR
+from pvdask.recommender.scoring import Predicted
+from pvdask.recommender.training import Trained
+
+_EXAMPLES, _SHOWN = 4, 6
+
+
+def summary_of(
+    trained: Trained, scored: Predicted, events: Events, metric: str, by_time: bool
+) -> dict[str, Any]:
+    """The ratings' scores with `lists` among them or, of implicit feedback, the lists' scores twice."""
+    model, lists = trained.model, _lists(trained, events, metric, by_time)
+    if model.predictor is None:
+        unrated: dict[str, Any] = {
+            "title": None,
+            "task": "ranking",
+            "columns": [],
+            "by_observed": [],
+            "lists": lists,
+        }
+        return {key: lists[key] for key in ("measure", "chosen_by", "held_out", "chosen", "models")} | unrated
+    summary = scored.held_out().summary(RMSE, RMSE, model.interval)
+    for name, parameters in _parameters(model.predictor).items():
+        summary["models"][name]["parameters"] = parameters
+        if name in trained.seconds:
+            summary["models"][name]["seconds"] = trained.seconds[name]
+    return (
+        summary | ({"lists": lists} if lists else {}) | ({"validation": {"latest": True}} if by_time else {})
+    )
+
+
+def _parameters(predictor: Predictor) -> dict[str, dict[str, Any]]:
+    setting = predictor.ridges.setting
+    karma = {"degree": setting.degree, "alpha": setting.alpha, "centres": predictor.pool.users.n_rows}
+    others = {FACTORS: predictor.factors.parameters, BLEND: predictor.weights} if predictor.factors else {}
+    return {KARMA: karma, **others}  # type: ignore[dict-item]
+
+
+def _lists(trained: Trained, events: Events, metric: str, by_time: bool) -> dict[str, Any]:
+    model, scores, feedback = trained.model, trained.lists, trained.feedback
+    if scores is None:
+        return {}
+    described = {name: scores.described(name) for name in scores.names}
+    models = {name: own[metric] | {"scores": own, "parameters": {}} for name, own in described.items()}
+    if model.ranker:
+        parameters = asdict(model.ranker.params) | {"head": len(model.ranker.head)}
+        models[model.ranked_by] |= {"parameters": parameters, "seconds": trained.seconds[model.ranked_by]}
+    return {
+        "measure": metric,
+        "chosen_by": metric,
+        "chosen": model.ranked_by,
+        "top": scores.count,
+        "held_out": scores.n_users,
+        "holdout": "latest" if by_time else "random",
+        "liked_from": None if feedback.is_implicit else feedback.liked_from,
+        "models": models,
+        "beats_popular": scores.clearly_worse(metric, POPULAR, model.ranked_by),
+        "examples": _examples(model, events, feedback),
+    }
+
+
+def _examples(model: FittedItems, events: Events, feedback: Feedback) -> list[dict[str, Any]]:
+    """A few users of the first block, from the quiet to the active, with their favourites and their lists."""
+    first = Table(events.table.parts[:1], events.table.columns)
+    shared = load_ids(events.ids[:1])[0], events.date_loaders[0], feedback
+    [(block, days, users)] = first.map("pick-users", _some_users, *shared)
+    if not users:
+        return []
+    names = [title or item for item, title in zip(model.items, model.titles, strict=True)]
+    lists, _, reasons = model.recommend_block(block, days, block, _SHOWN, None)
+    examples = []
+    for row, user in enumerate(users):
+        own = block.rows(row, row + 1)
+        # Of equal favourites, the rarer say more.
+        best = np.lexsort((model.counts[own.indices], -own.values))[:_SHOWN]
+        favourites = [{"name": names[own.indices[n]], "value": float(own.values[n])} for n in best]
+        listed = [
+            {"name": names[item], "because": [names[reason] for reason in why[why >= 0]]}
+            for item, why in zip(lists.items[lists.rows == row], reasons[lists.rows == row], strict=True)
+        ]
+        examples.append({"user": user, "events": len(own.values), "favourites": favourites, "list": listed})
+    return examples
+
+
+def _some_users(
+    block: Block, ids: pa.Array, dates: Dates, feedback: Feedback
+) -> tuple[Block, np.ndarray | None, list[str]]:
+    likes = block.keep(feedback.liked(block)).row_counts
+    order = np.argsort(likes, kind="stable")
+    order = order[likes[order] >= max(min(_SHOWN // 2, likes.max()), 1)]
+    rows = np.array(list(dict.fromkeys(order[: len(order) * 3 // 4 + 1][:: len(order) // 5 + 1])), int)[
+        :_EXAMPLES
+    ]
+    own = block.take(rows)
+    return own, days_of(own, dates and (lambda: dates().take(rows))), ids.take(rows).to_pylist()
