@@ -106,6 +106,48 @@ def add_pair_scores(
 
 
 @jit
+def sum_draws(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    draws: np.ndarray,
+    precisions: np.ndarray,
+    pulls: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+) -> np.ndarray:
+    """`solve_rows` and `add_pair_scores` for every draw of the items, with no Python between them."""
+    scores, zeros = np.zeros(len(rows)), np.zeros_like(pulls[0])
+    for draw in range(len(draws)):
+        users, _ = solve_rows(indptr, indices, values, draws[draw], precisions[draw], pulls[draw], zeros)
+        add_pair_scores(users, draws[draw], rows, columns, scores)
+    return scores
+
+
+@jit
+def compare_few(
+    indptr: np.ndarray,
+    indices: np.ndarray,
+    values: np.ndarray,
+    item_indptr: np.ndarray,
+    raters: np.ndarray,
+    residuals: np.ndarray,
+    n_raters: int,
+) -> np.ndarray:
+    """Rows × raters × (product, overlap), from the raters' residuals by item."""
+    sums = np.zeros((len(indptr) - 1, n_raters, 2), np.float32)
+    for row in range(len(sums)):
+        own = sums[row]
+        for entry in range(indptr[row], indptr[row + 1]):
+            item, value = indices[entry], values[entry]
+            for place in range(np.uint64(item_indptr[item]), np.uint64(item_indptr[item + 1])):
+                rater = np.uint32(raters[place])
+                own[rater, 0] += value * residuals[place]
+                own[rater, 1] += np.float32(1)
+    return sums
+
+
+@jit
 def smooth_in_time(
     indptr: np.ndarray,
     days: np.ndarray,

@@ -57,7 +57,7 @@ class Block:
 
     @property
     def row_counts(self) -> np.ndarray:
-        return np.diff(self.indptr)
+        return self.indptr[1:] - self.indptr[:-1]
 
     @property
     def entry_rows(self) -> np.ndarray:

@@ -11,11 +11,11 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from pvdask._loops.recommender import UNKNOWNS, add_pair_scores, solve_rows
+from pvdask._loops.recommender import UNKNOWNS, add_pair_scores, solve_rows, sum_draws
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
-from pvdask.recommender.ratings import Ratings, total, with_values
+from pvdask.recommender.ratings import FEW_USERS, Ratings, total, with_values
 
 _DIRECTIONS = 96
 _POWER_STEPS = 3
@@ -41,7 +41,7 @@ class Activity:
         return cls(float(least), float(most))
 
     def traits(self, counts: np.ndarray) -> np.ndarray:
-        level = np.clip(np.log1p(counts), self.least, self.most) - (self.least + self.most) / 2
+        level = np.log1p(counts).clip(self.least, self.most) - (self.least + self.most) / 2
         return np.column_stack([np.full(len(counts), 10.0), 2 * level, level**2]).astype(np.float32)
 
 
@@ -53,7 +53,11 @@ class UserTraits:
     projection: np.ndarray
 
     def of(self, block: Block) -> np.ndarray:
-        return np.hstack([self.activity.traits(block.row_counts), _unit_mask(block) @ self.projection])
+        counts = block.row_counts
+        if block.n_rows == 1:  # Making a sparse matrix would take longer than the product.
+            sums = self.projection[block.indices].sum(axis=0) * np.float32((counts + _FEW) ** -0.5)
+            return np.hstack([self.activity.traits(counts), sums[None]])
+        return np.hstack([self.activity.traits(counts), _unit_mask(block) @ self.projection])
 
 
 def fit_traits(ratings: Ratings, seed: int) -> tuple[UserTraits, np.ndarray]:
@@ -98,9 +102,13 @@ class Prior:
         self, block: Block, traits: np.ndarray, others: np.ndarray, noise: float, normals: np.ndarray
     ) -> tuple[np.ndarray, float]:
         """Draw the rows' vectors, and return their squared error. `noise` is the variance of a rating."""
-        pulls = traits @ (noise * self.slopes @ self.precision).astype(np.float32)
-        precision = np.pad(noise * self.precision, (0, 1)).astype(np.float32)
-        return solve_rows(*block.arrays, others, precision, pulls, normals * np.float32(noise**0.5))
+        slopes, precision = self.scaled(noise)
+        return solve_rows(*block.arrays, others, precision, traits @ slopes, normals * np.float32(noise**0.5))
+
+    def scaled(self, noise: float) -> tuple[np.ndarray, np.ndarray]:
+        """What takes traits to the `pulls` of `solve_rows`, and its `precision`."""
+        pulling = (noise * self.slopes @ self.precision).astype(np.float32)
+        return pulling, np.pad(noise * self.precision, (0, 1)).astype(np.float32)
 
 
 @saved_as("items-draw")
@@ -120,6 +128,10 @@ class BPMF:
     draws: tuple[Draw, ...]
 
     def pair_scores(self, block: Block, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
+        if block.n_rows <= FEW_USERS:
+            draws, slopes, precisions = self._stacked_draws
+            pulls = self.traits.of(block) @ slopes
+            return sum_draws(*block.arrays, draws, precisions, pulls, rows, items) / len(draws)
         scores = np.zeros(len(rows))
         for draw, users in zip(self.draws, self._users(block), strict=True):
             add_pair_scores(users, draw.items, rows, items, scores)
@@ -139,6 +151,15 @@ class BPMF:
         items = [draw.items for draw in self.draws]
         biases = sum(own[:, :1] for own in items)
         return np.hstack([*(own[:, 1:UNKNOWNS] for own in items), np.ones_like(biases), biases])
+
+    @cached_property
+    def _stacked_draws(self) -> list[np.ndarray]:
+        parts = ((draw.items, *draw.user_prior.scaled(draw.noise)) for draw in self.draws)
+        return [np.stack(own) for own in zip(*parts, strict=True)]
+
+    def __getstate__(self) -> dict[str, object]:
+        """What is cached is quicker to make again than to send."""
+        return {"traits": self.traits, "draws": self.draws}
 
     @property
     def parameters(self) -> dict[str, int]:

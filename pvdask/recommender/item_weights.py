@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 import scipy.sparse
 from scipy.linalg.lapack import spotrf, spotri
+from sklearn.utils.extmath import randomized_svd
 
 from pvdask._loops.ranking import add_gram
 from pvdask.data.block import Block
@@ -99,6 +100,7 @@ def solved(ranker: Ranker, gram: np.ndarray, params: RankerParams) -> Ranker:
     """With ridges for its head, which may be the start of the one that `gram` was summed for."""
     size, width = len(ranker.head), 1 if ranker.feedback.is_implicit else 2
     matrix = gram[: size * width, : size * width].copy()
+    left, right = _projection(matrix[width - 1 :: width, width - 1 :: width], params)
     own = np.arange(size * width).reshape(size, width)
     ridges = params.alpha + params.dropout * matrix.diagonal().reshape(size, width).sum(axis=1)
     penalty = np.ones((1, 1))
@@ -120,10 +122,20 @@ def solved(ranker: Ranker, gram: np.ndarray, params: RankerParams) -> Ranker:
         inverse[places[:, None], np.arange(width), inputs] /= 2
         corners = np.take_along_axis(inverse, inputs[:, None, :], axis=2).astype(float)
         columns = -np.einsum("tw,twi->ti", np.linalg.inv(corners)[:, -1].astype(np.float32), inverse)
+        columns[:, width - 1 :: width] += right[targets] @ left.T
         columns[places[:, None], inputs] = 0
         steps[targets] = np.maximum(np.abs(columns).max(axis=1), 1e-20) / np.iinfo(np.int16).max
         weights[:, targets] = np.rint(columns / steps[targets, None]).T
     return replace(ranker, weights=weights, steps=steps, params=params)
+
+
+def _projection(upper: np.ndarray, params: RankerParams) -> tuple[np.ndarray, np.ndarray]:
+    """Two factors of PureSVD's weights (Cremonesi et al., 2010), which link items that share few users."""
+    # Popular items would otherwise take all the directions.
+    scales = (upper.diagonal()[:, None] + _COSINE_PRIOR) ** 0.25
+    gram = (upper + np.triu(upper, 1).T) / scales / scales.T
+    vectors = randomized_svd(gram, min(int(params.rank), len(gram)), n_iter=5, random_state=0)[0]
+    return vectors / scales, np.float32(params.projection) * vectors * scales
 
 
 def _neighbours(groups: list[list[tasks.Handle]], ranker: Ranker, reach: np.ndarray, unit: float) -> Block:

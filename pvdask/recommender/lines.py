@@ -17,6 +17,9 @@ from pvdask.recommender.ranker import Lists
 from pvdask.recommender.ratings import Scale
 
 _BETWEEN_REASONS = "; "
+_TEXT = pd.StringDtype("pyarrow", np.nan)
+_NAMES = RECOMMENDATION_SCHEMA.names
+_INDEX = pd.Index(_NAMES)
 
 
 def load_ids(loaders: IdLoaders) -> list[tasks.Handle]:
@@ -48,7 +51,14 @@ class LineFormat:
     def frame(
         self, users: np.ndarray, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
     ) -> pd.DataFrame:
-        return self.recommendations(pa.array(users, pa.string()), lists, predictions, reasons).to_pandas()
+        """`recommendations` for a few users. Arrow's conversion would take longer than finding them."""
+        columns = self._listed(pa.array(users, pa.string()), lists, predictions, reasons)
+        arrays = [columns.get(name, np.full(len(users), np.nan)) for name in _NAMES]
+        arrays = [own if isinstance(own, np.ndarray) else _TEXT.__from_arrow__(own) for own in arrays]
+        # The public constructor would check and copy for as long again.
+        return pd.DataFrame._from_arrays(
+            arrays, _INDEX.view(), pd.RangeIndex(len(users)), verify_integrity=False
+        )  # noqa: SLF001
 
     def _listed(
         self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray

@@ -165,11 +165,11 @@ class FittedItems:
                 self.predictor.scale,
             )
             return lists, lists.scores.clip(scale.low, scale.high), np.full((len(lists.rows), 1), UNKNOWN)
-        lists = self.ranker.lists(block, days, seen, count, allowed)
+        lists, reasons = self.ranker.explained_lists(block, days, seen, count, allowed)
         predictions = (
             self.predictor.ratings(block, lists.rows, lists.items) if self.predictor else lists.scores
         )
-        return lists, predictions, self.ranker.reasons(block, days, lists)
+        return lists, predictions, reasons
 
     def recommendations(
         self, events: Events, seen: Table, top: int, allowed: np.ndarray | None = None

@@ -11,7 +11,7 @@ from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.recommender.bpmf import BPMF
-from pvdask.recommender.ratings import Scale, less_item_biases, user_biases
+from pvdask.recommender.ratings import FEW_USERS, Scale, less_item_biases, user_biases
 from pvdask.recommender.ridges import Pool, Ridges, batches
 
 CONSTANT, BIASES, KARMA, FACTORS, BLEND = "constant", "biases", "karma-ridge", "factors", "blend"
@@ -47,7 +47,8 @@ class Predictor:
 
     def prepare(self, block: Block) -> Block:
         """Standardise the ratings, and drop those of items that had none in training."""
-        return self.scale.standardise(block.keep(self.item_counts[block.indices] > 0))
+        learnt = self.item_counts[block.indices] > 0
+        return self.scale.standardise(block if learnt.all() else block.keep(learnt))
 
     def pair_scores(self, table: Table, rows: np.ndarray, items: np.ndarray) -> "Scores":
         """Score pairs of a row and an item, either of which may be UNKNOWN."""
@@ -158,6 +159,8 @@ def _in_runs(
     function: Callable[..., np.ndarray],
     n_outputs: int,
 ) -> np.ndarray:
+    if block.n_rows <= FEW_USERS:
+        return function(block, *pairs, shared).astype(float)
     users, rows = np.unique(pairs[0], return_inverse=True)
     results = np.empty((n_outputs, len(rows)))
     for run in batches(len(users), 2048):

@@ -31,6 +31,9 @@ class RankerParams:
     # An input's ridge is alpha + dropout × its count, as dropout of inputs would make it (Steck, 2020).
     alpha: float = 135.0
     dropout: float = 1.0
+    # The ridges' weights gain this multiple of a projection on the likes' leading singular vectors.
+    projection: float = 0.3
+    rank: float = 32.0
     # An event's strength is exp(intensity × its distance from the user's usual value) ...
     intensity: float = 0.0
     # ... times 1 + recency / 2 ** (the user's later events / half_life).
@@ -121,7 +124,21 @@ class Ranker:
         allowed: np.ndarray | None = None,
     ) -> Lists:
         """Each row's best items, among those that its row of `seen` lacks and that are `allowed`."""
-        events, priors, order = self._events(block, days), self._priors, self.by_popularity
+        return self._lists(block, self._events(block, days), seen, count, allowed)
+
+    def explained_lists(
+        self, block: Block, days: np.ndarray | None, seen: Block, count: int, allowed: np.ndarray | None
+    ) -> tuple[Lists, np.ndarray]:
+        """Also lines × 3: the liked items that add most to each score, or −1."""
+        events = self._events(block, days)
+        lists = self._lists(block, events, seen, count, allowed)
+        _, reasons, shares = loops.explain_pairs(events, self._links, lists.rows, lists.items, _REASONS)
+        return lists, np.where(shares >= _LEAST_REASON * shares[:, :1], reasons, -1)
+
+    def _lists(
+        self, block: Block, events: loops.Events, seen: Block, count: int, allowed: np.ndarray | None
+    ) -> Lists:
+        priors, order = self._priors, self.by_popularity
         if allowed is not None:
             priors, order = np.where(allowed, priors, np.float32(-1)), order[allowed[order]]
         arguments = self.head, priors, order, seen.indptr, seen.indices, min(count, len(priors))
@@ -140,12 +157,6 @@ class Ranker:
         fallback = self._is_unknown(block, events)[rows]
         scores = np.where(fallback, self.likes[known] / self.n_users, scores)
         return scores * (items >= 0), fallback | (items < 0) | (self.counts[known] == 0)
-
-    def reasons(self, block: Block, days: np.ndarray | None, lists: Lists) -> np.ndarray:
-        """Lines × 3: the liked items that add most to each score, or −1."""
-        events = self._events(block, days)
-        _, reasons, shares = loops.explain_pairs(events, self._links, lists.rows, lists.items, _REASONS)
-        return np.where(shares >= _LEAST_REASON * shares[:, :1], reasons, -1)
 
     def _events(self, block: Block, days: np.ndarray | None) -> loops.Events:
         params, strengths = self.params, np.ones(len(block.indices), np.float32)

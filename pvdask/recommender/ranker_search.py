@@ -20,6 +20,8 @@ _SEARCHED_LENGTH = 25
 _GRID = {
     "alpha": (5, 15, 45, 135, 400, 1200, 3600),
     "dropout": (0.3, 1, 3),
+    "rank": (8, 16, 32, 64, 128),
+    "projection": (0, 0.1, 0.3, 1),
     "to_tail": (0.003, 0.03, 0.1, 0.3, 1),
     "to_head": (0.003, 0.03, 0.1, 0.3, 1),
     "recency": (0, 1, 3, 9, 27),
@@ -37,7 +39,15 @@ def tune_ranker(tuning: Events, validation: Table, feedback: Feedback, most_head
     place = LIST_METRICS.index(metric)
 
     small = tasks.broadcast(replace(sums.ranker.baseline(), head=sums.ranker.head[:_SEARCHED_HEAD]))
-    params = _descend(RankerParams(), ["alpha", "dropout"], _score_ridge, small, sums.gram, users, place)
+    params = _descend(
+        RankerParams(),
+        ["rank", "alpha", "projection", "dropout"],
+        _score_ridge,
+        small,
+        sums.gram,
+        users,
+        place,
+    )
     ranker = sums.solve(params)
     names = ["to_tail", "to_head"] if len(sums.ranker.neighbours.values) else []
     names += ["intensity", "popularity"]

@@ -14,6 +14,9 @@ from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
 
+# For this many users, laying out the work takes longer than doing it.
+FEW_USERS = 8
+
 _ENTRIES_A_GROUP, _MOST_GROUPS = 250_000, 128
 # Groups of users are cut from at most this many runs of rows, so that the driver holds nothing for a user.
 _MOST_RUNS = 2048
@@ -44,7 +47,7 @@ class Scale:
         return with_values(block, (block.values.astype(float) - self.mean) / self.spread)
 
     def restore(self, scores: np.ndarray) -> np.ndarray:
-        return np.clip(self.mean + self.spread * scores.astype(float), self.low, self.high)
+        return (self.mean + self.spread * scores.astype(float)).clip(self.low, self.high)
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,8 +4,9 @@ The raters come from a pool of the most active users, whose KARMA products are c
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from dask.sizeof import sizeof
@@ -13,7 +14,7 @@ from dask.utils import format_bytes
 from scipy.linalg.lapack import sposv
 
 from pvdask._loops.panels import Panel
-from pvdask._loops.recommender import expand_all, expand_pairs, without_item
+from pvdask._loops.recommender import compare_few, expand_all, expand_pairs, without_item
 from pvdask.data.block import Block
 from pvdask.data.table import Part, Table
 from pvdask.exceptions import InputError, RunError
@@ -23,7 +24,7 @@ from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
-from pvdask.recommender.ratings import Ratings, combined, less_item_biases, transpose, with_values
+from pvdask.recommender.ratings import FEW_USERS, Ratings, combined, less_item_biases, transpose, with_values
 
 # Rows come less their items' biases, so centring them leaves the residuals from both biases.
 _KERNEL_PARAMS = KernelParams(
@@ -74,17 +75,24 @@ class Pool:
     def kernel(self, degree: int) -> Kernel:
         return Kernel.fit(replace(_KERNEL_PARAMS, degree=degree), self.scaling, self.totals, _DTYPE)
 
+    @cached_property
     def residuals_by_item(self) -> Block:
         return transpose(self.scaling.apply(self.users, _DTYPE)[0])
 
     def compare(self, block: Block) -> PoolProducts:
         scaled, totals = self.scaling.apply(block, _DTYPE)
-        products, overlaps = self.scaling.tiers.products(self._panel(scaled), self._own_panel)
+        if block.n_rows <= FEW_USERS:
+            both = compare_few(*scaled.arrays, *self.residuals_by_item.arrays, self.users.n_rows)
+            return PoolProducts(both[..., 0].copy(), both[..., 1].copy(), totals)
+        pool = self._panel(self.scaling.apply(self.users, _DTYPE)[0])
+        products, overlaps = self.scaling.tiers.products(self._panel(scaled), pool)
         return PoolProducts(products, overlaps, totals)
 
     def entries(self, kernel: Kernel, compared: PoolProducts) -> np.ndarray:
         out = np.empty_like(compared.products)
-        x, z = (kernel.summary(totals).astype(_DTYPE) for totals in (compared.totals, self.totals))
+        if kernel not in self._summaries:
+            self._summaries[kernel] = kernel.summary(self.totals).astype(_DTYPE)
+        x, z = kernel.summary(compared.totals).astype(_DTYPE), self._summaries[kernel]
         kernel.formula.write(compared.products, compared.overlaps, x, z, out)
         return out
 
@@ -97,8 +105,12 @@ class Pool:
         return tasks.submit("join-pool", _stacked, pieces)
 
     @cached_property
-    def _own_panel(self) -> Panel:
-        return self._panel(self.scaling.apply(self.users, _DTYPE)[0])
+    def _summaries(self) -> dict[Kernel, np.ndarray]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is cached is quicker to make again than to send."""
+        return {own.name: getattr(self, own.name) for own in fields(self)}
 
     def _panel(self, scaled: Block) -> Panel:
         return self.scaling.tiers.panel(scaled.arrays, np.empty((0, scaled.n_rows)))
@@ -174,7 +186,7 @@ def fit_ridges(
     pool: Pool, compared: tasks.Handle, settings: Sequence[RidgeParams], most_raters: int, items: np.ndarray
 ) -> list[Ridges]:
     """One result a setting. Only the items at which the boolean array `items` is true get coefficients."""
-    raters = pool.residuals_by_item()
+    raters = pool.residuals_by_item
     ranks = np.arange(len(raters.indices)) - np.repeat(raters.indptr[:-1], raters.row_counts)
     raters = raters.keep((ranks < most_raters) & np.repeat(items, raters.row_counts))
     kernels = {setting.degree: pool.kernel(setting.degree) for setting in settings}
