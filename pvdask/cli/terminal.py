@@ -35,7 +35,8 @@ def _print_lists(lists: dict[str, Any], simulated: str) -> None:
         [*_metric_line(metric, own, lists), score_text(popular[metric]["score"], lists, metric)]
         for metric, own in lists["models"][lists["chosen"]]["scores"].items()
     ]
-    table.add_row(f"by {lists['chosen']}", *_cells(lines))
+    table.columns[0].header = "ordered by"
+    table.add_row(lists["chosen"], *_cells(lines))
     console = make_console()
     console.line()
     console.print(table)

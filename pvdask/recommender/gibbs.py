@@ -27,6 +27,8 @@ from pvdask.recommender.bpmf import BPMF, Draw, Prior, UserTraits, fit_traits
 from pvdask.recommender.ratings import Ratings, combined
 
 _FIRST_SPREAD = 0.1
+# Draws of a large catalogue would fill the memory: this many items' vectors take 0.2 GB.
+_MOST_VECTORS, _FEWEST_DRAWS = 1_600_000, 4
 # Keeps float32 solves well conditioned on ratings that the factors explain fully.
 _LEAST_NOISE = 1e-3
 # The Gamma prior of the precision of a trait's slopes.
@@ -42,6 +44,11 @@ class Schedule:
     @property
     def sweeps(self) -> int:
         return self.burn_in + self.draws * self.stride
+
+    def thinned(self, most: int) -> "Schedule":
+        """About as long a chain, of which at most so many draws are kept."""
+        factor = -(-self.draws // most)
+        return Schedule(self.burn_in, self.draws // factor, self.stride * factor)
 
     def keeps(self, sweep: int) -> bool:
         return sweep > self.burn_in and (sweep - self.burn_in) % self.stride == 0
@@ -104,6 +111,7 @@ class _Side:
 @one_blas_thread()
 def sample_factors(ratings: Ratings, schedule: Schedule, seed: int, start: BPMF | None = None) -> BPMF:
     """`start`, fitted on most of the same ratings, saves most of the burn-in."""
+    schedule = schedule.thinned(max(_MOST_VECTORS // len(ratings.item_counts), _FEWEST_DRAWS))
     user_traits, item_traits = fit_traits(ratings, seed)
     users = _Side.of(
         ratings.by_user, ratings.by_user.submit("find-traits", _traits, tasks.broadcast(user_traits))

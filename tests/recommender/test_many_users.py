@@ -16,7 +16,7 @@ from pvdask.io.store.options import ReadOptions
 from pvdask.model_selection.splitters import EntrySplitter
 from pvdask.parallel import tasks
 from pvdask.recommender import fitting
-from pvdask.recommender.model import ItemsModel
+from pvdask.recommender.estimator import ItemsModel
 from pvdask.recommender.ranking import highest_unseen
 from pvdask.workflow.fit_items import learn_items
 from pvdask.workflow.settings import ModelSettings, RunSettings
@@ -28,8 +28,8 @@ MODEL = ModelSettings(effort=0.05, centres=50)
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     for name, value in {
-        "workflow.fit_items._MOST_REFITTED": 1000,
-        "recommender.scoring._MOST_SCORED": 500,
+        "recommender.training._MOST_REFITTED": 1000,
+        "recommender.holdout._MOST_SCORED": 500,
         "recommender.ratings._ENTRIES_A_GROUP": 1000,
         "recommender.ratings._MOST_GROUPS": 4,
         "recommender.ratings._MOST_RUNS": 50,

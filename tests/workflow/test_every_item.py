@@ -95,7 +95,7 @@ def test_recommendations_are_unseen_and_ranked(probed):
     best = pd.read_parquet(probed / "recommendations.parquet")
     assert best["rank"].tolist() == [1, 2, 3, 4] * 300
     assert not set(pairs(best)) & set(pairs(RATINGS))
-    assert (best.groupby("row").prediction.diff().dropna() <= 0).all()
+    assert (best.groupby("row").score.diff().dropna() <= 0).all()
 
 
 def test_without_a_probe_each_user_gives_a_holdout(fit):

@@ -20,7 +20,7 @@ from pvdask.io.readers.lakes import with_partitions
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
 from pvdask.io.readers.ratings import ParsedRatings, read_ratings
-from pvdask.io.readers.roles import find_roles
+from pvdask.io.readers.roles import find_roles, is_implicit
 from pvdask.io.readers.sources import read_titles, read_users
 from pvdask.io.readers.tables import read_table
 from pvdask.io.readers.tabular import open_tabular
@@ -156,7 +156,8 @@ def _read(
             is_batch = earlier is not None and not earlier.columns.ratings
             return read_table(table, options, scratch, earlier if is_batch else None)
         if options.format == "auto" and not source.named_as_ratings and not options.roles:
-            what = "user and item" if roles.rating is None else "user, item and rating"
+            value = "count" if is_implicit(table, roles, options) else "rating"
+            what = "user and item" if roles.rating is None else f"user, item and {value}"
             progress.note(f"Reading {table.name} as {what}. If it is a table, give --format table")
         parsed = read_ratings(table, roles, options, scratch)
     titles = read_titles(source.titles) if source.titles else {}
