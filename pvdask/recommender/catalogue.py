@@ -16,7 +16,7 @@ from pvdask.recommender.predictor import UNKNOWN
 
 _YEAR = re.compile(r"\s*\(\d{4}\)$")
 _OTHER_TITLE = re.compile(r"\s*\(.*\)$")
-_ARTICLE = re.compile(r"^(the|an?) |, (the|an?)$")
+_ARTICLE = re.compile("^({0}) |, ({0})$".format("the|an?|l[ae]|les|il|el|das|der|die"))
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ _RIDGES = np.geomspace(1, 1e6, 13)
 
 @saved_as("items-drift")
 @dataclass(frozen=True, eq=False)
-class Drift:
+class RatingDrift:
     # The days that part the periods, and items × periods: the mean residual from the biases.
     borders: np.ndarray
     item_effects: np.ndarray
@@ -71,7 +71,7 @@ class Drift:
         return features * ((days != 0) & (counts[:, -1] > 0))[:, None]
 
 
-def fit_drift(predictor: Predictor, tuning: Events, validation: Table) -> Drift | None:
+def fit_drift(predictor: Predictor, tuning: Events, validation: Table) -> RatingDrift | None:
     """`predictor` was fitted on `tuning`. None means that dates do not help."""
     table, dates, shared = tuning.table, tuning.date_loaders, tasks.broadcast(predictor)
     samples = table.submit("sample-dates", _some_days, each=dates)
@@ -81,7 +81,7 @@ def fit_drift(predictor: Predictor, tuning: Events, validation: Table) -> Drift 
     borders = np.quantile(days, np.arange(1, _PERIODS) / _PERIODS)
     by_period = table.submit("sum-periods", _period_sums, shared, borders, each=dates)
     counts, sums = tasks.gather([combined(by_period, sum)])[0]
-    drift = Drift(borders, (sums / (counts + _ITEM_PRIOR)).astype(np.float32), np.empty(0))
+    drift = RatingDrift(borders, (sums / (counts + _ITEM_PRIOR)).astype(np.float32), np.empty(0))
 
     more = shared, tasks.broadcast(drift), -(-table.n_rows // _MOST_USERS)
     blocks = zip(table.handles(), validation.handles(), dates, strict=True)
@@ -89,7 +89,7 @@ def fit_drift(predictor: Predictor, tuning: Events, validation: Table) -> Drift 
     count, gram, crossed, total = moments[-2, -2], moments[:-1, :-1], moments[:-1, -1], moments[-1, -1]
     # Generalised cross-validation chooses the ridge, or none of the features.
     best, least = None, total
-    for ridge in _RIDGES if count > 10 * len(gram) else ():
+    for ridge in _RIDGES if count > 3 * len(gram) else ():
         inverse = np.linalg.inv(gram + ridge * np.eye(len(gram)))
         weights = inverse @ crossed
         error = total - 2 * weights @ crossed + weights @ gram @ weights
@@ -122,7 +122,7 @@ def _period_sums(block: Block, dates: Dates, predictor: Predictor, borders: np.n
 
 
 def _moments(
-    known: Block, hidden: Block, load: Dates, predictor: Predictor, drift: Drift, stride: int
+    known: Block, hidden: Block, load: Dates, predictor: Predictor, drift: RatingDrift, stride: int
 ) -> np.ndarray:
     """The products of the validation pairs' features and residuals."""
     assert load is not None

@@ -56,9 +56,9 @@ class LineFormat:
         arrays = [columns.get(name, np.full(len(users), np.nan)) for name in _NAMES]
         arrays = [own if isinstance(own, np.ndarray) else _TEXT.__from_arrow__(own) for own in arrays]
         # The public constructor would check and copy for as long again.
-        return pd.DataFrame._from_arrays(
+        return pd.DataFrame._from_arrays(  # noqa: SLF001
             arrays, _INDEX.view(), pd.RangeIndex(len(users)), verify_integrity=False
-        )  # noqa: SLF001
+        )
 
     def _listed(
         self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray

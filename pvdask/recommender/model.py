@@ -15,7 +15,7 @@ from pvdask.exceptions import InputError
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.recommender.catalogue import Catalogue
-from pvdask.recommender.drift import Drift
+from pvdask.recommender.drift import RatingDrift
 from pvdask.recommender.events import Dates, Events, days_of
 from pvdask.recommender.lines import LineFormat, load_ids
 from pvdask.recommender.list_scores import Lister
@@ -42,7 +42,7 @@ class FittedItems:
     reading: dict[str, Any]
     # Without one, lists are ordered by predicted rating.
     ranker: Ranker | None = None
-    drift: Drift | None = None
+    drift: RatingDrift | None = None
 
     @property
     def counts(self) -> np.ndarray:

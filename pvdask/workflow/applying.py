@@ -206,7 +206,8 @@ def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: i
             "none of which is an item of the model. If its lines are user,item,rating, add --format ratings."
         )
     if store.columns.ratings and (count := store.column_counts[unknown].sum()):
-        warn(f"Ignored {count:,} lines of items unknown to the model: {name_some(np.array(names)[unknown])}.")
+        items = name_some(np.array(names)[unknown])
+        warn(f"The model does not know the items {items}, so it ignores {count:,} of the lines.")
     probe = Probe.hidden_in(store, pairs) if pairs else None
     given = Events.of_store(store, probe.layers if probe else ())
     if given.is_implicit and model.predictor:

@@ -11,11 +11,12 @@ from pvdask.data.table import Table
 from pvdask.io.location import Location
 from pvdask.parallel import checkpoint, progress
 from pvdask.recommender import ratings as ratings_module
+from pvdask.recommender.events import Events
 from pvdask.recommender.fitting import Options, refit, tune
 from pvdask.recommender.gibbs import Schedule, sample_factors
-from pvdask.recommender.lines import LineFormat
+from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.ranking import best_items, prediction_matrix
+from pvdask.recommender.ranking import prediction_matrix
 from pvdask.recommender.ratings import Ratings, fit_item_biases
 from pvdask.recommender.ridges import Pool, RidgeParams, fit_ridges
 from pvdask.recommender.scoring import RatedPairs
@@ -108,9 +109,9 @@ def test_pairs_in_any_order_agree_with_the_matrix_and_fall_back_to_the_biases(pr
 @pytest.mark.parametrize("count", [3, 100])
 def test_the_best_items_are_the_highest_unseen(predictor, count):
     table = table_of(SEEN)
-    ids, names = [partial(pa.array, own) for own in table.split(np.arange(2200))], pa.array(np.arange(30))
-    form = LineFormat(names, names, predictor.scale, (0, 0))
-    found = pa.concat_tables(best_items(predictor, table, table, ids, form, count)).to_pandas()
+    ids, names = [partial(pa.array, own) for own in table.split(np.arange(2200))], tuple(map(str, range(30)))
+    model = FittedItems(predictor, names, names, (0, 0), {})
+    found = pa.concat_tables(model.recommendations(Events(table, ids), table, count)).to_pandas()
     rows, items, ranks = (found[name].to_numpy(int) for name in ("row", "target", "rank"))
     eligible = np.isnan(SEEN) & (np.arange(30) != 7)
     assert eligible[rows, items].all()

@@ -104,6 +104,8 @@ def _keys(node, path=""):
 
 def outputs(cluster, name, folder):
     source, *words = RUNS[name]
+    # The recorded lists are those by predicted rating.
+    words += ["--rank-by=rating"] * ("--top=2" in words)
     (_table() if source == "table" else _ratings()).to_csv(folder / "data.csv", index=False)
     invoke(cluster, "fit", folder / "data.csv", *words, "--quiet", "--out", folder / "out")
     metrics = results(folder / "out")[0]

@@ -196,6 +196,7 @@ def test_new_users_need_no_refit(probed, predict, tmp_path):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*'unheard of'")
 def test_one_user_with_a_few_ratings(probed, predict, tmp_path):
     model, ratings = pvdask.load_model(probed), {1: 5, "2": 1, "unheard of": 3}
     best = model.recommend(ratings, top=100)
@@ -212,7 +213,11 @@ def test_one_user_with_a_few_ratings(probed, predict, tmp_path):
 
 @pytest.mark.parametrize(
     ("X", "phrase"),
-    [(NEWCOMERS, "pivot"), (np.ones((2, 3)), "3 unnamed columns"), ({"1": "good"}, "hold text")],
+    [
+        (NEWCOMERS.set_axis(list("abc"), axis=1), "none is an item"),
+        (np.ones((2, 3)), "3 unnamed columns"),
+        ({"1": "good"}, "hold text"),
+    ],
 )
 def test_the_model_refuses_other_shapes_of_ratings(probed, X, phrase):
     with pytest.raises(InputError, match=phrase):
@@ -248,9 +253,13 @@ def test_predict_says_what_it_will_not_write(predict, probed, tmp_path):
         assert predict(NEWCOMERS, "--probe", probed.parent / "probe.csv").fallback.all()
 
 
-def test_the_sample_of_format_1_still_predicts():
-    sample = Path(__file__).parents[1] / "samples/model-items-v1"
-    expected = json.loads((sample / "expected.json").read_text())
-    predictions = pvdask.load_model(sample).predict(expected["ratings"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_still_predicts_and_recommends(version):
+    sample = Path(__file__).parents[1] / f"samples/model-items-v{version}"
+    expected, model = json.loads((sample / "expected.json").read_text()), pvdask.load_model(sample)
     assert np.ptp(expected["predictions"]) > 0.5
-    np.testing.assert_allclose(predictions[0], expected["predictions"], atol=1e-4)
+    np.testing.assert_allclose(model.predict(expected["ratings"])[0], expected["predictions"], atol=1e-4)
+    by_rating = pd.Series(expected["predictions"], model.targets).drop(list(expected["ratings"])).nlargest(3)
+    assert model.recommend(expected["ratings"], 3).target.tolist() == expected.get(
+        "list", list(by_rating.index)
+    )
