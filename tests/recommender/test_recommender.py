@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 import pvdask
 from pvdask import InputError, PvdaskWarning, Recommender
 from tests.rigs.commands import invoke, results
-from tests.rigs.tastes import niches
+from tests.rigs.tastes import niches, tastes
 
 EVENTS, QUICK = niches(), {"effort": 0.1}
 TITLES = {item: f"Film {item}, The ({1950 + item})" for item in range(58)} | {
@@ -88,7 +88,11 @@ def test_the_latest_events_count_most(model):
 
 
 def test_dates_follow_a_users_mood():
-    train, test = EVENTS[EVENTS.index % 8 > 0], EVENTS[EVENTS.index % 8 == 0]
+    events, rng = tastes(600), np.random.default_rng(0)
+    sittings = 3 * events.user.astype(int) + rng.integers(3, size=len(events))
+    moods = rng.normal(0, 0.6, sittings.max() + 1)[sittings]
+    events = events.assign(rating=events.rating + moods, timestamp=1_700_000_000 + 500_000 * sittings)
+    train, test = events[events.index % 8 > 0], events[events.index % 8 == 0]
     model = Recommender(**QUICK).fit(train.assign(timestamp=pd.to_datetime(train.timestamp, unit="s")))
     dated, undated = (np.std(model.predict(own) - test.rating) for own in (test, test[["user", "item"]]))
     assert dated < 0.92 * undated
@@ -155,7 +159,9 @@ def test_a_timed_run_holds_out_the_latest_and_gates_its_lists(shared_cluster, tm
     scores = json.loads(capsys.readouterr().out)["all"]
     assert scores.keys() >= {"rmse", "ndcg", "recall", "coverage"}
 
-    niches(1500)[["user", "item", "rating"]].to_csv(source, index=False)
+    # Ratings that say nothing of a user's niche make poor lists.
+    events = niches(1500)[["user", "item", "rating"]]
+    events.assign(rating=events.rating[::-1].to_numpy()).to_csv(source, index=False)
     flags = "--target", "all", "--top", 3, "--model", "karma-ridge", "--registry", registry, "--out", out
     for more in ((), ("--rank-by", "rating")):
         invoke(shared_cluster, "fit", source, *flags, "--effort", 0.1, *more)
