@@ -13,6 +13,8 @@ _is_due: ContextVar[Callable[[str], bool]] = ContextVar("is_due", default=lambda
 class PvdaskError(Exception):
     """A cause and its remedy. `flags` is the same remedy in the words of the command line."""
 
+    exit_status = 1
+
     def __init__(self, cause: object = "", remedy: str = "", flags: str = "") -> None:
         super().__init__(*([cause, remedy, flags] if remedy else [cause]))
         self._message = f"{cause} {remedy}".rstrip()
@@ -25,9 +27,17 @@ class PvdaskError(Exception):
 class InputError(PvdaskError, ValueError):
     """The data or a setting is wrong. The message names the cause and the remedy. Exit status 2."""
 
+    exit_status = 2
+
 
 class RunError(PvdaskError, RuntimeError):
     """The input is fine but the run could not finish: a full disk, no workers, divergence. Exit status 1."""
+
+
+class RejectedError(PvdaskError):
+    """A registry turned down the run's data or its model. With --strict, exit status 3."""
+
+    exit_status = 3
 
 
 class PvdaskWarning(UserWarning):

@@ -52,6 +52,7 @@ def compare(
     with_constant: bool,
     frugal: bool = False,
     among: list[str] | None = None,
+    announce: bool = True,
 ) -> Comparison:
     """`frugal` is for when a refit is dear: then a family's second learner must clearly add something.
 
@@ -85,6 +86,8 @@ def compare(
     blend: dict[str, float] = {}
     if len(names) > 1 and len(rows) >= 4 * N_FOLDS:
         blend, outputs[BLEND] = stacked(names)
+    for name, own in outputs.items() if announce else ():
+        progress.score(progress.Score(data.name, name, metric.name, scorer.score(metric, own)))
     eligible = [*names, *[BLEND] * (len(blend) > 1), *[CONSTANT] * with_constant]
     return Comparison(
         validation.positions[rows],
@@ -133,7 +136,7 @@ def choose_transform(
         ):
             validation = CrossValidation.plan(training, [learner], transform, inner, rows)
             validation = replace(validation, folds=validation.folds[: 1 if quick else None])
-            trials[name] = compare(validation.run(), objective, False)
+            trials[name] = compare(validation.run(), objective, False, announce=False)
     scorer, metric = trials["log"].scorer, objective.metric
     plain, logged = (own.outputs[learner.name] for own in trials.values())
     scores = {"none": scorer.score(metric, plain), "log": scorer.score(metric, logged)}

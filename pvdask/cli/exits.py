@@ -1,14 +1,14 @@
-"""How a command ends: 0 when done, 2 for bad input or usage, 1 otherwise."""
+"""How a command ends: 0 when done, 2 for bad input or usage, 3 for a rejection under --strict, else 1."""
 
 import logging
 import signal
 import sys
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
-from pvdask.exceptions import InputError, PvdaskError, PvdaskWarning, RunError
+from pvdask.exceptions import PvdaskError, PvdaskWarning, RejectedError
 
 _format_other_warning = warnings.formatwarning
 
@@ -21,15 +21,10 @@ def run_command(command: click.Command, name: str | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         command.main(prog_name=name, help_option_names=["-h", "--help"])
-    except InputError as error:
-        _fail(error, 2)
-    except RunError as error:
-        _fail(error, 1)
-
-
-def _fail(error: PvdaskError, status: int) -> NoReturn:
-    click.echo(f"Error: {error.for_command}", err=True)
-    sys.exit(status)
+    except PvdaskError as error:
+        if not isinstance(error, RejectedError):  # A warning has said it.
+            click.echo(f"Error: {error.for_command}", err=True)
+        sys.exit(error.exit_status)
 
 
 def _format_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> str:

@@ -15,6 +15,7 @@ _HOMES = {
     "inspect": "stores",
     "verify": "stores",
     "models": "models",
+    "forget": "models",
     "simulate": "stores",
 }
 

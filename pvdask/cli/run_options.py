@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from pvdask.cli.cluster_options import cluster_options
+from pvdask.cli.config_file import config_option
 from pvdask.cli.importing import quick_imports
+from pvdask.cli.json_log import json_lines, log_format_option
 from pvdask.cli.reading import catalog_options, reading_options
 from pvdask.formatting import MEASURES, as_seconds
 from pvdask.parallel import deadline
@@ -67,6 +69,8 @@ _OPTIONS = [
     ),
     click.option("--overwrite", is_flag=True, help="Replace files in --out or --store that no run wrote."),
     click.option("--quiet", is_flag=True, help="Print only warnings and errors."),
+    log_format_option,
+    config_option,
     click.option(
         "--seed",
         type=click.IntRange(0, 2**31),
@@ -79,6 +83,15 @@ _OPTIONS = [
         metavar="URL",
         help="Keep versions of the model here, and promote those that pass the gate.",
     ),
+    click.option("--accept-data", is_flag=True, help="With --registry: take data that fails its checks."),
+    click.option("--strict", is_flag=True, help="With --registry: exit with 3 if data or model is rejected."),
+    click.option(
+        "--publish", metavar="URL", help="With --registry: put the outputs here if they are promoted."
+    ),
+    click.option(
+        "--metrics-file", metavar="FILE", help="Write how the run ended in Prometheus's text format."
+    ),
+    click.option("--metrics-gateway", metavar="URL", help="Send the same to a Prometheus push gateway."),
     click.option(
         "--store", metavar="URL", help="Where to keep the data. Default: in the registry, else under --out."
     ),
@@ -162,6 +175,11 @@ _RUN_FIELDS = (
     "rank_by",
     "overwrite",
     "registry",
+    "accept_data",
+    "strict",
+    "publish",
+    "metrics_file",
+    "metrics_gateway",
     "store",
     "ingest",
     "layout",
@@ -176,7 +194,7 @@ def run_options(command: Callable[..., RunSettings]) -> Callable[..., None]:
     """Make a run of a function that takes `settings`, as the flags give them, and returns them completed."""
 
     @wraps(command)
-    def with_settings(quiet: bool, **options: Any) -> None:
+    def with_settings(quiet: bool, log_format: str, **options: Any) -> None:
         started = deadline.now()
         from pvdask.cli.terminal import print_scores
         from pvdask.parallel.progress_display import show_progress
@@ -188,13 +206,13 @@ def run_options(command: Callable[..., RunSettings]) -> Callable[..., None]:
         settings = RunSettings(
             "", "", model=model, judging=judging, **{name: options.pop(name) for name in _RUN_FIELDS}
         )
-        with show_progress(quiet):
+        with json_lines(quiet) if log_format == "json" else show_progress(quiet):
             settings = command(settings=settings, **options)
             with quick_imports():
                 from pvdask.workflow.run import run
 
             metrics = run(settings, started)
-        if metrics and not quiet:
+        if metrics and not quiet and log_format == "text":
             print_scores(metrics)
             click.echo(f"\nResults, with report.html, are in {settings.folder or settings.registry}")
 

@@ -145,10 +145,14 @@ def hash_ids(ids: np.ndarray, salt: str) -> np.ndarray:
 def uniform_draws(numbers: np.ndarray, seed: int) -> np.ndarray:
     """A draw from [0, 1) for each of these rows, whatever block it is in: the SplitMix64 generator."""
     start = np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    mixed = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start
+    mixed = mix_bits(numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + start)
+    return (mixed >> np.uint64(11)) / 2.0**53
+
+
+def mix_bits(mixed: np.ndarray) -> np.ndarray:
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(multiplier)
-    return (mixed >> np.uint64(11)) / 2.0**53
+    return mixed
 
 
 @dataclass(frozen=True, eq=False)

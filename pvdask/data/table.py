@@ -125,8 +125,16 @@ class Table:
 
     def take(self, chosen: np.ndarray) -> "Table":
         """The rows at which the boolean array `chosen` is true."""
+        return self._rows(map(np.flatnonzero, self.split(chosen)))
+
+    def at(self, rows: np.ndarray) -> "Table":
+        """The rows at these distinct, ascending positions."""
+        by_block = np.split(rows, np.searchsorted(rows, self.offsets[1:-1]))
+        return self._rows(own - start for own, start in zip(by_block, self.offsets, strict=False))
+
+    def _rows(self, by_block: Iterable[np.ndarray]) -> "Table":
         parts = []
-        for part, rows in zip(self.parts, map(np.flatnonzero, self.split(chosen)), strict=True):
+        for part, rows in zip(self.parts, by_block, strict=True):
             if len(rows) == part.n_rows:
                 parts.append(part)
             elif len(rows):

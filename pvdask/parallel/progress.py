@@ -23,6 +23,25 @@ class Round:
     kept_share: float | None = None  # of the kernel's blocks, in workers' memory
 
 
+@dataclass(frozen=True)
+class Score:
+    """A model's score on held-out rows. A later one for the same target and model replaces it."""
+
+    target: str
+    model: str
+    metric: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Gate:
+    version: str
+    promoted: bool
+    reason: str
+    # By target, as in the version's record.
+    scores: dict[str, dict[str, Any]]
+
+
 class Listener:
     """Override what you care about. Stages may nest."""
 
@@ -43,6 +62,15 @@ class Listener:
         pass
 
     def noted(self, text: str) -> None:
+        pass
+
+    def scored(self, result: Score) -> None:
+        pass
+
+    def gated(self, result: Gate) -> None:
+        pass
+
+    def run_ended(self, outcome: str, version: str | None) -> None:
         pass
 
 
@@ -97,6 +125,9 @@ class Relay(Listener):
     def noted(self, text: str) -> None:
         self._relay(methodcaller("noted", text))
 
+    def scored(self, result: Score) -> None:
+        self._relay(methodcaller("scored", result))
+
     def _relay(self, event: methodcaller) -> None:
         with self._lock:
             if self._held is None:
@@ -147,6 +178,21 @@ def advance(label: str, done: float, total: float) -> None:
 def end_round(result: Round) -> None:
     for listener in _listeners.get():
         listener.round_ended(result)
+
+
+def score(result: Score) -> None:
+    for listener in _listeners.get():
+        listener.scored(result)
+
+
+def gate(result: Gate) -> None:
+    for listener in _listeners.get():
+        listener.gated(result)
+
+
+def end_run(outcome: str, version: str | None) -> None:
+    for listener in _listeners.get():
+        listener.run_ended(outcome, version)
 
 
 def note(text: str) -> None:

@@ -64,7 +64,7 @@ class Profile:
         strays = singles + far * max(table.n_rows / count, 1)
         return cls(known, table.n_rows, entries, strays, low, high, edges, counts, watched)
 
-    def compare(self, table: Table) -> "Drift":
+    def compare(self, table: Table, least_shift: float = _SHIFT) -> "Drift":
         """Columns are matched by name. One that is absent, or has changed its kind, is an `InputError`."""
         table, codes = self._matched(table)
         # A row or two can show only strays, and whoever predicts so few wants them quickly.
@@ -94,7 +94,7 @@ class Profile:
         sizes = np.maximum([counts.sum(axis=1), self.counts.sum(axis=1)], 1e-9)
         below = np.cumsum([counts, self.counts], axis=2) / sizes[:, :, None]
         bound = np.sqrt(np.log(2 / level) / 2 * (1 / sizes).sum(axis=0))
-        is_shifted = np.abs(below[0] - below[1]).max(axis=1) > np.maximum(bound, _SHIFT)
+        is_shifted = np.abs(below[0] - below[1]).max(axis=1) > np.maximum(bound, least_shift)
 
         def found(chosen: np.ndarray) -> list[int]:
             return np.flatnonzero(chosen & self.watched).tolist()

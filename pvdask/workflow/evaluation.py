@@ -184,11 +184,11 @@ def _score(model: Ensemble, features: Table, y: Any, weights: Any, weights_name:
         weights = np.where(rows, weights, 0)
     weights = np.ones(len(y)) if weights is None else checked_weights(weights, len(y), weights_name)
     rows &= weights > 0
-    scorer = Scorer(_truth(model, y[rows]), weights[rows], cutoffs=model.cutoffs)
+    scorer = Scorer(truth_of(model, y[rows]), weights[rows], cutoffs=model.cutoffs)
     return int(rows.sum()), _every_metric(scorer, model.outputs(features.take(rows).persist()))
 
 
-def _truth(model: Ensemble, y: np.ndarray) -> np.ndarray:
+def truth_of(model: Ensemble, y: np.ndarray) -> np.ndarray:
     if model.classes is None:
         numbers = pd.to_numeric(y, errors="coerce").astype(float)
         if len(others := pd.unique(y[~np.isfinite(numbers)])):

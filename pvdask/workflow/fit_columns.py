@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from pvdask.auto.cross_validation import WORKERS_A_FIT
 from pvdask.auto.ensemble import Ensemble
-from pvdask.auto.learners import AUTO, LEARNERS, make_learners
+from pvdask.auto.learners import AUTO, LEARNERS, fit_constant, make_learners
 from pvdask.auto.objective import Objective, pose
 from pvdask.auto.time_limit import TimeLimit
 from pvdask.auto.training import can_warm_start, train, warm_start
@@ -21,6 +21,7 @@ from pvdask.data.table import Part, Table
 from pvdask.exceptions import InputError
 from pvdask.io.predictions import write_slices
 from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.manifest import digest
 from pvdask.io.store.store import Store
 from pvdask.model_selection.learner import Learner
 from pvdask.model_selection.metrics import ERROR, RMSE, Scorer
@@ -29,12 +30,13 @@ from pvdask.parallel import checkpoint, deadline, progress
 from pvdask.parallel.side_by_side import side_by_side
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.workflow.models import FittedRun
-from pvdask.workflow.output import PREDICTIONS, Outcome
+from pvdask.workflow.output import PREDICTIONS, Outcome, announce_scores
 from pvdask.workflow.predicting import Asked, drifts_of, predicted_lines
 from pvdask.workflow.probe import Probe
 from pvdask.workflow.promotion import Verdict, judge
+from pvdask.workflow.retraining import Retraining
 from pvdask.workflow.settings import ModelSettings, RunSettings
-from pvdask.workflow.targets import StoredTable, Target, find_targets
+from pvdask.workflow.targets import StoredTable, Target, find_targets, known_by_values
 
 # A time limit keeps this much for saving the model and drawing the report.
 _OUTPUT_SECONDS = 5.0
@@ -46,21 +48,23 @@ def learn_columns(
     store: Store,
     settings: RunSettings,
     pairs: Pairs | None,
-    current: object,
-    warm: bool,
+    retraining: Retraining | None,
     folder: Path,
     started: float,
 ) -> Outcome:
     """Writes the predictions into `folder`.
 
-    `pairs` are the probe's. `current` is a registry's model, and `warm` says that its settings are these.
-    A time limit counts from `started`.
+    `pairs` are the probe's. A time limit counts from `started`.
     """
     if settings.model.copies and settings.judging.group:
         raise InputError("--copies and --group each say which rows belong together. Give one of them.")
     probe = Probe.hidden_in(store, pairs) if pairs else None
     wanted, hidden = settings.targets + settings.attributes, probe.layers if probe else ()
-    stored = StoredTable.of(store, wanted, settings.columns_are_items, hidden)
+    stored = known_by_values(StoredTable.of(store, wanted, settings.columns_are_items, hidden), settings)
+    gated_by = None if stored.known_by is None else digest(sorted(stored.known_by))[:16]
+    current, warm = retraining and retraining.current_model, bool(retraining and retraining.has_same_settings)
+    # If the gate has moved, the current model has learnt most of its rows.
+    is_fair = bool(retraining and retraining.gated_by == gated_by)
     earlier = {model.name: model for model in current.models} if isinstance(current, FittedRun) else {}
     # Every target is checked before any is learnt.
     with progress.stage("read targets"):
@@ -71,9 +75,9 @@ def learn_columns(
         name, missing = target.data.name, store.n_rows - target.n_labelled
         limit = _share_of_time(settings, started, len(problems) - place, missing)
         with checkpoint.within(name):
-            model, verdict = _learn(
-                target.data, learners, objective, settings, earlier.get(name), warm, limit
-            )
+            rival = earlier.get(name) if is_fair else None
+            model, verdict = _learn(target.data, learners, objective, settings, rival, warm, limit)
+        announce_scores(name, model.metrics)
         model.metrics.update(title=store.titles.get(name), labelled=target.n_labelled, predicted=missing)
         for column in model.metrics["columns"]:
             column["title"] = store.titles.get(column["name"])
@@ -101,7 +105,7 @@ def learn_columns(
 
     with progress.stage("predict"):
         write_slices(slices(), run.schema, folder / PREDICTIONS)
-    return Outcome(run, {model.name: model.metrics for model in models}, verdicts)
+    return Outcome(run, {model.name: model.metrics for model in models}, verdicts, gated_by)
 
 
 def _pose(target: Target, settings: RunSettings) -> tuple[Target, list[Learner], Objective]:
@@ -146,7 +150,9 @@ def _learn(
         if limit and not model:
             limit.cuts.append("gave up a warm start")
     model = model or train(data, learners, objective, splitter, limit)
-    return model, judge(model, current, gate, objective.metric) if settings.registry else None
+    if not settings.registry:
+        return model, None
+    return model, judge(model, current, fit_constant(data, objective.metric).constant, gate, objective.metric)
 
 
 def _models(flags: ModelSettings, data: Dataset) -> dict[str, dict[str, Any]]:

@@ -78,6 +78,7 @@ def learn_items(
         "scored_before_refit": on_holdout and (trained.refits_ratings or not model.predictor),
     }
     summary = summary_of(trained, scored, training, options.metric, by_time)
+    output.announce_scores(EVERY_ITEM, summary)
     return Outcome(model, {EVERY_ITEM: summary | counts | about}, verdicts)
 
 
@@ -124,7 +125,8 @@ def _judge(
             return model.predict_pairs(model.aligned(known), gate.rows, items).predictions[:, None]
 
         truth = Scorer.unweighted(gate.ratings[:, None])
-        verdicts[EVERY_ITEM] = Verdict.of(RMSE, truth, outputs(candidate), outputs(rival) if rival else None)
+        theirs, mean = outputs(rival) if rival else None, candidate.predictor.scale.mean
+        verdicts[EVERY_ITEM] = Verdict.of(RMSE, truth, outputs(candidate), theirs, mean)
     if trained.popular:
         listers = {"candidate": candidate.lister, POPULAR: trained.popular.lists}
         listers |= {"current": rival.lister_among(candidate.items)} if rival else {}

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pvdask.exceptions import InputError, name_some
+from pvdask.io import serialization
 from pvdask.io.location import Location
 from pvdask.io.readers.sources import OUTPUT_MARKER
+from pvdask.parallel import progress
 from pvdask.workflow.promotion import Verdict
 
 MODEL, METRICS, REPORT = "model", "metrics.json", "report.html"
@@ -35,6 +37,27 @@ def claim_output(folder: Location, overwrite: bool, names: Sequence[str] = RUN_F
     marker.write("\n".join([_MARKER_TEXT, *dict.fromkeys([*ours, *names])]).encode())
 
 
+def copy_run(source: Location, folder: Location) -> None:
+    serialization.copy(source / MODEL, folder / MODEL)
+    copy_files(source, folder, (*RESULT_FILES, REPORT, METRICS))
+
+
+def copy_files(source: Location, folder: Location, names: tuple[str, ...]) -> None:
+    """A file that this run did not make goes too, or it would pass for this run's."""
+    for name in names:
+        if (source / name).info():
+            (source / name).copy_to(folder / name)
+        else:
+            (folder / name).remove()
+
+
+def announce_scores(target: str, metrics: dict[str, Any]) -> None:
+    """From the target's part of metrics.json."""
+    for name, model in metrics["models"].items():
+        score = model.get("scores", {}).get(metrics["chosen_by"], model)["score"]
+        progress.score(progress.Score(target, name, metrics["chosen_by"], score))
+
+
 def _is_used(place: Location) -> bool:
     return bool(place.info() or place.files())
 
@@ -45,3 +68,5 @@ class Outcome:
     # By target: its part of metrics.json and, with a registry, how it did in the gate.
     targets: dict[str, dict[str, Any]]
     verdicts: dict[str, Verdict] = field(default_factory=dict)
+    # For rows without ids, a digest of the columns whose values place them in the gate.
+    gated_by: str | None = None

@@ -1,5 +1,6 @@
 """Whether a retrained model may replace the current one, judged on rows that neither was fitted on."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,55 +8,86 @@ import numpy as np
 
 from pvdask.auto.ensemble import Ensemble
 from pvdask.data.dataset import Dataset
-from pvdask.exceptions import InputError
+from pvdask.exceptions import InputError, name_some
+from pvdask.formatting import GREATER_IS_BETTER
 from pvdask.model_selection.metrics import LOG_LOSS, RMSE, Metric, Scorer
-from pvdask.recommender.list_scores import ListScores
+from pvdask.recommender.list_scores import LIST_METRICS, ListScores
 
+CURRENT, CONSTANT, POPULAR = "current", "constant", "popular"
+_RIVALS = {CURRENT: "the current model's", CONSTANT: "a constant's", POPULAR: "the most popular items'"}
 # A candidate fails if it is worse by more than this many standard errors of the paired difference.
 _STANDARD_ERRORS = 2
+# A recorded score is from other rows, and the best of several, so it leaves more room.
+_RECORDED_STANDARD_ERRORS, _RECORDED_SLACK = 3, 0.1
+_FEWEST_RECORDED_ROWS = 30
 
 
 @dataclass(frozen=True)
 class Verdict:
     measure: str
     candidate: float | None
-    current: float | None
-    passed: bool
+    # The scores on the same rows of those `_RIVALS` that have one, and which of them are clearly better.
+    rivals: dict[str, float] = field(default_factory=dict)
+    beaten_by: tuple[str, ...] = ()
+    standard_error: float = 0.0
+    rows: int = 0
     # Further scores, for the record.
     more: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, metric: Metric, gate: Scorer, candidate: np.ndarray, current: np.ndarray | None) -> "Verdict":
-        """From outputs on the gate's rows. If no current model can predict them, the candidate passes."""
+    def of(
+        cls, metric: Metric, gate: Scorer, candidate: np.ndarray, current: np.ndarray | None, constant: Any
+    ) -> "Verdict":
+        """From outputs on the gate's rows. The constant's are those of any one row."""
         if not len(candidate):
-            return cls(metric.name, None, None, True)
+            return cls(metric.name, None)
         if np.isnan(gate.score(metric, gate.truth)):  # The gate's rows all have one target.
             metric = LOG_LOSS if metric.for_classes else RMSE
-        score = gate.score(metric, candidate)
-        if current is None:
-            return cls(metric.name, score, None, True)
-        is_worse = gate.clearly_worse(metric, candidate, current, _STANDARD_ERRORS, 1e-3)
-        return cls(metric.name, score, gate.score(metric, current), not is_worse)
+        rivals = {CURRENT: current, CONSTANT: np.tile(constant, (len(candidate), 1))}
+        given = {name: own for name, own in rivals.items() if own is not None}
+        own = gate.with_interval(metric, candidate)
+        return cls(
+            metric.name,
+            own["score"],
+            {name: gate.score(metric, outputs) for name, outputs in given.items()},
+            tuple(
+                n for n in given if gate.clearly_worse(metric, candidate, given[n], _STANDARD_ERRORS, 1e-3)
+            ),
+            float(np.nan_to_num((own["high"] - own["low"]) / (2 * 1.96))),
+            len(candidate),
+        )
 
     @classmethod
     def of_lists(cls, metric: str, gate: ListScores) -> "Verdict":
         """The lists are named candidate, popular and, if there is such a model, current."""
         if not gate.n_users:
-            return cls(metric, None, None, True)
+            return cls(metric, None)
         scores = {
             name: {key: own["score"] for key, own in gate.described(name).items()} for name in gate.names
         }
-        has_rival = "current" in scores
-        passed = not (has_rival and gate.clearly_worse(metric, "candidate", "current"))
-        current = scores["current"][metric] if has_rival else None
-        return cls(metric, scores["candidate"][metric], current, passed, {"lists": scores})
+        rivals = {name: scores[name][metric] for name in _RIVALS if name in scores}
+        beaten_by = tuple(name for name in rivals if gate.clearly_worse(metric, "candidate", name))
+        score, error = gate.mean(metric, "candidate")
+        return cls(metric, score, rivals, beaten_by, error, gate.n_users, {"lists": scores})
 
     @property
     def scores(self) -> dict[str, Any]:
-        return {"measure": self.measure, "candidate": self.candidate, "current": self.current} | self.more
+        own = {"measure": self.measure, "candidate": self.candidate, CURRENT: None}
+        return own | self.rivals | {"standard_error": self.standard_error, "rows": self.rows} | self.more
+
+    def falls_short_of(self, recorded: dict[str, Any]) -> bool:
+        if recorded.get("rows", _FEWEST_RECORDED_ROWS) < _FEWEST_RECORDED_ROWS and CURRENT in self.rivals:
+            return False
+        score, noise = recorded["candidate"], recorded.get("standard_error", self.standard_error)
+        sign = -1 if self.measure in GREATER_IS_BETTER else 1
+        loss = 1 - score if sign < 0 and self.measure not in LIST_METRICS else score
+        room = _RECORDED_STANDARD_ERRORS * np.hypot(self.standard_error, noise) + _RECORDED_SLACK * loss
+        return bool(sign * (self.candidate - score) > room)
 
 
-def judge(candidate: Ensemble, current: Ensemble | None, gate: Dataset, metric: Metric) -> Verdict:
+def judge(
+    candidate: Ensemble, current: Ensemble | None, constant: np.ndarray, gate: Dataset, metric: Metric
+) -> Verdict:
     def outputs(model: Ensemble) -> np.ndarray:
         own = model.outputs(model.features(gate.table))
         if model.classes is None or gate.classes is None:
@@ -67,4 +99,44 @@ def judge(candidate: Ensemble, current: Ensemble | None, gate: Dataset, metric: 
         rival = outputs(current) if current and is_alike else None
     except InputError:  # The data has lost a column that the current model needs.
         rival = None
-    return Verdict.of(metric, Scorer.of(gate, cutoffs=candidate.cutoffs), outputs(candidate), rival)
+    return Verdict.of(metric, Scorer.of(gate, cutoffs=candidate.cutoffs), outputs(candidate), rival, constant)
+
+
+def objections(
+    verdicts: dict[str, Verdict],
+    records: Sequence[tuple[str, dict[str, Any]]],
+    current: dict[str, Any] | None,
+    is_other_data: bool,
+) -> Iterator[str]:
+    """Why the candidate fails. `records` are of earlier versions, by name, and `current` is one of them.
+
+    If the owner vouches that this `is_other_data`, recorded scores count only for want of any better.
+    """
+    compared = set()
+    for name, own in verdicts.items():
+        if own.candidate is None:
+            continue
+        opening = f"for {name!r}, its {own.measure} of {own.candidate:.4g} is clearly worse than"
+        recorded = [
+            (version, scores)
+            for version, record in records
+            if (scores := record.get("scores", {}).get(name))
+            and scores["measure"] == own.measure
+            and scores["candidate"] is not None
+        ]
+        if CURRENT in own.rivals or recorded:
+            compared.add(name)
+        # A list's score moves with its length and with the catalogue, so a recorded one is a last resort.
+        if CURRENT in own.rivals and (is_other_data or own.measure in LIST_METRICS):
+            recorded = []
+        if own.beaten_by:
+            yield f"{opening} " + " and ".join(f"{_RIVALS[n]} {own.rivals[n]:.4g}" for n in own.beaten_by)
+        elif better := [pair for pair in recorded if own.falls_short_of(pair[1])]:
+            yield f"{opening} the {better[-1][1]['candidate']:.4g} that {better[-1][0]} recorded"
+    if current is not None:
+        shared = {name for name in current.get("scores", {}) if name in verdicts and verdicts[name].rows}
+        if unjudged := (shared - compared if compared else verdicts):
+            yield (
+                f"it cannot be compared with the current model for {name_some(sorted(unjudged))}, neither on "
+                "the gate's rows nor by a recorded score"
+            )

@@ -3,6 +3,8 @@
     registry.json                 the index, changed only by compare-and-swap
     versions/v0001/version.json   the version's record, beside whatever its run wrote
     store/                        the data, unless a run keeps it elsewhere
+    undo/                         what the last batch or snapshot replaced
+    rejected/NAME/reasons.json    why some data was rejected, beside a copy of it
 
 Every change is one swap of the index, so runs, rollbacks and prunes can race or die at any point.
 """
@@ -11,7 +13,7 @@ import json
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
@@ -23,11 +25,14 @@ from pvdask.io.location import Location
 
 FORMAT_VERSION = 1
 
+REASONS, CHECKPOINTS = "reasons.json", ".checkpoints"
+
 _INDEX = "registry.json"
 _RECORD = "version.json"
 _NAME = r"v\d{4,}"
 _ABANDONED_SECONDS = 7 * 24 * 3600
 _CHANGES_REMEMBERED = 32
+_RECORDS_IN_FORCE = 10
 
 _Name = Annotated[str, pydantic.StringConstraints(pattern=f"^{_NAME}$")]
 _Result = TypeVar("_Result")
@@ -50,6 +55,10 @@ class _Index(pydantic.BaseModel):
     promoted: list[_Name] = []  # the last is current, and a rollback returns to the one before
     ever_current: list[_Name] = []
     changes: list[str] = []
+    # The rest may be absent, and readers that do not know them pass them over.
+    store: str | None = None  # if it lies elsewhere
+    erasures: int = 0
+    erased_record: tuple[_Name, dict[str, Any]] | None = None  # of a current version that was erased
 
     @property
     def current(self) -> str | None:
@@ -70,11 +79,22 @@ class Registry:
 
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.store = location / "store"
+        self.undo, self.rejected = location / "undo", location / "rejected"
         self._index = location / _INDEX
         if not is_registry(location):
             self._start()
         self._read()
+
+    @property
+    def store(self) -> Location:
+        """The one that the last run used."""
+        elsewhere = self._read().store
+        return Location.of(elsewhere) if elsewhere else self.location / "store"
+
+    def use_store(self, location: Location) -> None:
+        if location != self.store:
+            elsewhere = None if location == self.location / "store" else str(location)
+            self._change(lambda index: setattr(index, "store", elsewhere))
 
     def current(self) -> Version | None:
         while name := self._read().current:
@@ -88,6 +108,28 @@ class Registry:
 
     def was_ever_current(self, version: Version) -> bool:
         return version.name in self._read().ever_current
+
+    def records_in_force(self) -> list[tuple[str, dict[str, Any]]]:
+        """By name, of the latest versions that were promoted and not rolled back. The current one is last.
+
+        Where the owner overruled the data's checks or the gate, earlier scores say nothing of later ones.
+        """
+        index, records = self._read(), []
+        for version in filter(None, map(self._load, index.promoted[::-1][:_RECORDS_IN_FORCE])):
+            records.append((version.name, version.record))
+            if version.record.get("accepted_data") or not version.record.get("passed_gate", True):
+                break
+        return records[::-1] or ([index.erased_record] if index.erased_record else [])
+
+    def erasures(self) -> int:
+        return self._read().erasures
+
+    def rejections(self) -> list[dict[str, Any]]:
+        """Of data, oldest first."""
+        names = [own.name for own in self.rejected.files() if own.name.partition("/")[2] == REASONS]
+        files = [self.rejected / name for name in names]
+        found = [json.loads(file.read()) | {"folder": str(file.parent)} for file in files]
+        return sorted(found, key=lambda own: own["rejected"])
 
     def reserve(self) -> Version:
         """A folder that no other run has or will have. It stays unlisted until it is published."""
@@ -107,7 +149,7 @@ class Registry:
         def check_reserved(index: _Index) -> None:
             if version.name not in index.reserved:
                 raise RunError(
-                    f"{version.location} is already published, or was pruned after a week unfinished. "
+                    f"{version.location} is already published, or was pruned or erased unfinished. "
                     "Repeat the command to make a new version."
                 )
 
@@ -152,15 +194,45 @@ class Registry:
         return self._change(move)
 
     def prune(self, keep: int) -> list[str]:
-        """Remove all but the current version and the newest `keep` others, and long-dead runs' folders."""
+        """Remove all but the current version and the newest `keep` others, and long-dead runs' folders.
 
-        def delist(index: _Index) -> tuple[list[str], _Index]:
-            others = [name for name in index.published if name != index.current]
-            dropped = others[: max(len(others) - keep, 0)]
-            index.published = [name for name in index.published if name not in dropped]
-            index.promoted = [name for name in index.promoted if name not in dropped]
+        As many rejected sources stay. With 0, so does no copy of earlier data.
+        """
+
+        def choose(index: _Index) -> list[str]:
             oldest = time.time() - _ABANDONED_SECONDS
             index.reserved = {name: began for name, began in index.reserved.items() if began > oldest}
+            return [name for name in index.published if name != index.current][: -keep or None]
+
+        for rejection in self.rejections()[: -keep or None]:
+            Location(rejection["folder"]).remove()
+        if not keep:
+            self.undo.remove()
+        return self._remove(choose)
+
+    def erase(self, spared: Collection[str]) -> list[str]:
+        """Remove all other versions, even the current one, and fail the runs that are under way."""
+        current = self.current()
+
+        def choose(index: _Index) -> list[str]:
+            index.reserved, index.erasures = {}, index.erasures + 1
+            if current and current.name not in spared:
+                index.erased_record = current.name, current.record
+            return [name for name in index.published if name not in spared]
+
+        self.remove_copies()
+        return self._remove(choose)
+
+    def remove_copies(self) -> None:
+        """Whatever holds data but is neither the store nor a version."""
+        for folder in (self.undo, self.rejected, self.location / CHECKPOINTS):
+            folder.remove()
+
+    def _remove(self, choose: Callable[[_Index], list[str]]) -> list[str]:
+        def delist(index: _Index) -> tuple[list[str], _Index]:
+            dropped = choose(index)
+            index.published = [name for name in index.published if name not in dropped]
+            index.promoted = [name for name in index.promoted if name not in dropped]
             return dropped, index
 
         # A folder is reserved before it is written, so one seen now and not in the later index is dead.

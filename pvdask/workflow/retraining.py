@@ -2,27 +2,33 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
+from pvdask.exceptions import RunError
 from pvdask.io import serialization
+from pvdask.io.store.store import Store
 from pvdask.parallel import progress
-from pvdask.workflow.output import MODEL
-from pvdask.workflow.promotion import Verdict
+from pvdask.workflow.forgetting import note_rows
+from pvdask.workflow.output import MODEL, Outcome
+from pvdask.workflow.promotion import objections
 from pvdask.workflow.registry import Registry, Version
+from pvdask.workflow.settings import EVERY_ITEM, LISTS
 
 
 class Retraining:
-    def __init__(self, registry: Registry, fingerprint: str, settings_key: str) -> None:
-        self._registry, self._current = registry, registry.current()
-        self._identity = {"fingerprint": fingerprint, "settings": settings_key}
+    def __init__(self, registry: Registry, settings_key: str) -> None:
+        self.registry, self._settings_key = registry, settings_key
+        self._current, self._erasures = registry.current(), registry.erasures()
+        self._records = registry.records_in_force()
 
-    def finished_version(self) -> Version | None:
+    def finished_version(self, store: Store) -> Version | None:
         """The latest version, if it came from this very data and these settings."""
-        versions = self._registry.versions()
-        if not versions or not self._identity.items() <= versions[-1].record.items():
+        versions = self.registry.versions()
+        if not versions or not self._identity(store).items() <= versions[-1].record.items():
             return None
         # A run that died between publishing and promoting left its last step to this one.
-        if versions[-1].record.get("passed_gate") and not self._registry.was_ever_current(versions[-1]):
+        if versions[-1].record.get("passed_gate") and not self.registry.was_ever_current(versions[-1]):
             self._promote(versions[-1])
         return versions[-1]
 
@@ -33,35 +39,54 @@ class Retraining:
 
     @property
     def has_same_settings(self) -> bool:
-        return bool(self._current and self._current.record.get("settings") == self._identity["settings"])
+        return bool(self._current and self._current.record.get("settings") == self._settings_key)
 
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The columns or items that the registry's model predicts."""
+        scored = self._records[-1][1].get("scores", {}) if self._records else ()
+        return tuple(name for name in scored if name not in (EVERY_ITEM, LISTS))
+
+    @property
+    def gated_by(self) -> str | None:
+        """See `Outcome.gated_by`."""
+        return self._current.record.get("gated_by") if self._current else None
+
+    @cached_property
     def current_model(self) -> Any:
         return serialization.load(self._current.location / MODEL) if self._current else None
 
-    def reserve(self, verdicts: dict[str, Verdict]) -> Version:
-        record = self._identity | {
-            "scores": {name: verdict.scores for name, verdict in verdicts.items()},
-            "passed_gate": all(verdict.passed for verdict in verdicts.values()),
+    def reserve(self, outcome: Outcome, store: Store, accepts_data: bool) -> Version:
+        current = self._current.record if self._current else None
+        reasons = list(objections(outcome.verdicts, self._records, current, accepts_data))
+        record = self._identity(store) | {
+            "scores": {name: verdict.scores for name, verdict in outcome.verdicts.items()},
+            "passed_gate": not reasons,
+            "objections": reasons,
             "rival": self.key,
+            "gated_by": outcome.gated_by,
+            "accepted_data": accepts_data,
         }
-        return replace(self._registry.reserve(), record=record)
+        version = replace(self.registry.reserve(), record=record)
+        if self.registry.erasures() != self._erasures:
+            raise RunError("Rows were erased from the registry while this run learnt. Repeat the command.")
+        note_rows(store, version)
+        return version
 
     def account(self, version: Version, promoted: bool | None = None) -> dict[str, Any]:
         """For metrics.json. Before the version is published, `promoted` is what the gate says."""
         passed = version.record["passed_gate"]
         promoted = passed if promoted is None else promoted
         if not passed:
-            reason = f"it is worse than {self.key} in the gate, beyond noise"
+            reason = why_rejected(version)
         elif not promoted:
             reason = "another run changed the current version meanwhile"
         else:
             reason = (
-                f"it is no worse than {self.key} in the gate"
-                if self._current
-                else "there was no current model"
+                f"it is no worse than {self.key} in the gate" if self.key else "there was no current model"
             )
-        current = version.name if promoted else getattr(self._registry.current(), "name", None)
-        versions = {own.name: own for own in [version, *self._registry.versions()]}
+        current = version.name if promoted else getattr(self.registry.current(), "name", None)
+        versions = {own.name: own for own in [version, *self.registry.versions()]}
         history = [
             {
                 "version": name,
@@ -75,12 +100,22 @@ class Retraining:
 
     def publish(self, version: Version) -> dict[str, Any]:
         """Once the version's files are all written. Returns the final account."""
-        self._registry.publish(version, version.record)
+        self.registry.publish(version, version.record)
         account = self.account(version, version.record["passed_gate"] and self._promote(version))
         outcome = "is now current" if account["promoted"] else "is kept but not promoted"
         progress.note(f"Version {version.name} {outcome}: {account['reason']}.")
+        progress.gate(
+            progress.Gate(version.name, account["promoted"], account["reason"], version.record["scores"])
+        )
         return account
+
+    def _identity(self, store: Store) -> dict[str, str]:
+        return {"fingerprint": store.fingerprint, "settings": self._settings_key}
 
     def _promote(self, version: Version) -> bool:
         """Only over the very version that it was judged against."""
-        return version.record.get("rival") == self.key and self._registry.promote(version, self._current)
+        return version.record.get("rival") == self.key and self.registry.promote(version, self._current)
+
+
+def why_rejected(version: Version) -> str:
+    return "; ".join(version.record.get("objections", ["it is worse than the current model in the gate"]))

@@ -86,6 +86,11 @@ class RunSettings:
     registry: str | None = None
     out: str | None = None
     overwrite: bool = False
+    accept_data: bool = False
+    strict: bool = False
+    publish: str | None = None
+    metrics_file: str | None = None
+    metrics_gateway: str | None = None
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
     @property

@@ -1,12 +1,14 @@
 """From a store to what a run learns: each target, with its features."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property, partial
+from operator import call
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.base import check_classes
@@ -16,9 +18,10 @@ from pvdask.data.names import loosely, match_names
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.dates import unit_of
+from pvdask.io.store.changes import content_ids
 from pvdask.io.store.store import Store
 from pvdask.model_selection.population import IDS, Draw, check_driver_room, draw_labelled, numbers_or_text
-from pvdask.parallel import progress
+from pvdask.parallel import progress, tasks
 from pvdask.workflow.settings import CLASSIFICATION, REGRESSION, RunSettings
 
 # Attributes that are quantities. The others are categories, also when they are coded as numbers.
@@ -34,6 +37,8 @@ class StoredTable:
     attributes: tuple[str, ...]
     # If it is set, the table holds these rows alone.
     draw: Draw | None = None
+    # If it is set, rows are known by their values in these columns, and not by their positions.
+    known_by: frozenset[str] | None = None
 
     @classmethod
     def of(
@@ -50,7 +55,13 @@ class StoredTable:
 
     @cached_property
     def ids(self) -> np.ndarray:
-        return self.draw.ids if self.draw else self.store.row_ids()
+        if self.draw or self.known_by is None:
+            return self.draw.ids if self.draw else self.store.row_ids()
+        loaded = tasks.run_each("hash-rows", call, zip(self.id_loaders()))
+        return pa.concat_arrays(loaded).to_numpy(zero_copy_only=False)
+
+    def id_loaders(self) -> list[Callable[[], pa.Array]]:
+        return self.store.id_loaders() if self.known_by is None else content_ids(self.store, self.known_by)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -111,6 +122,15 @@ class Target:
     n_labelled: int
 
 
+def known_by_values(stored: StoredTable, settings: RunSettings) -> StoredTable:
+    """Positions shift when a row is deleted, and would carry training rows into a registry's gate."""
+    if stored.store.has_ids or not settings.registry:
+        return stored
+    changing = [*settings.targets, *filter(None, [settings.judging.weight])]
+    left_out = {stored.names[stored.position(name, "--target")] for name in changing}
+    return replace(stored, known_by=frozenset(stored.names) - left_out)
+
+
 def find_targets(stored: StoredTable, settings: RunSettings) -> Iterator[Target]:
     names = settings.targets or stored.most_rated(_DEFAULT_TARGETS)
     positions = list(dict.fromkeys(stored.position(name, "--target") for name in names))
@@ -147,7 +167,7 @@ def _draw(stored: StoredTable, position: int, settings: RunSettings) -> Draw | N
         columns.get(flag, IDS) if given else None for flag, given in settings.judging.columns.items()
     )
     roles = {"y": position, "weights": weights, "groups": groups, "time": time}
-    return draw_labelled(stored.table, stored.store.id_loaders, has_classes, settings.model.seed, **roles)
+    return draw_labelled(stored.table, stored.id_loaders, has_classes, settings.model.seed, **roles)
 
 
 def annotation_positions(stored: StoredTable, settings: RunSettings) -> dict[str, int]:

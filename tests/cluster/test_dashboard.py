@@ -5,7 +5,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, Event, LocalCluster
 from prometheus_client.parser import text_string_to_metric_families
 
 from pvdask import AveragedSGDRegressor
@@ -69,6 +69,16 @@ def test_the_page_follows_a_real_fit(client):
             page.get_by_role("link", name="pvdask").click()
             with progress.stage("fit"), progress.stage(AWKWARD), progress.listening(Onlooker()):
                 AveragedSGDRegressor().fit(X, y)
+            progress.score(progress.Score(AWKWARD, "trees", "rmse", np.float32(0.625)))
+            page.locator(".scores td", has_text="0.625").wait_for()
+            event = Event()
+            held = client.submit(event.wait)
+            page.get_by_text("1 of 2 threads busy").wait_for()
+            event.set()
+            held.result()
+            scores = {AWKWARD: {"measure": "rmse", "candidate": 0.75, "current": None, "constant": 0.5}}
+            progress.gate(progress.Gate("v0002", False, AWKWARD, scores))
+            page.get_by_text("Version v0002 was not promoted").wait_for()
         page.get_by_text("The run finished").wait_for()
         assert seen == [f"fit > {AWKWARD}"] * 2
         assert page.evaluate("window.ran") is None
@@ -82,6 +92,7 @@ def test_prometheus_lists_the_figures_while_the_run_lasts(client):
         wait_for(lambda: "pvdask_round" in scraped(client), "the round")
         samples = scraped(client)
     assert samples.pop("pvdask_run_seconds").value > 0
+    assert 0 <= samples.pop("pvdask_busy_threads_ratio").value <= 1
     assert samples["pvdask_stage"].labels["stage"] == "fit"
     assert {name: sample.value for name, sample in samples.items()} == {
         "pvdask_stage": 1,

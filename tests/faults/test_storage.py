@@ -61,7 +61,8 @@ def s3(arena, bucket, minio):
 @pytest.fixture(scope="module")
 def nights(tmp_path_factory):
     """The flags of a first run, and of a second on other data."""
-    return [[f"--source={ratings(tmp_path_factory.mktemp('night'), 3500, seed)}", *SGD] for seed in (0, 1)]
+    first, second = (ratings(tmp_path_factory.mktemp("night"), 3500, seed) for seed in (0, 1))
+    return [[f"--source={first}", *SGD], [f"--source={second}", *SGD, "--accept-data"]]
 
 
 def sound_model(folder):

@@ -117,7 +117,7 @@ def test_the_gate_is_the_latest_rows_scored_by_the_runs_metric(fit, tmp_path):
     latest = pvdask.evaluate(tmp_path / "registry", frame[540:], "ill")
     assert (first["measure"], first["candidate"]) == ("auc", pytest.approx(latest["auc"]))
     flipped = np.where((frame.ill == "no") == (frame.index < 540), AWKWARD, "no")
-    assert not fit(frame.assign(ill=flipped), *flags)[0]["retraining"]["promoted"]
+    assert not fit(frame.assign(ill=flipped), *flags, "--accept-data")[0]["retraining"]["promoted"]
 
 
 def test_a_date_target_comes_back_as_dates(fit, evaluate, tmp_path):

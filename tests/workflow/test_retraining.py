@@ -1,13 +1,20 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import pvdask
+from pipelines.netflix import netflix
+from pvdask.cli.main import commands
+from pvdask.exceptions import InputError, PvdaskWarning, RejectedError
 from pvdask.io.location import Location
+from pvdask.io.store.store import Store
 from pvdask.model_selection.splitters import RowSplitter
 from pvdask.workflow.registry import Registry
 from tests.rigs.commands import QUICK_KERNEL, by_id, invoke, patients
+from tests.rigs.tastes import tastes
 
 FRAME = patients(900).drop(columns="outcome")
 GATED = RowSplitter(0).gate(by_id(FRAME.id))
@@ -15,14 +22,31 @@ GATED = RowSplitter(0).gate(by_id(FRAME.id))
 
 @pytest.fixture
 def retrain(shared_cluster, tmp_path):
-    def run(frame, *flags, registry="registry"):
+    def run(frame, *flags, registry="registry", has_ids=True):
         frame.to_csv(tmp_path / "data.csv", index=False)
-        settings = "--target", "level", "--id", "id", *QUICK_KERNEL, "--effort", "0.01"
+        settings = "--target", "level", *["--id=id"] * has_ids, *QUICK_KERNEL, "--effort", "0.01"
         places = "--registry", tmp_path / registry, "--out", tmp_path / "out"
         invoke(shared_cluster, "fit", tmp_path / "data.csv", *settings, *places, *flags)
         return json.loads((tmp_path / "out/metrics.json").read_text())
 
     return run
+
+
+def stored(registry):
+    store = Store.open(Location.of(registry / "store"))
+    store.verify()
+    return store.fingerprint, store.manifest.sources
+
+
+def models(capsys, registry, *flags):
+    capsys.readouterr()
+    commands.main(["models", str(registry), "--json", *flags], standalone_mode=False)
+    return json.loads(capsys.readouterr().out)
+
+
+def outcomes(file):
+    samples = (own for family in text_string_to_metric_families(file.read_text()) for own in family.samples)
+    return [own.labels["outcome"] for own in samples if "outcome" in own.labels and own.value]
 
 
 def test_a_batch_warm_starts_and_a_repeat_changes_nothing(retrain, tmp_path, capsys):
@@ -42,14 +66,107 @@ def test_a_batch_warm_starts_and_a_repeat_changes_nothing(retrain, tmp_path, cap
     )
 
 
-def test_a_worse_candidate_is_kept_but_not_promoted(retrain, tmp_path):
-    retrain(FRAME)
+def test_a_worse_candidate_is_kept_but_neither_promoted_nor_published(retrain, tmp_path):
+    flags = "--publish", tmp_path / "latest", "--metrics-file", tmp_path / "run.prom", "--quiet"
+    retrain(FRAME, *flags)
+    assert outcomes(tmp_path / "run.prom") == ["promoted"]
     before = pvdask.load_model(tmp_path / "registry").predict(FRAME)
-    account = retrain(FRAME.assign(level=FRAME.level.where(GATED, -FRAME.level)))["retraining"]
+    poisoned = FRAME.assign(level=FRAME.level.where(GATED, -FRAME.level))
+    with pytest.warns(PvdaskWarning) as caught:
+        account = retrain(poisoned, "--accept-data", *flags)["retraining"]
+    assert "v0002 failed the gate" in str(caught[-1].message)
     assert not account["promoted"]
     scores = account["history"][1]["scores"]["level"]
-    assert scores["candidate"] > 2 * scores["current"]
-    np.testing.assert_array_equal(pvdask.load_model(tmp_path / "registry").predict(FRAME), before)
+    assert scores["candidate"] > scores["constant"] > scores["current"]
+    for place in ("registry", "latest"):
+        np.testing.assert_array_equal(pvdask.load_model(tmp_path / place).predict(FRAME), before)
+    # A retry must not turn the rejection into a success.
+    with pytest.warns(PvdaskWarning, match="failed the gate"), pytest.raises(RejectedError):
+        retrain(poisoned, "--strict", *flags)
+    assert outcomes(tmp_path / "run.prom") == ["model_rejected"]
+
+
+def test_bad_data_is_set_aside_and_once_overruled_can_be_undone(retrain, tmp_path, capsys):
+    registry, append = tmp_path / "registry", "--ingest=append"
+    retrain(FRAME[:600])
+    held, bad = stored(registry), FRAME[600:750].assign(level=10 * FRAME.level)
+    for frame, flags, reason in [(bad, [append], "90% intervals"), (FRAME[750:], [], "erase 100%")]:
+        with pytest.warns(PvdaskWarning, match=reason):
+            retrain(frame, "--quiet", *flags)
+        assert stored(registry) == held
+    listed = models(capsys, registry)
+    assert [own["version"] for own in listed["versions"]] == [listed["current"]] == ["v0001"]
+    [aside] = [own["folder"] for own in listed["rejected_data"] if "intervals" in str(own["reasons"])]
+    assert len(pd.read_csv(f"{aside}/data/data.csv")) == len(bad)
+
+    with pytest.warns(PvdaskWarning, match="--accept-data"):
+        assert retrain(bad, append, "--accept-data")["retraining"]["promoted"]
+    assert models(capsys, registry, "--rollback", "--undo-data")["current"] == "v0001"
+    assert stored(registry) == held
+    with pytest.raises(InputError, match="no batch or snapshot to undo"):
+        models(capsys, registry, "--undo-data")
+
+    # Left in the store, it spoils the gate's labels too, and only a recorded score shows that.
+    with pytest.warns(PvdaskWarning, match="--accept-data"):
+        retrain(bad, append, "--accept-data")
+    with pytest.warns(PvdaskWarning, match="that v0001 recorded"):
+        assert not retrain(FRAME[750:], append)["retraining"]["promoted"]
+
+
+def test_without_ids_a_deleted_row_moves_no_other_into_the_gate(retrain):
+    first, second = (
+        retrain(frame.drop(columns="id"), has_ids=False)["retraining"]["history"][-1]["scores"]["level"]
+        for frame in (FRAME, FRAME[1:])
+    )
+    assert second["rows"] == first["rows"]
+    assert second["current"] == pytest.approx(first["candidate"])
+
+
+def test_a_model_that_cannot_be_compared_is_not_promoted(retrain):
+    frame = FRAME.assign(level=(FRAME.level > 0).astype(int))
+    retrain(frame)
+    with pytest.warns(PvdaskWarning, match="cannot be compared with the current model"):
+        assert not retrain(frame, "--task=regression")["retraining"]["promoted"]
+
+
+def test_default_targets_stay_as_first_chosen(shared_cluster, tmp_path):
+    def targets(frame):
+        frame.to_csv(tmp_path / "data.csv", index=False)
+        places = f"--source={tmp_path}/data.csv", f"--registry={tmp_path}/registry", f"--out={tmp_path}/out"
+        invoke(shared_cluster, *places, "--model=sgd", "--alpha=0.01", command=netflix)
+        return list(json.loads((tmp_path / "out/metrics.json").read_text())["targets"])
+
+    ratings = tastes(n_items=6, seen=0.9)
+    fewer = ratings[ratings.item.isin(["1", "2"]) | (ratings.index % 5 > 0)]
+    more = ratings[~ratings.item.isin(["1", "2"]) | (ratings.index % 5 > 0)]
+    assert sorted(targets(fewer)) == sorted(targets(more)) == ["1", "2"]
+
+
+def test_forgetting_removes_the_versions_that_hold_a_row(retrain, tmp_path, capsys):
+    registry, frame = tmp_path / "registry", FRAME.copy()
+    frame.loc[850, ["id", "ward", "level"]] = "ada-1815", "lovelace", None
+    retrain(frame[:800])
+    retrain(frame)
+
+    def traces():
+        files = [path for path in registry.rglob("*") if path.is_file()]
+        return [
+            path for path in files if b"ada-1815" in path.read_bytes() or b"lovelace" in path.read_bytes()
+        ]
+
+    assert traces()
+    with pytest.raises(InputError, match="no row 'typo'"):
+        commands.main(["forget", str(registry), "--row=typo"], standalone_mode=False)
+    commands.main(["forget", str(registry), "--row", "ada-1815", "00851"], standalone_mode=False)
+    assert traces() == []
+    assert [(own["version"], own["current"]) for own in models(capsys, registry)["versions"]] == [
+        ("v0001", True)
+    ]
+    with pytest.warns(PvdaskWarning, match="no current model"):
+        commands.main(["forget", str(registry), "--row=00001"], standalone_mode=False)
+    after = retrain(frame.drop([1, 850, 851]))
+    assert after["retraining"]["promoted"]
+    assert after["data"]["rows"] == 897
 
 
 def test_no_version_trains_on_the_gate(retrain, tmp_path):

@@ -1,6 +1,6 @@
 """Reading a source into a store, as a snapshot that replaces it or as a batch that extends it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
@@ -28,6 +28,7 @@ from pvdask.io.store import ids, versions
 from pvdask.io.store.build import Origin
 from pvdask.io.store.build_ratings import Ratings, build_ratings, shuffle_store
 from pvdask.io.store.build_table import TableSource, build_table
+from pvdask.io.store.changes import have_same_rows
 from pvdask.io.store.manifest import Manifest, NewerFormatError, digest, is_store
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.shuffle import Entries, RepeatedEntryError, write_partition
@@ -44,8 +45,12 @@ def ingest(
     layout: Literal["dense", "sparse"] | None = None,
     mode: Literal["replace", "append"] = "replace",
     overwrite: bool = False,
+    review: Callable[[Store], None] = lambda staged: None,
 ) -> Store:
-    """The store changes in one step or not at all. `overwrite` allows a folder that holds other files."""
+    """The store changes in one step or not at all. `overwrite` allows a folder that holds other files.
+
+    `review` sees the new version before it counts, and may raise.
+    """
     original = Store.open(source) if not source.info() and is_store(source) else None
     files = [] if original else sources.find_files(source)
     if source == store and original is None:
@@ -58,9 +63,10 @@ def ingest(
     if current := _if_current(store, identity, options, layout, mode):
         progress.note(f"The store {store} already holds this {'batch' if earlier else 'source'}")
         return current
-    history = [*(earlier.manifest.sources if earlier else []), identity]
-    if earlier and identity in earlier.manifest.sources:  # Only the layout is to change.
-        original, earlier, history = earlier, None, history[:-1]
+    held = earlier.manifest.sources if earlier else []
+    history = [*held, identity]
+    if earlier and _holds_batch(earlier, identity):  # Only the layout is to change.
+        original, earlier, history = earlier, None, held
     try:
         if earlier:  # The files that the next version keeps must be where they belong.
             versions.finish(store, earlier.manifest)
@@ -68,6 +74,12 @@ def ingest(
             with _unchanged(files, source):
                 parsed = original or _read(source, files, options, draft.scratch, earlier)
                 manifest = _assemble(parsed, earlier, draft, layout, options, history)
+            staged = Store(store, manifest)
+            if earlier and identity in held and layout is None and have_same_rows(earlier, staged):
+                versions.discard(draft)
+                progress.note(f"The store {store} already holds this batch")
+                return earlier
+            review(staged)
             draft.publish(manifest)
     except LineError as error:
         raise error.explained() from None
@@ -80,7 +92,7 @@ def ingest(
         if isinstance(error, OSError):
             raise RunError(f"Cannot write the store {store}: {error}. Repeat the command.") from error
         raise
-    return Store(store, manifest)
+    return staged
 
 
 @contextmanager
@@ -118,7 +130,8 @@ def _if_current(
     try:
         store = Store.open(location)
         held = store.manifest.sources
-        same = identity in held if mode == "append" else held == [identity] and _serves(store, options.expect)
+        same = held == [identity] and _serves(store, options.expect)
+        same = _holds_batch(store, identity) if mode == "append" else same
         if not same or layout not in (None, store.layout):
             return None
         if mode == "replace":  # Only a snapshot could mend the store, so a batch need not read it all.
@@ -129,6 +142,12 @@ def _if_current(
         return None
     versions.finish(location, store.manifest)
     return store
+
+
+def _holds_batch(store: Store, identity: str) -> bool:
+    """False if a later batch may have replaced some of its rows or ratings."""
+    only_adds = not store.has_ids or store.options.duplicates == "sum"
+    return identity in store.manifest.sources[0 if only_adds else -1 :]
 
 
 def _serves(store: Store, expect: tuple[str, ...]) -> bool:
@@ -230,7 +249,7 @@ def _assemble(
 
 def _with_labels(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Ratings:
     partitions = list(parsed.partitions)
-    users = [table for table in (parsed.users, _users_of(earlier)) if table is not None]
+    users = [table for table in (parsed.users, earlier and earlier.users()) if table is not None]
     if parsed.users is not None:
         # A user whose attribute is empty is there to be predicted, even without ratings.
         unknown = reduce(pc.or_, (pc.equal(column, "") for column in parsed.users.columns[1:]))
@@ -249,15 +268,9 @@ def _with_labels(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> 
 def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | TableSource:
     if store.columns.ratings:
         partitions = shuffle_store(store, range(store.grid.n_blocks), draft.scratch / "source")
-        return ParsedRatings(partitions, lambda user, item: [], (), store.titles, _users_of(store))
+        return ParsedRatings(partitions, lambda user, item: [], (), store.titles, store.users())
     if earlier is not None:
         raise InputError(
             f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."
         )
     return TableSource.of_store(store)
-
-
-def _users_of(store: Store | None) -> pa.Table | None:
-    if store is None or not store.manifest.attributes:
-        return None
-    return pa.table({"user": store.files.texts("row"), **store.attribute_texts()})

@@ -91,7 +91,7 @@ def _without_outputs(files: list[File]) -> list[File]:
             names = file.read(0, file.size).decode(errors="replace").splitlines()[1:]
             written += [f"{folder}/{name}/" for name in names]
         elif file.short_name == "registry.json":
-            written.append(f"{folder}/versions/")
+            written += [f"{folder}/{name}/" for name in ("versions", "rejected", "undo")]
     return [file for file in files if not f"{file.name}/".startswith(tuple(written))]
 
 

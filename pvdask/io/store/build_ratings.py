@@ -83,13 +83,18 @@ def _all_ids(handles: list[Partition | tasks.Handle]) -> tasks.Handle:
             return handles[0]
 
 
-def shuffle_store(store: Store, numbers: Sequence[int], scratch: Location) -> list[Partition]:
-    """These blocks of a store, each as a partition."""
+def shuffle_store(
+    store: Store, numbers: Sequence[int], scratch: Location, kept: np.ndarray | None = None
+) -> list[Partition]:
+    """These blocks of a store, each as a partition. The boolean array `kept` may leave out users."""
     parts, loaders = store.table().parts, store.id_loaders()
     dates = (
         [part.source for part in store.table(dates=True).parts] if store.has_dates else [None] * len(parts)
     )
-    each = [(loaders[number], dates[number], scratch / str(number)) for number in numbers]
+    each = [
+        (loaders[n], dates[n], scratch / str(n), None if kept is None else kept[store.grid.rows(n)])
+        for n in numbers
+    ]
     items = tasks.broadcast(ids.encode(store.files.texts("column"))[0])
     table = Table(tuple(parts[number] for number in numbers), store.columns)
     return table.map("copy-ratings", _shuffle_block, items, each=each)
@@ -208,11 +213,17 @@ def _merge_ids(parts: list[Any]) -> tuple[ids.Ids, ids.Ids]:
 
 
 def _shuffle_block(
-    block: Block, own: tuple[Callable[[], pa.Array], Callable[[], Block] | None, Location], items: ids.Ids
+    block: Block,
+    own: tuple[Callable[[], pa.Array], Callable[[], Block] | None, Location, np.ndarray | None],
+    items: ids.Ids,
 ) -> Partition:
-    load_ids, load_dates, location = own
+    load_ids, load_dates, location, kept = own
     days = None if load_dates is None else narrowed(load_dates().values.astype(float), np.int32)
-    entries = Entries.of_block(block, ids.encode(load_ids())[0])
+    users = load_ids()
+    if kept is not None:
+        days = None if days is None else days[kept[block.entry_rows]]
+        block, users = block.take(np.flatnonzero(kept)), users.filter(kept)
+    entries = Entries.of_block(block, ids.encode(users)[0])
     return write_partition(replace(entries, column_ids=items, days=days), location)
 
 

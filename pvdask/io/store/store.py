@@ -55,6 +55,11 @@ class Store:
     def options(self) -> ReadOptions:
         return ReadOptions.from_dict(self.manifest.options)
 
+    @property
+    def has_ids(self) -> bool:
+        """If not, its rows go by their positions."""
+        return self.manifest.ratings or bool(self.options.id_column)
+
     @cached_property
     def columns(self) -> Columns:
         names = tuple(self.files.texts("column").to_pylist())
@@ -100,7 +105,7 @@ class Store:
     def id_loaders(self) -> list[Callable[[], pa.Array]]:
         """For each block of `table()`, a small function that loads its rows' ids as text, on any worker."""
         spans, files = map(self.grid.rows, range(self.grid.n_blocks)), self.files
-        if not self.manifest.ratings and not self.options.id_column:
+        if not self.has_ids:
             return [partial(_row_numbers, span.start, span.stop) for span in spans]
         size = self.grid.rows_per_block if self.manifest.blocks else _IDS_PER_CHUNK_IN_FORMAT_1
         return [
@@ -118,6 +123,11 @@ class Store:
             name: self.files.texts(f"attributes/{place}")
             for place, name in enumerate(self.manifest.attributes)
         }
+
+    def users(self) -> pa.Table | None:
+        """The ids, and then the attributes, if there are any."""
+        texts = self.attribute_texts()
+        return pa.table({"user": self.files.texts("row"), **texts}) if texts else None
 
     def attributes(self) -> "pd.DataFrame":
         """What is known of each row besides its entries, as text. Empty text means missing."""

@@ -103,11 +103,15 @@ def drafting(root: Location, replaces: str | None) -> Iterator[Draft]:
     except BaseException:
         with suppress(RunError, InputError, OSError):
             if current_version(root) != draft.version:
-                draft.folder.remove()
-                _remove_if_empty(root / VERSIONS)
+                discard(draft)
                 if is_new:
                     _remove_if_empty(root)
         raise
+
+
+def discard(draft: Draft) -> None:
+    draft.folder.remove()
+    _remove_if_empty(draft.root / VERSIONS)
 
 
 def finish(root: Location, manifest: Manifest) -> None:

@@ -24,6 +24,7 @@ _Solve = list[tuple[int, float]]
 _MOST_STAGES = 12
 _MOST_SOLVES = 10
 _MOST_POINTS = 200
+_MOST_SCORES = 40
 PAGE = "pvdask"
 _ENDED_RUNS_KEPT = 5
 
@@ -98,6 +99,8 @@ class Recorder(progress.Listener):
         self._solves: dict[str, deque[_Solve]] = defaultdict(lambda: deque(maxlen=_MOST_SOLVES))
         self._under_way: tuple[str, int] | None = None  # a solver, and its last round in this stage
         self._speeds: list[tuple[float, float]] = []
+        self._scores: dict[tuple[str, str], tuple[str, float]] = {}
+        self._gate: dict[str, Any] | None = None
 
     def status(self) -> Status:
         """Times are seconds since the run began. `solves` are the latest of the solver in `round`."""
@@ -113,6 +116,8 @@ class Recorder(progress.Listener):
                 "rounds": self._rounds,
                 "solves": [list(solve) for solve in solves],
                 "speeds": list(self._speeds),
+                "scores": [(*key, *own) for key, own in self._scores.items()][-_MOST_SCORES:],
+                "gate": self._gate,
             }
 
     def stage_started(self, name: str) -> None:
@@ -154,6 +159,18 @@ class Recorder(progress.Listener):
             _add(solves[-1], (latest["index"], latest["value"]))
             _add(self._speeds, (self._now(), latest["rows_per_second"]))
 
+    def scored(self, result: progress.Score) -> None:
+        with self._lock:
+            self._scores[result.target, result.model] = result.metric, float(result.value)
+
+    def gated(self, result: progress.Gate) -> None:
+        def values(own: dict[str, Any]) -> list[float | None]:
+            found = own["candidate"], own["current"], own.get("constant", own.get("popular"))
+            return [None if value is None else float(value) for value in found]
+
+        rows = [(name, own["measure"], values(own)) for name, own in result.scores.items()]
+        self._gate = vars(result) | {"scores": None, "rows": rows[:_MOST_SCORES]}
+
     def _open_stages(self) -> list[dict[str, Any]]:
         return [stage for stage in self._stages if stage["ended"] is None]
 
@@ -188,6 +205,10 @@ class Board(SchedulerPlugin):
     def report(self, run: str, status: Status) -> None:
         if run not in self._scheduler.clients:
             return
+        workers = self._scheduler.workers.values()
+        status["threads"] = sum(own.nthreads for own in workers)
+        status["busy_threads"] = sum(min(len(own.processing), own.nthreads) for own in workers)
+        status["cores_in_use"] = sum(own.metrics.get("cpu", 0) for own in workers) / 100
         self.runs[run] = status
         ended = [name for name, each in self.runs.items() if each["state"] != "running"]
         for name in ended[:-_ENDED_RUNS_KEPT]:
@@ -214,6 +235,7 @@ class _Metrics(Collector):
         seconds = gauge("run_seconds", "Time since the run joined the cluster")
         stage = gauge("stage", "1 for the stage under way", "stage")
         step = gauge("step_done_ratio", "Share of the current step that is done", "step")
+        busy = gauge("busy_threads_ratio", "Share of the workers' threads that have a task")
         rounds = CounterMetricFamily("pvdask_rounds", "Rounds of all solves so far", labels=["run"])
         index = gauge("round", "Number of the latest round in its solve", "solver")
         speed = gauge("rows_per_second", "Throughput of the latest round", "solver")
@@ -227,6 +249,7 @@ class _Metrics(Collector):
                 continue
             seconds.add_metric([run], status["seconds"])
             stage.add_metric([run, status["stage"]], 1)
+            busy.add_metric([run], status["busy_threads"] / max(status["threads"], 1))
             rounds.add_metric([run], status["rounds"])
             if status["step"]:
                 step.add_metric([run, status["step"]["label"]], status["step"]["share"])
@@ -235,7 +258,7 @@ class _Metrics(Collector):
                 for key, family in (families | {"value": measures.get(latest["measure"])}).items():
                     if family and latest[key] is not None:
                         family.add_metric([run, latest["solver"]], latest[key])
-        yield from (seconds, stage, step, rounds, index, *measures.values(), speed, kept)
+        yield from (seconds, stage, step, busy, rounds, index, *measures.values(), speed, kept)
 
 
 @cache

@@ -54,7 +54,7 @@ class _Page:
     def __init__(self, runs: dict[str, Status]) -> None:
         self._runs = runs
         self._choice = Select(value=_LATEST)
-        self._summary, self._stages = _panel(), _panel()
+        self._summary, self._results, self._stages = _panel(), _panel(), _panel()
         self._to_goal, self._to_rest = _Convergence("log"), _Convergence("linear")
         self._speeds = ColumnDataSource({"x": [], "y": []}, name="speeds")
         speed = _plot("Throughput, rows a second", "seconds into the run", "linear")
@@ -63,14 +63,18 @@ class _Page:
         speed.yaxis.formatter = NumeralTickFormatter(format="0,0")
         self._plots = row(self._to_goal.plot, self._to_rest.plot, speed, sizing_mode="stretch_width")
         self.root = column(
-            self._summary, self._plots, self._stages, self._choice, sizing_mode="stretch_width"
+            self._summary, self._plots, self._results, self._stages, self._choice, sizing_mode="stretch_width"
         )
 
     def refresh(self) -> None:
         self._choice.update(options=[_LATEST, *self._runs], visible=len(self._runs) > 1)
         status = self._runs.get(self._choice.value) or next(reversed(self._runs.values()), None)
-        self._summary.text = _templates.get_template("summary.html").render(run=status)
-        self._stages.text = _templates.get_template("stages.html").render(run=status)
+        for name, panel in {
+            "summary": self._summary,
+            "results": self._results,
+            "stages": self._stages,
+        }.items():
+            panel.text = _templates.get_template(f"{name}.html").render(run=status)
         self._plots.visible = bool(status and status["round"])
         if status and (latest := status["round"]):
             # A gap falls by orders of magnitude, whereas a debiased loss can be negative.

@@ -1,0 +1,142 @@
+"""What differs between two versions of a store, found by hashing rows, and ratings one by one."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from pvdask.data.block import Block
+from pvdask.data.labelled import hash_ids, mix_bits
+from pvdask.data.table import Columns, Table
+from pvdask.io.store.layouts import Recoding
+from pvdask.io.store.store import Store
+from pvdask.parallel import tasks
+
+# Of more rows or ratings in the blocks that differ, the driver sees a sample.
+_MOST_COMPARED = 2**19
+_RECORD = np.dtype([("key", "u8"), ("content", "u8"), ("row", "i8"), ("column", "i4"), ("value", "f8")])
+
+
+@dataclass(frozen=True, eq=False)
+class _Hasher:
+    """Its hashes depend on no order of rows, columns or categories."""
+
+    # By column. One that is left out has 0.
+    names: np.ndarray
+    labels: Recoding | None
+
+    @classmethod
+    def of(cls, columns: Columns, among: Collection[str] | None = None) -> "_Hasher":
+        names = np.array(columns.names, object)
+        kept = True if among is None else np.array([name in among for name in names])
+        # A float64 holds 48 bits exactly.
+        labels = {j: hash_ids(np.array(own, object), "label") >> 16 for j, own in columns.categories.items()}
+        return cls(hash_ids(names, "column") * kept, Recoding.of(labels, columns.count))
+
+    def entries(self, block: Block) -> np.ndarray:
+        values = (self.labels.apply(block, np.float64) if self.labels else block).values.astype(np.float64)
+        names = self.names[block.indices]
+        return mix_bits(names + mix_bits(values.view(np.uint64))) * (names > 0)
+
+    def rows(self, block: Block) -> np.ndarray:
+        sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(self.entries(block))])
+        return np.diff(sums[block.indptr])
+
+
+def content_ids(store: Store, among: Collection[str]) -> list[Callable[[], pa.Array]]:
+    """Like `Store.id_loaders`, with ids that follow from the rows' values in these columns."""
+    hasher = _Hasher.of(store.columns, among)
+    return [partial(_content_ids, part.source, hasher) for part in store.table().parts]
+
+
+def _content_ids(load: Callable[[], Block], hasher: _Hasher) -> pa.Array:
+    hashes = hasher.rows(load())
+    # Equal rows are numbered, or a table of few distinct rows would have whole kinds of them held out.
+    order = np.argsort(hashes, kind="stable")
+    hashes[order] += (np.arange(len(order)) - np.searchsorted(hashes[order], hashes[order])).astype(np.uint64)
+    return pa.array(hashes).cast(pa.string())
+
+
+def have_same_rows(one: Store, other: Store) -> bool:
+    """In whatever order."""
+    if one.fingerprint == other.fingerprint or one.columns.ratings:
+        return one.fingerprint == other.fingerprint
+    sums = [
+        own.table().reduce("hash-rows", _sum, tasks.broadcast(_Hasher.of(own.columns)), each=own.id_loaders())
+        for own in (one, other)
+    ]
+    return bool((sums[0] - sums[1]) % 2**64 == 0)
+
+
+def _sum(block: Block, load_ids: Callable[[], pa.Array], hasher: _Hasher) -> int:
+    return int(mix_bits(hasher.rows(block) + _id_hashes(load_ids)).sum())
+
+
+def _id_hashes(load_ids: Callable[[], pa.Array]) -> np.ndarray:
+    return hash_ids(load_ids().to_numpy(zero_copy_only=False), "row")
+
+
+@dataclass(frozen=True, eq=False)
+class Changes:
+    """Counted in rows for a table, and in ratings for ratings."""
+
+    # Those of the later version that are new or have other values, or a sample of them. The rows ascend.
+    rows: np.ndarray
+    # Of ratings.
+    columns: np.ndarray
+    values: np.ndarray
+    # Estimates: how many are new, and the share of the earlier version's that the later one lacks.
+    count: int
+    lost_share: float
+
+    @classmethod
+    def between(cls, earlier: Store, later: Store) -> "Changes":
+        stores, ratings = (earlier, later), later.columns.ratings
+        same: set[int] = set()
+        if earlier.columns.names == later.columns.names:
+            pairs = enumerate(zip(earlier.manifest.blocks, later.manifest.blocks, strict=False))
+            same = {number for number, (old, new) in pairs if old["digest"] == new["digest"]}
+        sizes = [own.n_entries if ratings else own.n_rows for own in stores]
+        most = max(
+            size * (1 - len(same) / own.grid.n_blocks) for size, own in zip(sizes, stores, strict=True)
+        )
+        share = min(_MOST_COMPARED / max(most, 1), 1)
+        among = None if ratings else set(earlier.columns.names or ()) & set(later.columns.names or ())
+        has_ids = all(own.has_ids for own in stores)
+        old, new = (_records(own, same, _Hasher.of(own.columns, among), has_ids, share) for own in stores)
+        lost = np.count_nonzero(~np.isin(old["key"], new["key"]))
+        new = new[~np.isin(new["content"], old["content"])]
+        return cls(new["row"], new["column"], new["value"], round(len(new) / share), lost / share / sizes[0])
+
+
+def _records(store: Store, skipped: set[int], hasher: _Hasher, has_ids: bool, share: float) -> np.ndarray:
+    whole, loaders = store.table(), store.id_loaders()
+    numbers = [number for number in range(store.grid.n_blocks) if number not in skipped]
+    table = Table(tuple(whole.parts[number] for number in numbers), whole.columns)
+    each = [(store.grid.rows(number).start, loaders[number] if has_ids else None) for number in numbers]
+    found = table.map("hash-rows", _sampled, tasks.broadcast(hasher), whole.columns.ratings, share, each=each)
+    return np.concatenate([np.empty(0, _RECORD), *found])
+
+
+def _sampled(
+    block: Block,
+    place: tuple[int, Callable[[], pa.Array] | None],
+    hasher: _Hasher,
+    ratings: bool,
+    share: float,
+) -> np.ndarray:
+    """The sample goes by the key, so that both versions yield the same rows."""
+    start, load_ids = place
+    contents = hasher.entries(block) if ratings else hasher.rows(block)
+    keys = _id_hashes(load_ids) if load_ids else contents
+    rows = block.entry_rows if ratings else np.arange(block.n_rows)
+    keys = mix_bits(keys[rows] + hasher.names[block.indices] if ratings else keys)
+    chosen = np.flatnonzero(keys / 2.0**64 <= share)
+    records = np.zeros(len(chosen), _RECORD)
+    records["key"], records["content"] = keys[chosen], keys[chosen] + contents[chosen]
+    records["row"] = start + rows[chosen]
+    if ratings:
+        records["column"], records["value"] = block.indices[chosen], block.values[chosen]
+    return records

@@ -1,0 +1,116 @@
+"""Versions of a store that no source makes: the one before it again, and one without some rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pvdask.data.block import Block
+from pvdask.data.schema import count_entries
+from pvdask.exceptions import InputError
+from pvdask.io.location import Location
+from pvdask.io.store import versions
+from pvdask.io.store.build import Origin
+from pvdask.io.store.build_ratings import Ratings, build_ratings, shuffle_store
+from pvdask.io.store.build_table import Loaded, Segment, TableSource, build_table
+from pvdask.io.store.files import Checksums, Files
+from pvdask.io.store.layouts import Recoding
+from pvdask.io.store.manifest import MANIFEST, Manifest
+from pvdask.io.store.store import Store
+from pvdask.parallel import tasks
+
+_COPYING_TASKS = 16
+
+
+def back_up(earlier: Store, later: Store, folder: Location) -> None:
+    """Save what `restore` needs: the earlier version's manifest, and those of its files that change."""
+    files = {name: own for name, own in _plain(earlier.manifest).items() if not name.startswith("layers/")}
+    # A source that was only written again must not cost the way back.
+    if changed := [name for name, _ in files.items() - _plain(later.manifest).items()]:
+        _copy(earlier.files, changed, folder)
+    if changed or earlier.fingerprint != later.fingerprint:
+        (folder / MANIFEST).write(replace(earlier.manifest, files=files, layers={}).to_bytes())
+
+
+def restore(store: Store, folder: Location) -> Store:
+    """Undo the step that `back_up` was called for. The store changes in one step or not at all."""
+    earlier = Manifest.read(folder)
+    kept = {name for name, _ in earlier.files.items() & _plain(store.manifest).items()}
+    with versions.drafting(store.location, store.manifest.version) as draft:
+        _copy(store.files, list(kept), draft.folder)
+        _copy(Store(folder, earlier).files, list(earlier.files.keys() - kept), draft.folder)
+        manifest = replace(earlier, version=draft.version)
+        draft.publish(manifest)
+    return Store(store.location, manifest)
+
+
+def _plain(manifest: Manifest) -> Checksums:
+    """Without the versions that wrote the files."""
+    return {name: ":".join(checksum.split(":")[:2]) for name, checksum in manifest.files.items()}
+
+
+def _copy(files: Files, names: list[str], folder: Location) -> None:
+    shares = [(files.only(names[start::_COPYING_TASKS]), folder) for start in range(_COPYING_TASKS)]
+    tasks.run_each("copy-files", _copy_all, shares)
+
+
+def _copy_all(files: Files, folder: Location) -> None:
+    for name in files.checksums:
+        (folder / name).write(files.read(name))
+
+
+def erase_rows(store: Store, row_ids: Sequence[str]) -> list[str]:
+    """Write the store anew without these rows. Returns the ids that it had."""
+    wanted = pa.array(row_ids, pa.string())
+    found = tasks.run_each("find-rows", _find, [(load, wanted) for load in store.id_loaders()])
+    kept, erased = np.concatenate([own for own, _ in found]), [name for _, own in found for name in own]
+    if not erased:
+        return []
+    if not kept.any():
+        raise InputError(f"Those are all the rows of {store.location}. Delete its folder instead.")
+    # The sources stay on record, so that the one last read does not bring the rows back.
+    origin = Origin(store.manifest.options, store.manifest.sources, tuple(store.manifest.fields))
+    with versions.drafting(store.location, store.manifest.version) as draft:
+        if store.columns.ratings:
+            numbers = [number for number, (own, _) in enumerate(found) if own.any()]
+            partitions = shuffle_store(store, numbers, draft.scratch / "kept", kept)
+            ratings = Ratings.of(partitions, None, store.titles, store.users())
+            draft.publish(build_ratings(ratings, None, draft, store.layout, origin))
+        else:
+            draft.publish(build_table(_kept_rows(store, kept), None, draft, store.layout, origin))
+    return erased
+
+
+def _find(load_ids: Callable[[], pa.Array], wanted: pa.Array) -> tuple[np.ndarray, list[str]]:
+    own = load_ids()
+    is_wanted = pc.is_in(own, wanted)
+    return ~is_wanted.to_numpy(zero_copy_only=False), own.filter(is_wanted).to_pylist()
+
+
+def _kept_rows(store: Store, kept: np.ndarray) -> TableSource:
+    """A label that only erased rows had goes too, since it may be a name."""
+    table, categories, codes = store.table(), {}, {}
+    counts = count_entries(table.take(kept))[1:]
+    for (place, labels), own in zip(table.columns.categories.items(), counts, strict=True):
+        categories[place], codes[place] = tuple(compress(labels, own > 0)), (np.cumsum(own > 0) - 1).tolist()
+    recoding, loaders = Recoding.of(codes, table.n_columns), store.id_loaders()
+    segments = [
+        Segment(int(own.sum()), (part.source, load_ids if store.has_ids else None, own, recoding))
+        for part, load_ids, own in zip(table.parts, loaders, table.split(kept), strict=True)
+        if own.any()
+    ]
+    columns = replace(table.columns, categories=categories)
+    return replace(TableSource.of_store(store), segments=segments, load=_load_kept, columns=columns)
+
+
+def _load_kept(
+    load: Callable[[], Block],
+    load_ids: Callable[[], pa.Array] | None,
+    kept: np.ndarray,
+    recoding: Recoding | None,
+) -> Loaded:
+    block = load().take(np.flatnonzero(kept))
+    return Loaded((recoding.apply(block) if recoding else block).rows, load_ids and load_ids().filter(kept))

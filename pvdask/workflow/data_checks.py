@@ -1,0 +1,221 @@
+"""Why a staged batch or snapshot should not count. Growth and drift are ordinary, so only gross faults do."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import binom
+
+from pvdask.auto.annotations import column_values
+from pvdask.auto.ensemble import Ensemble
+from pvdask.data.block import Block
+from pvdask.data.names import match_names, positions
+from pvdask.data.table import Columns, Table
+from pvdask.exceptions import InputError, fewer_warnings, name_some
+from pvdask.io.store.changes import Changes
+from pvdask.io.store.store import Store
+from pvdask.model_selection.metrics import BRIER, RMSE, Scorer
+from pvdask.preprocessing.profile import Profile
+from pvdask.recommender.events import Events
+from pvdask.recommender.model import FittedItems
+from pvdask.workflow.evaluation import truth_of
+from pvdask.workflow.models import FittedRun
+from pvdask.workflow.targets import StoredTable
+
+_SAMPLE_ROWS, _SAMPLE_USERS, _SAMPLE_CELLS = 20_000, 2_000, 2**22
+_FEWEST = 20
+# A snapshot may be this much smaller than the store, and lack this share of what the store holds.
+_MOST_SHRINKAGE, _MOST_LOST = 0.25, 0.5
+# Kolmogorov-Smirnov distances: one that is a fault, and one that shows that a column moves with time.
+_SHIFT, _USUAL_SHIFT = 0.75, 0.4
+# Shares of the new rows: with a feature out of range, with an unknown category, and with an unknown item.
+_OUTLYING, _UNKNOWN, _UNKNOWN_ITEMS = 0.1, 0.5, 0.9
+# Numbers with no more distinct values than this, such as months, are taken as categories.
+_MOST_LEVELS = 60
+
+_OUT_OF_RANGE, _UNKNOWN_LABELS = "values far outside the store's range", "mostly unknown categories"
+_EMPTIED, _SHIFTED = "hardly any values", "another distribution"
+
+
+def check_data(earlier: Store, staged: Store, current: object, targets: Collection[str]) -> list[str]:
+    """A sentence for each fault. `current` is the registry's model, if it has one."""
+    if _holds(earlier) != _holds(staged):
+        return [f"The store holds {_holds(earlier)}, and this source {_holds(staged)}."]
+    names, ratings = staged.columns.names or (), staged.columns.ratings
+    expected = () if ratings else earlier.columns.names or ()
+    if absent := sorted(set(expected) - set(match_names(expected, [*names, *staged.options.drop]))):
+        return [f"The source has no column {name_some(absent)}, which the store has."]
+    changes = Changes.between(earlier, staged)
+    reasons = list(_volume(earlier, staged, changes))
+    if len(changes.rows):
+        with fewer_warnings(silent=True):
+            old = _sample(earlier.table(), earlier.n_rows)
+            if ratings:
+                reasons += _ratings(old, staged, changes)
+            else:
+                reasons += _columns(earlier, old, _sample(staged.table(), changes.rows), changes, targets)
+            if isinstance(current, FittedRun):
+                reasons += _labels_of_columns(current, old, staged, changes)
+            elif isinstance(current, FittedItems) and current.predictor and ratings:
+                reasons += _labels_of_items(current, old, staged, changes)
+    return reasons
+
+
+def _holds(store: Store) -> str:
+    if not store.columns.ratings:
+        return "a table"
+    return "events" if store.options.feedback == "implicit" else "ratings"
+
+
+def _draw(rows: np.ndarray | int, count: int) -> np.ndarray:
+    """Up to `count` of these rows, or of so many, in order."""
+    total = rows if isinstance(rows, int) else len(rows)
+    return np.sort(np.random.default_rng(0).choice(rows, min(count, total), replace=False))
+
+
+def _sample(table: Table, rows: np.ndarray | int) -> Table:
+    count = max(min(_SAMPLE_ROWS, _SAMPLE_CELLS // table.n_columns), _SAMPLE_USERS)
+    return table.at(_draw(rows, count)).persist()
+
+
+def _volume(earlier: Store, staged: Store, changes: Changes) -> Iterator[str]:
+    ratings = staged.columns.ratings
+    before, now = (own.n_entries if ratings else own.n_rows for own in (earlier, staged))
+    if now < (1 - _MOST_SHRINKAGE) * before or changes.lost_share > _MOST_LOST:
+        lost = np.clip(changes.lost_share, 1 - now / before, 1)
+        yield (
+            f"It would erase {lost:.0%} of the store's {before:,} "
+            f"{'ratings' if ratings else 'rows'}, and leave {now:,}. If it is a batch, give --ingest append."
+        )
+
+
+def _faults(old: Table, new: Table, targets: Collection[str], shift: float) -> set[tuple[str, str]]:
+    """Pairs of a fault and a column."""
+    drift, count = Profile.of(old, is_sample=True).compare(new, shift), new.n_rows
+    found = {
+        _OUT_OF_RANGE: [
+            n for n, far in drift.outlying.items() if n in targets or far > max(_OUTLYING * count, 2)
+        ],
+        _UNKNOWN_LABELS: [n for n, own in drift.unknown.items() if own > max(_UNKNOWN * count, _FEWEST)],
+        # Rows may well come before their labels do.
+        _EMPTIED: [
+            n for n, (was, now) in drift.gaps.items() if was < 0.5 and now > 0.95 and n not in targets
+        ],
+        _SHIFTED: list(drift.shifted),
+    }
+    return {(fault, name) for fault, names in found.items() for name in names}
+
+
+def _columns(earlier: Store, old: Table, new: Table, changes: Changes, targets: Collection[str]) -> list[str]:
+    names = old.columns.names or ()
+    old = old.select(sorted(match_names(new.columns.names or (), names).values()))
+    targets = [names[place] for place in match_names(targets, names).values()]
+    try:
+        found = _faults(old, new, targets, _SHIFT)
+    except InputError as error:  # A column has changed its kind.
+        return [str(error)]
+    if found and (size := min(changes.count, earlier.n_rows // 2)):
+        # What the store's own latest rows show too is a season or a trend.
+        table, border = earlier.table(), earlier.n_rows - size
+        latest = border + _draw(size, _SAMPLE_ROWS)
+        usual = _faults(_sample(table, border), _sample(table, latest), (), _USUAL_SHIFT)
+        found -= {(fault, name) for fault, name in usual if name not in targets}
+    found = {own for own in found if own[1] in targets or not _is_calendar(*own, old, new)}
+    return [
+        f"The new rows have {fault} in column {name_some(name for _, name in own)}."
+        for fault, own in groupby(sorted(found), itemgetter(0))
+    ]
+
+
+def _is_calendar(fault: str, name: str, old: Table, new: Table) -> bool:
+    """Whether the column counts on from where it stood, or the rows share a month, a site or the like."""
+    if fault not in (_OUT_OF_RANGE, _SHIFTED):
+        return False
+    before, now = (own.column(match_names([name], own.columns.names or ())[name]) for own in (old, new))
+    levels = np.unique(before[~np.isnan(before)])
+    counts_on = levels[-1] <= np.nanmin(now) <= levels[-1] + max(np.ptp(levels), 1)
+    has_levels = (
+        len(levels) <= _MOST_LEVELS or (old.columns.names or ()).index(name) in old.columns.categories
+    )
+    return bool(counts_on or (fault == _SHIFTED and has_levels))
+
+
+def _ratings(old: Table, staged: Store, changes: Changes) -> Iterator[str]:
+    """All items share one scale, so their ratings are profiled as one column."""
+    if _holds(staged) == "events":  # Counts have no scale, and new items may get all of them.
+        return
+    before, now = (own[_draw(len(own), _SAMPLE_ROWS)] for own in (old.collect().values, changes.values))
+    tables = [Table.of_block(Block.from_dense(own[:, None]), Columns(1, ("",))) for own in (before, now)]
+    if found := sorted(fault for fault, _ in _faults(tables[0], tables[1], [""], _SHIFT)):
+        yield (
+            f"The new ratings have {' and '.join(found)}: they run from {_span(now)}, and the "
+            f"store's from {_span(before)}."
+        )
+    unknown = positions(staged.columns.names or (), old.columns.names or ())[changes.columns] < 0
+    if unknown.mean() > _UNKNOWN_ITEMS and len(set(changes.columns[unknown])) > _FEWEST:
+        yield f"{unknown.mean():.0%} of the new ratings are of items that the store lacks."
+
+
+def _span(values: np.ndarray) -> str:
+    return f"{values.min():g} to {values.max():g} with a mean of {values.mean():.3g}"
+
+
+def _labels_of_columns(run: FittedRun, old: Table, staged: Store, changes: Changes) -> Iterator[str]:
+    stored = StoredTable.of(staged, run.columns.names or ())
+    for model in run.models:
+        places = [match_names([model.name], own.columns.names or ()) for own in (old, stored.table)]
+        if not all(places):
+            continue
+        old_place, place = (own[model.name] for own in places)
+        rows = changes.rows[changes.columns == place] if staged.columns.ratings else changes.rows
+        if not len(rows):
+            continue
+        table = _sample(stored.table, rows)
+        before, now = column_values(old, old_place), column_values(table, place)
+        if pd.isna(before).all() or pd.isna(now).all():
+            continue
+        try:
+            constant, truth = (truth_of(model, own[~pd.isna(own)]) for own in (before, now))
+            outputs = model.outputs(model.features(run.aligned(table.take(~pd.isna(now)))).persist())
+        except InputError:  # The checks of columns say what has changed, unless a flag asked for it.
+            continue
+        yield from _surprises(f"labels of {model.name!r}", model, truth, outputs, constant.mean(axis=0))
+
+
+def _labels_of_items(model: FittedItems, old: Table, staged: Store, changes: Changes) -> Iterator[str]:
+    users = _draw(np.unique(changes.rows), _SAMPLE_USERS)
+    asked = np.flatnonzero(np.isin(changes.rows, users))
+    rows, columns = np.searchsorted(users, changes.rows[asked]), changes.columns[asked]
+    block = staged.table().at(users).collect()
+    is_new = np.isin(block.entry_rows * block.n_columns + block.indices, rows * block.n_columns + columns)
+    known = model.aligned(Events(Table.of_block(block.keep(~is_new), staged.columns), ()))
+    scored = _draw(len(asked), _SAMPLE_ROWS)
+    items = model.catalogue.places(staged.columns.names or ())[columns[scored]]
+    outputs = model.predict_pairs(known, rows[scored], items).predictions[:, None]
+    constant = old.collect().values.mean(keepdims=True)
+    yield from _surprises("ratings", model, changes.values[asked[scored], None], outputs, constant)
+
+
+def _surprises(
+    what: str, model: Ensemble | FittedItems, truth: np.ndarray, outputs: np.ndarray, constant: np.ndarray
+) -> Iterator[str]:
+    if model.interval:
+        misses = (truth - outputs < model.interval[0]) | (truth - outputs > model.interval[1])
+        if misses.mean() > 0.5 and binom.sf(misses.sum() - 1, len(misses), 0.3) < 1e-4:
+            yield f"{misses.mean():.0%} of the new {what} lie outside the current model's 90% intervals."
+            return
+    scorer, metric = Scorer.unweighted(truth), RMSE if model.interval or truth.shape[1] == 1 else BRIER
+    metrics: dict[str, Any] = getattr(model, "metrics", {})
+    if metrics.get("validation", {}).get("class_weighted"):
+        weights = truth @ (1 / np.maximum(constant, 1e-4)) + 1e-9
+        scorer, constant = replace(scorer, weights=weights), np.full_like(constant, 1 / len(constant))
+    flat = np.tile(constant, (len(truth), 1))
+    if len(truth) >= _FEWEST and scorer.clearly_worse(metric, outputs, flat, 3, 0.05):
+        yield (
+            f"The current model predicts the new {what} worse than a constant does: {metric.name} "
+            f"{scorer.score(metric, outputs):.4g} against {scorer.score(metric, flat):.4g}."
+        )

@@ -1,0 +1,66 @@
+"""The address at which other programs read the current version's outputs, all of one version."""
+
+import json
+import uuid
+from pathlib import Path
+
+from pvdask.exceptions import InputError, name_some
+from pvdask.io.location import Location
+from pvdask.io.readers.sources import OUTPUT_MARKER
+from pvdask.io.store.files import read_if_there
+from pvdask.parallel import progress
+from pvdask.workflow.output import RUN_FILES, claim_output, copy_run
+from pvdask.workflow.registry import Version
+
+_POINTER = "current.json"
+
+
+class Publication:
+    """On a disk it is a symbolic link. A bucket has none, so there a small file names the folder."""
+
+    def __init__(self, address: str) -> None:
+        """It refuses a place that holds what no run wrote."""
+        self.location = Location.of(address)
+        if self.location.is_local:  # The link itself, not where it leads.
+            path = Path(address).expanduser().absolute()
+            self.location = Location.of(path.parent) / path.name
+        local = self.location.is_local
+        self._folders = (
+            self.location.parent / f".{self.location.name}.versions" if local else self.location / "versions"
+        )
+        found = {file.name.partition("/")[0] for file in self.location.files()}
+        ours = {OUTPUT_MARKER, _POINTER, *RUN_FILES, *([] if local else ["versions"])}
+        foreign = found - ours if OUTPUT_MARKER in found else found
+        if foreign or self.location.info():
+            what = f"holds {name_some(sorted(foreign), 3)}" if foreign else "is a file"
+            raise InputError(f"{self.location} {what}. Give --publish a place of its own.")
+
+    def show(self, version: Version) -> None:
+        shown = {"version": version.name, "fingerprint": version.record.get("fingerprint")}
+        if shown.items() <= json.loads(read_if_there(self.location / _POINTER) or "{}").items():
+            return
+        folder = self._folders / f"{version.name}-{uuid.uuid4().hex[:8]}"
+        if self.location.is_local:
+            claim_output(folder, True, (*RUN_FILES, _POINTER))
+            copy_run(version.location, folder)
+            (folder / _POINTER).write(json.dumps(shown | {"folder": "."}).encode())
+            self._link_to(folder)
+        else:
+            claim_output(self.location, True, (*RUN_FILES, _POINTER, "versions"))
+            copy_run(version.location, folder)
+            # A reader of one file needs no pointer, since each object is replaced in one step.
+            copy_run(version.location, self.location)
+            (self.location / _POINTER).write(
+                json.dumps(shown | {"folder": f"versions/{folder.name}"}).encode()
+            )
+        for name in {file.name.partition("/")[0] for file in self._folders.files()} - {folder.name}:
+            (self._folders / name).remove()
+        progress.note(f"Published {version.name} at {self.location}")
+
+    def _link_to(self, folder: Location) -> None:
+        path, link = self.location.path, Path(f"{folder}.link")
+        with self.location.writing():
+            link.symlink_to(folder.path.relative_to(path.parent))
+            if path.is_dir() and not path.is_symlink():  # It was an --out folder until now.
+                path.rename(f"{folder}.earlier")
+            link.replace(path)
