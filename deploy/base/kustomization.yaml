@@ -12,7 +12,9 @@ configMapGenerator:
     literals:
       - SOURCE=s3://pvdask/ratings
       - REGISTRY=s3://pvdask/registry
-      - OUT=s3://pvdask/latest
+      - PUBLISH=s3://pvdask/latest
+      # With a push gateway's address, such as http://pushgateway.monitoring:9091, runs send it their metrics.
+      - METRICS_GATEWAY=
       - WORKERS=2
       - WORKER_MEMORY=4GiB
 namespace: pvdask

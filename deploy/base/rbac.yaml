@@ -3,6 +3,12 @@ kind: ServiceAccount
 metadata:
   name: pvdask
 ---
+# It has no rights in Kubernetes. For a workload identity, tie both accounts to one in your cloud.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: pvdask-worker
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -19,11 +19,12 @@ spec:
           - action: Ignore
             onPodConditions:
               - type: DisruptionTarget
-          # Status 2 is bad input, which a retry cannot mend.
+          # Status 2 is bad input, and 3 is data or a model that was rejected. A retry mends neither.
           - action: FailJob
             onExitCodes:
+              containerName: driver
               operator: In
-              values: [2]
+              values: [2, 3]
       template:
         metadata:
           labels:
@@ -46,10 +47,17 @@ spec:
                 - --cluster=k8s
                 - --source=$(SOURCE)
                 - --registry=$(REGISTRY)
-                - --out=$(OUT)
+                - --target=all
+                - --top=10
+                - --publish=$(PUBLISH)
+                - --strict
+                - --keep=14
+                - --log-format=json
+                - --metrics-gateway=$(METRICS_GATEWAY)
                 - --workers=$(WORKERS)
                 - --memory-limit=$(WORKER_MEMORY)
                 - --secret=pvdask-s3
+                - --worker-service-account=pvdask-worker
               envFrom:
                 - configMapRef:
                     name: pvdask-run

@@ -63,6 +63,21 @@ _OPTIONS = [
         help="k8s: cores of each worker, which runs a thread for each whole one. Default: 1.",
     ),
     click.option(
+        "--worker-service-account", metavar="NAME", help="k8s: the workers' account, for a workload identity."
+    ),
+    click.option(
+        "--scheduler-cpu",
+        type=click.FloatRange(min=0.001),
+        metavar="CORES",
+        help="k8s: cores that the scheduler requests. Default: 0.5.",
+    ),
+    click.option(
+        "--scheduler-memory",
+        metavar="SIZE",
+        callback=_parsed_by(lambda given: parse_memory(given, "--scheduler-memory")),
+        help="k8s: the scheduler's request and limit. Default: 1GiB and 4GiB.",
+    ),
+    click.option(
         "--secret",
         "secrets",
         multiple=True,
@@ -80,7 +95,7 @@ _OPTIONS = [
     click.option(
         "--worker-spec",
         type=click.Path(exists=True, dir_okay=False),
-        help="k8s: a YAML file of more Pod fields for workers, such as tolerations or serviceAccountName.",
+        help="k8s: a YAML file of more Pod fields for workers, such as tolerations.",
     ),
 ]
 

@@ -40,7 +40,7 @@ def fit(
 ) -> RunSettings:
     """Learn a column of a table or of ratings, and predict it where it is missing.
 
-    SOURCE is a file, a folder, an archive, a store, an s3:// address or a catalog name.
+    SOURCE is a file, a folder, an archive, a store, an s3://, gs:// or az:// address or a catalog name.
 
     \b
     Example:

@@ -84,6 +84,12 @@ _OPTIONS = [
         help="Keep versions of the model here, and promote those that pass the gate.",
     ),
     click.option("--accept-data", is_flag=True, help="With --registry: take data that fails its checks."),
+    click.option(
+        "--keep",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="With --registry: prune to the current version and the newest N others.",
+    ),
     click.option("--strict", is_flag=True, help="With --registry: exit with 3 if data or model is rejected."),
     click.option(
         "--publish", metavar="URL", help="With --registry: put the outputs here if they are promoted."
@@ -177,6 +183,7 @@ _RUN_FIELDS = (
     "registry",
     "accept_data",
     "strict",
+    "keep",
     "publish",
     "metrics_file",
     "metrics_gateway",

@@ -22,8 +22,10 @@ from typing import IO, Any
 import locket
 
 from pvdask.exceptions import InputError, RunError
+from pvdask.io.clouds import CLOUDS
 
 _COPIES_AT_ONCE = 8
+_SCHEMES = tuple(f"{scheme}://" for scheme in CLOUDS)
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class FileInfo:
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute path or an s3:// address. It holds no credentials, so it can travel in tasks and logs.
+    """An absolute path or a bucket's address. It holds no credentials, so it can travel in tasks and logs.
 
     Reading what is not there raises FileNotFoundError. A write is all or nothing.
     """
@@ -45,11 +47,8 @@ class Location:
     @classmethod
     def of(cls, address: "str | os.PathLike[str] | Location") -> "Location":
         text = str(address) if isinstance(address, Location) else os.fspath(address)
-        if text.startswith("s3://"):
-            return cls(_checked_s3(text))
         if "://" in text:
-            scheme = text.partition("://")[0]
-            raise InputError(f"{scheme}:// addresses are not supported. Give a path or an s3:// address.")
+            return cls(_checked_address(text))
         return cls(str(Path(text).expanduser().resolve()))
 
     def __str__(self) -> str:
@@ -60,7 +59,7 @@ class Location:
 
     @property
     def is_local(self) -> bool:
-        return not self.url.startswith("s3://")
+        return not self.url.startswith(_SCHEMES)
 
     @property
     def path(self) -> Path:
@@ -79,7 +78,7 @@ class Location:
 
     def info(self) -> FileInfo | None:
         """The file's size and stamp, or None if this is not a file."""
-        return _local_info(self.url, self.name) if self.is_local else _s3().info(self.url)
+        return _local_info(self.url, self.name) if self.is_local else _buckets().info(self.url)
 
     def files(self) -> list[FileInfo]:
         """Every file below this folder, by name."""
@@ -90,19 +89,23 @@ class Location:
                 inside = "".join(f"{part}/" for part in Path(folder).relative_to(self.url).parts)
                 found += [_local_info(f"{folder}/{name}", inside + name) for name in names]
         else:
-            found = list(_s3().walk(self.url))
+            found = list(_buckets().walk(self.url))
         return sorted(filter(None, found), key=lambda info: info.name)
 
     def exists(self) -> bool:
-        return self.path.exists() if self.is_local else bool(self.info() or next(_s3().walk(self.url), None))
+        return (
+            self.path.exists()
+            if self.is_local
+            else bool(self.info() or next(_buckets().walk(self.url), None))
+        )
 
     def open(self) -> IO[bytes]:
         """A seekable stream to read from."""
-        return open(self.url, "rb") if self.is_local else _s3().open_reader(self.url)  # noqa: PTH123
+        return open(self.url, "rb") if self.is_local else _buckets().open_reader(self.url)  # noqa: PTH123
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         if not self.is_local:
-            return _s3().read(self.url, start, stop)
+            return _buckets().read(self.url, start, stop)
         with self.open() as file:
             file.seek(start)
             return file.read(-1 if stop is None else max(stop - start, 0))
@@ -118,7 +121,7 @@ class Location:
                 with _replacing(self.path) as file:
                     shutil.copyfileobj(stream, file)
             else:
-                _s3().write(self.url, stream)
+                _buckets().write(self.url, stream)
 
     def create(self, content: bytes) -> bool:
         """Write this file only if it is not there. Of several racers, one gets True."""
@@ -132,7 +135,7 @@ class Location:
         """
         with self.writing():
             if not self.is_local:
-                return _s3().swap(self.url, old, new)
+                return _buckets().swap(self.url, old, new)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with locket.lock_file(str(self.path.with_name(f".{self.name}.lock"))):
                 if (self.read() if self.info() else None) != old:
@@ -162,7 +165,7 @@ class Location:
         """Remove this file or folder, if it is there."""
         with self.writing():
             if not self.is_local:
-                _s3().remove(self.url)
+                _buckets().remove(self.url)
             elif self.path.is_dir():
                 shutil.rmtree(self.path, onerror=_raise_unless_gone)
             else:
@@ -213,18 +216,21 @@ class RangeReader(io.RawIOBase):
         return content
 
 
-def _s3() -> ModuleType:
-    """The S3 module needs an extra, so it is loaded on first use."""
-    return import_module("pvdask.io.s3")
+def _buckets() -> ModuleType:
+    """It needs an extra, so it is loaded on first use."""
+    return import_module("pvdask.io.buckets")
 
 
-def _checked_s3(text: str) -> str:
-    bucket, *parts = text.removeprefix("s3://").rstrip("/").split("/")
+def _checked_address(text: str) -> str:
+    scheme, _, rest = text.partition("://")
+    if scheme not in CLOUDS:
+        raise InputError(f"{scheme}:// addresses are not supported. Give a path, or {', '.join(_SCHEMES)}.")
+    bucket, *parts = rest.rstrip("/").split("/")
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
         # The address is not quoted, since what spoils it may be a key.
         raise InputError(
-            "An s3:// address has no valid bucket name. Expected s3://BUCKET/PATH, with any keys in "
-            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and the server in AWS_ENDPOINT_URL."
+            f"The {scheme}:// address has no valid bucket name. Expected {scheme}://BUCKET/PATH, with any "
+            f"keys and the server in the {CLOUDS[scheme].prefixes[0]}* environment variables."
         )
     if any(part in ("", ".", "..") or re.search(r"[\x00-\x1f\x7f]", part) for part in parts):
         raise InputError(f"{text!r} has a part that is empty, '.', '..' or unprintable. Give the plain path.")

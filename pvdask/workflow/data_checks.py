@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 from scipy.stats import binom
 
 from pvdask.auto.annotations import column_values
@@ -34,8 +35,10 @@ _MOST_SHRINKAGE, _MOST_LOST = 0.25, 0.5
 _SHIFT, _USUAL_SHIFT = 0.75, 0.4
 # Shares of the new rows: with a feature out of range, with an unknown category, and with an unknown item.
 _OUTLYING, _UNKNOWN, _UNKNOWN_ITEMS = 0.1, 0.5, 0.9
-# Numbers with no more distinct values than this, such as months, are taken as categories.
-_MOST_LEVELS = 60
+# Numbers with no more distinct values than this, such as months, may take others of like size.
+_MOST_LEVELS, _MOST_GROWTH = 60, 5
+# Known categories in this share of the new rows show that the others are new, and not spelt anew.
+_FEWEST_KNOWN = 0.01
 
 _OUT_OF_RANGE, _UNKNOWN_LABELS = "values far outside the store's range", "mostly unknown categories"
 _EMPTIED, _SHIFTED = "hardly any values", "another distribution"
@@ -124,24 +127,26 @@ def _columns(earlier: Store, old: Table, new: Table, changes: Changes, targets: 
         latest = border + _draw(size, _SAMPLE_ROWS)
         usual = _faults(_sample(table, border), _sample(table, latest), (), _USUAL_SHIFT)
         found -= {(fault, name) for fault, name in usual if name not in targets}
-    found = {own for own in found if own[1] in targets or not _is_calendar(*own, old, new)}
+    found = {own for own in found if own[1] in targets or not _is_ordinary(*own, old, new)}
     return [
         f"The new rows have {fault} in column {name_some(name for _, name in own)}."
         for fault, own in groupby(sorted(found), itemgetter(0))
     ]
 
 
-def _is_calendar(fault: str, name: str, old: Table, new: Table) -> bool:
-    """Whether the column counts on from where it stood, or the rows share a month, a site or the like."""
-    if fault not in (_OUT_OF_RANGE, _SHIFTED):
-        return False
-    before, now = (own.column(match_names([name], own.columns.names or ())[name]) for own in (old, new))
-    levels = np.unique(before[~np.isnan(before)])
-    counts_on = levels[-1] <= np.nanmin(now) <= levels[-1] + max(np.ptp(levels), 1)
-    has_levels = (
-        len(levels) <= _MOST_LEVELS or (old.columns.names or ()).index(name) in old.columns.categories
+def _is_ordinary(fault: str, name: str, old: Table, new: Table) -> bool:
+    """Whether a feature merely has new sites beside the old, counts on as years do, or has few values."""
+    before, now = (
+        pd.Series(column_values(own, match_names([name], own.columns.names or ())[name])).dropna()
+        for own in (old, new)
     )
-    return bool(counts_on or (fault == _SHIFTED and has_levels))
+    if fault == _EMPTIED:
+        return False
+    if not is_numeric_dtype(before) or not is_numeric_dtype(now):
+        return fault != _UNKNOWN_LABELS or bool(now.isin(before).mean() > _FEWEST_KNOWN)
+    counts_on = before.max() <= now.min() <= before.max() + max(np.ptp(before), 1)
+    is_same_scale = now.abs().max() <= _MOST_GROWTH * before.abs().max()
+    return bool(counts_on or (before.nunique() <= _MOST_LEVELS and is_same_scale))
 
 
 def _ratings(old: Table, staged: Store, changes: Changes) -> Iterator[str]:

@@ -34,6 +34,9 @@ def monitored(settings: RunSettings) -> Iterator[Ending]:
     ending, began = Ending(), time.time()
     try:
         yield ending
+    except BaseException:
+        ending.outcome = FAILED
+        raise
     finally:
         progress.end_run(ending.outcome, ending.version)
         if settings.metrics_file or settings.metrics_gateway:

@@ -56,6 +56,8 @@ def run(settings: RunSettings, started: float | None = None) -> dict[str, Any] |
             metrics = _run(settings, deadline.now() if started is None else started, ending)
         except RejectedError as error:
             ending.outcome, ending.rejection = DATA_REJECTED, str(error)
+        if settings.registry and settings.keep:
+            Registry(Location.of(settings.registry)).prune(settings.keep)
     if ending.rejection:
         warn(ending.rejection)
         if settings.strict:

@@ -88,6 +88,8 @@ class RunSettings:
     overwrite: bool = False
     accept_data: bool = False
     strict: bool = False
+    # How many versions to keep besides the current one.
+    keep: int | None = None
     publish: str | None = None
     metrics_file: str | None = None
     metrics_gateway: str | None = None

@@ -18,7 +18,9 @@ from tests.rigs.runs import assert_one_error, assert_same_predictions
 
 DRIVER_ACCOUNT = "system:serviceaccount:pvdask:pvdask"
 PIPELINE = [sys.executable, "-m", "pipelines.netflix"]
-QUICK = ["--model=sgd", "--target=1"]
+WATCH_PAGE = Path(__file__).with_name("watch_page.py")
+QUICK = ["--model=karma-ridge", "--degree=1", "--effort=0.01"]
+EVERY_FILM = [*QUICK, "--target=all", "--top=10"]
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,7 @@ def kubernetes(plane):
 @pytest.fixture(scope="module")
 def local_run(plane):
     result = plane.run(
-        *PIPELINE, *QUICK, "--source=ratings", "--registry=registry", "--out=local", "--workers=1"
+        *PIPELINE, *EVERY_FILM, "--source=ratings", "--registry=registry", "--out=local", "--workers=1"
     )
     assert result.returncode == 0, result.stderr
     return plane.folder / "local"
@@ -55,7 +57,7 @@ def laptop_command(*flags):
         "--source=s3://pvdask/ratings",
         f"--out={place}",
     ]
-    return *PIPELINE, *QUICK, *usual, *flags
+    return *PIPELINE, *EVERY_FILM, *usual, *flags
 
 
 def from_laptop(plane, *flags, user="laptop"):
@@ -115,7 +117,7 @@ def test_no_bucket_is_named_before_a_cluster_is_started(kubernetes):
 
 def test_an_operator_that_does_not_watch_the_namespace_is_named(kubernetes):
     result = from_laptop(kubernetes, "--namespace=default", "--startup-timeout=1", user="admin")
-    assert_one_error(result, 2, "does not watch namespace 'default'")
+    assert_one_error(result, 1, "does not watch namespace 'default'")
     assert kubernetes.get("daskclusters", "--namespace=default") == []
 
 
@@ -155,6 +157,9 @@ def test_the_scheduled_job_publishes_what_a_local_run_does(kubernetes, local_run
     assert refusals(kubernetes, DRIVER_ACCOUNT) == []
     kubernetes.copy("s3://pvdask", tmp_path)
     assert_same_predictions(tmp_path / "latest", local_run)
+    assert (tmp_path / "latest/recommendations.parquet").exists()
+    [log] = kubernetes.pod_logs("night").values()
+    assert json.loads(log.splitlines()[-1])["outcome"] == "promoted"
     assert json.loads((tmp_path / "registry/registry.json").read_text())["promoted"] == ["v0001"]
     written = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     for content in [*written, *(log.encode() for log in logs.values())]:
@@ -163,8 +168,11 @@ def test_the_scheduled_job_publishes_what_a_local_run_does(kubernetes, local_run
 
 
 def test_a_driver_that_gets_sigterm_removes_its_cluster(kubernetes):
-    start_job(kubernetes, "stopped", "--registry=s3://pvdask/stopped", "--out=s3://pvdask/stopped-out")
+    start_job(kubernetes, "stopped", "--registry=s3://pvdask/stopped", "--publish=s3://pvdask/stopped-out")
     wait_for(lambda: "Dashboard" in str(kubernetes.pod_logs("stopped")), "the run to begin")
+    # A forwarded port arrives on the loopback address.
+    watched = kubernetes.run(sys.executable, WATCH_PAGE, "http://127.0.0.1:8787/pvdask")
+    assert watched.stdout.split()[:1] == ["True"], watched.stderr
     [cluster] = kubernetes.get("daskclusters")
     [owner] = cluster["metadata"]["ownerReferences"]
     assert owner["name"].startswith("stopped-")
@@ -184,7 +192,7 @@ def test_a_laptop_run_uploads_its_source_and_equals_a_local_run(kubernetes, loca
     with kubernetes.start(*laptop_command("--secret=pvdask-s3", *places), user="laptop") as driver:
         page = next(line.split()[-1] for line in driver.stdout if line.startswith("This run's page"))
         assert page.startswith("http://127.0.0.1:")
-        watched = kubernetes.run(sys.executable, Path(__file__).with_name("watch_page.py"), page)
+        watched = kubernetes.run(sys.executable, WATCH_PAGE, page)
         assert (driver.communicate(timeout=400)[1], driver.returncode) == ("", 0)
     assert watched.stdout.split() == ["True", "True"], watched.stderr
     kubernetes.wait_until_clean()

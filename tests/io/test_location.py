@@ -154,7 +154,7 @@ def test_an_object_replaced_in_mid_read_is_an_error(bucket):
 
 
 @pytest.mark.parametrize(
-    "address", ["s3://", "s3://key:hunter2@bucket/a", "s3://b/a//c", "s3://b/..", "gs://b"]
+    "address", ["s3://", "s3://key:hunter2@bucket/a", "s3://b/a//c", "s3://b/..", "ftp://b"]
 )
 def test_bad_addresses_are_refused(address):
     with pytest.raises(InputError) as refusal:

@@ -47,6 +47,12 @@ CASES = {
     "a mild drift": (OLD, NEW.assign(a=NEW.a + NEW.a.std()), "append", None),
     "rows come before their labels": (OLD, NEW.assign(level=None), "append", None),
     "a window moves on, in another order": (OLD, TABLE[300:].sample(frac=1, random_state=0), "replace", None),
+    "a young store meets new sites and months": (
+        OLD[:60].assign(ward="north", month=[11, 12] * 30),
+        TABLE[60:].assign(ward=np.resize(["north", *"abcdefgh"], 2940)),
+        "append",
+        None,
+    ),
     "more ratings": (RATINGS, LATER, "append", None),
     "another unit": (OLD, NEW.assign(a=100 * NEW.a), "append", "outside the store's range in column 'a'"),
     "a stuck sensor": (OLD, NEW.assign(a=OLD.a.quantile(0.95)), "append", "distribution in column 'a'"),

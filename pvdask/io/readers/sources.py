@@ -102,13 +102,13 @@ def choose(files: list[File]) -> list[File]:
     )
     names = {file.name for file in files}
     # Folders above those of the source may have any name.
-    depth = len(posixpath.commonpath([name.removeprefix("s3://") for name in names] or [""]))
+    depth = len(posixpath.commonpath([name.split("://")[-1] for name in names] or [""]))
     refuse_table_formats(files, depth)
     files = [
         file
         for file in files
         if not (_NOT_DATA.fullmatch(file.short_name) or file.name.startswith(stores))
-        and not _HIDDEN_FOLDER.search(file.name.removeprefix("s3://"), depth)
+        and not _HIDDEN_FOLDER.search(file.name.split("://")[-1], depth)
         and not (file.name.endswith(".gz") and file.name.removesuffix(".gz") in names)
     ]
     files.sort(key=_natural_order)

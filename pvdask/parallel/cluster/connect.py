@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import metadata
+from typing import Any
 
 import dask
 from dask.utils import format_bytes
@@ -24,6 +25,10 @@ from pvdask.parallel.cluster.settings import KUBERNETES, LOCAL, ClusterSettings
 _ANSWER_SECONDS = 10
 # What a worker takes once it has loaded the libraries that a fit needs.
 _LEAST_BYTES_TO_FIT = 400 * 2**20
+_GIVE_CERTIFICATES = (
+    "Name the cluster's files in DASK_DISTRIBUTED__COMM__TLS__CA_FILE, and in "
+    "DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT and DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY."
+)
 _PACKAGES = ("pvdask", "dask", "distributed", "numpy", "scipy", "numba", "zarr", "pyarrow")
 _SCHEDULER_NEEDS = ("Python", "pvdask", "dask", "distributed")
 
@@ -99,15 +104,26 @@ def joined_client(settings: ClusterSettings) -> Iterator[Client]:
 
 def open_client(address: str) -> Client:
     try:
+        security = Security()
+        connection = security.get_connection_args("client")
+    except OSError as error:
+        raise InputError(
+            f"The certificates for TLS cannot be read ({error}). {_GIVE_CERTIFICATES}"
+        ) from error
+    if address.startswith("tls://") and not connection["ssl_context"]:
+        raise InputError(f"{address} needs certificates. {_GIVE_CERTIFICATES}")
+    try:
         # Dask's own timeout does not cover a server that accepts the call and says nothing.
-        asyncio.run(asyncio.wait_for(_shake_hands(address), _ANSWER_SECONDS))
+        asyncio.run(asyncio.wait_for(_shake_hands(address, connection), _ANSWER_SECONDS))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VersionMismatchWarning)  # check_versions says it more plainly.
-            return Client(address, timeout=_ANSWER_SECONDS)
+            return Client(address, security=security, timeout=_ANSWER_SECONDS)
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
             f"What listens at {address} does not answer as a Dask scheduler ({str(error) or 'timed out'}). "
             "Give --cluster the scheduler's own address, usually port 8786, not its dashboard's."
+            + f" {_GIVE_CERTIFICATES}"
+            * address.startswith("tls://")
         ) from error
 
 
@@ -120,8 +136,8 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-async def _shake_hands(address: str) -> None:
-    channel = await comm.connect(address, **Security().get_connection_args("client"))
+async def _shake_hands(address: str, connection: dict[str, Any]) -> None:
+    channel = await comm.connect(address, **connection)
     await channel.close()
 
 

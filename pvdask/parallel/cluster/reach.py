@@ -17,7 +17,10 @@ _SAMPLE_BYTES = 2**16
 _SHARE_THE_DISK = (
     "Give an s3:// address instead, or mount this disk on every worker at the same path (on k8s, --volume)."
 )
-_GIVE_KEYS = "Give workers the same AWS_* environment variables as here (on k8s, in a --secret)."
+_GIVE_KEYS = (
+    "Give workers the same AWS_*, GOOGLE_* or AZURE_* environment variables as here (on k8s, in a --secret), "
+    "or an identity (--worker-service-account)."
+)
 
 
 def check_reach(client: "Client | None", readable: Sequence[Location], writable: Sequence[Location]) -> None:

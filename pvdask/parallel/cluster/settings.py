@@ -36,6 +36,9 @@ _KUBERNETES_ONLY = {
     "image": "--image",
     "namespace": "--namespace",
     "worker_cpu": "--worker-cpu",
+    "worker_service_account": "--worker-service-account",
+    "scheduler_cpu": "--scheduler-cpu",
+    "scheduler_memory": "--scheduler-memory",
     "secrets": "--secret",
     "volumes": "--volume",
     "worker_spec": "--worker-spec",
@@ -74,6 +77,9 @@ class ClusterSettings:
     secrets: tuple[str, ...] = ()
     volumes: tuple[Volume, ...] = ()
     worker_spec: str | None = None
+    worker_service_account: str | None = None
+    scheduler_cpu: float | None = None
+    scheduler_memory: int | None = None
     # Whether a flag was given, if only to repeat its default.
     has_flags: bool = field(default=False, compare=False)
 
@@ -96,16 +102,16 @@ class ClusterSettings:
             raise InputError(f"--max-workers is {self.max_workers}, which is below --workers {self.workers}.")
 
 
-def parse_memory(text: str) -> int:
+def parse_memory(text: str, flag: str = "--memory-limit") -> int:
     from dask.utils import parse_bytes
 
     try:
         size = parse_bytes(text)
     except (ValueError, OverflowError):
-        raise InputError(f"--memory-limit is {text!r}. Expected a size, such as 4GB or 512MiB.") from None
+        raise InputError(f"{flag} is {text!r}. Expected a size, such as 4GB or 512MiB.") from None
     if size < _LEAST_MEMORY:
         raise InputError(
-            f"--memory-limit {text} is {size:,} bytes, but a worker needs at least 256MiB to start. "
+            f"{flag} {text} is {size:,} bytes, but a process needs at least 256MiB to start. "
             "Give a size with its unit, such as 4GB."
         )
     return size

@@ -157,6 +157,8 @@ class Pod:
     async def run_once(self):
         if self.container["image"] != IMAGE:
             raise CannotStart("ImagePullBackOff", f'Back-off pulling image "{self.container["image"]}"')
+        with (self.kubelet.folder / "hosts").open("a") as hosts:
+            hosts.write(f"{self.address} {self.metadata['name']}\n")
         process = await self.start(await self.environment())
         ending = asyncio.create_task(process.wait())
         ready = False

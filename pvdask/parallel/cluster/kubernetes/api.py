@@ -5,6 +5,7 @@ dask-kubernetes's own KubeCluster can wait for ever and needs a wider Role, so t
 
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +24,8 @@ DASK_API = "kubernetes.dask.org/v1"
 
 Resource = dict[str, Any]
 
-_ANSWER_SECONDS = 15
+_ANSWER_SECONDS, _BUSY_SECONDS = 15, 60
+_TIMEOUT, _CONFLICT, _TOO_MANY_REQUESTS = 408, 409, 429
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _APIS = {"pods": "v1", "deployments": "apps/v1"}
 
@@ -106,10 +108,19 @@ class Kubernetes:
     def _request(self, method: str, api: str, path: str, **options: Any) -> Any:
         """The answer's JSON, or None for "not found"."""
 
+        deadline = time.monotonic() + _BUSY_SECONDS
+
         async def call() -> Any:
-            with anyio.fail_after(_ANSWER_SECONDS):
-                async with self._api.call_api(method, api, url=path, **options) as response:
-                    return response.json()
+            while True:
+                try:
+                    with anyio.fail_after(_ANSWER_SECONDS):
+                        async with self._api.call_api(method, api, url=path, **options) as response:
+                            return response.json()
+                except kr8s.ServerError as error:
+                    # A request that is throttled was not carried out, so even a POST may be sent again.
+                    if _status(error) != _TOO_MANY_REQUESTS or time.monotonic() > deadline:
+                        raise
+                await anyio.sleep(1)
 
         with _explained(self.server):
             return self._portal.call(call)
@@ -127,13 +138,16 @@ def _explained(server: str) -> Iterator[None]:
             "Check the network, and that `kubectl config current-context` is the cluster you mean."
         ) from error
     except kr8s.ServerError as error:
-        status = error.response.status_code if error.response else 500
+        status = _status(error)
         if status == 401:
             raise InputError(f"Kubernetes refused the login at {server}. Log in again.") from error
         if status != 404:
-            raise (InputError if status < 500 else RunError)(
-                f"Kubernetes refused a request: {error}"
-            ) from error
+            may_pass = status >= 500 or status in (_TIMEOUT, _CONFLICT, _TOO_MANY_REQUESTS)
+            raise (RunError if may_pass else InputError)(f"Kubernetes refused a request: {error}") from error
+
+
+def _status(error: kr8s.ServerError) -> int:
+    return error.response.status_code if error.response else 500
 
 
 @contextmanager

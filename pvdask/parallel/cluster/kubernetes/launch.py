@@ -19,7 +19,6 @@ from pvdask.parallel.cluster.kubernetes.api import Kubernetes, Resource, session
 from pvdask.parallel.cluster.local import check_dashboard_free
 from pvdask.parallel.cluster.settings import ClusterSettings
 
-_OPERATOR_SECONDS = 20
 _REPORT_SECONDS = 15
 _INSTALL_OPERATOR = "Install it as docs/kubernetes.md describes."
 _MESSAGE_LENGTH = 300
@@ -103,11 +102,11 @@ class _Startup:
             cluster = self._kubernetes.get("daskclusters", self._name) or {}
             return "phase" in cluster.get("status", {})
 
-        seconds = min(_OPERATOR_SECONDS, self._seconds)
-        if not wait_until(noticed, seconds):
-            raise InputError(
-                f"No Dask operator took up the cluster in {seconds:g} seconds: it is not running, or does "
-                f"not watch namespace {self._kubernetes.namespace!r}. {_INSTALL_OPERATOR}"
+        # An operator that is being restarted looks just like one that was never meant to answer.
+        if not wait_until(noticed, self._seconds):
+            raise RunError(
+                f"No Dask operator took up the cluster in {self._seconds:g} seconds: it is not running, or "
+                f"does not watch namespace {self._kubernetes.namespace!r}. {_INSTALL_OPERATOR}"
             )
 
     def wait(self, what: str, find: Callable[[Pods], Any]) -> Any:
@@ -187,7 +186,9 @@ def _condition(resource: Resource, kind: str) -> Resource:
 
 
 def _container(pod: Resource) -> Resource:
-    return next(iter(pod["status"].get("containerStatuses", [])), {})
+    """Dask's own, since a service mesh may have added others."""
+    statuses = pod["status"].get("containerStatuses", [])
+    return next((own for own in statuses if own["name"] == _component(pod)), {})
 
 
 def _state(pod: Resource) -> str:

@@ -1,5 +1,6 @@
 """The DaskCluster that a run asks for. dask-kubernetes's default one runs commands that no longer exist."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,15 @@ IDLE_SECONDS = 900
 
 # deploy/base/network-policy.yaml selects this. The operator copies it to the Pods.
 _LABELS = {"app.kubernetes.io/name": "pvdask"}
+# Azure gives an identity only to Pods with this label.
+_AZURE_IDENTITY = "azure.workload.identity/use"
+
+# Dask takes an address of either family in brackets.
+_POD_ADDRESS = "[$(POD_IP)]"
+_OF_POD = [
+    {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+    for name, path in {"POD_IP": "status.podIP", "POD_NAME": "metadata.name"}.items()
+]
 
 # Without it the operator scales and checks for idleness by sending code, which needs its Dask to match.
 _ROUTES = ("scheduler.api", "scheduler.prometheus", "scheduler.info", "scheduler.json", "health", "statics")
@@ -36,20 +46,23 @@ def dask_cluster(
     name: str, settings: ClusterSettings, driver: Resource | None, *, forwarded: bool
 ) -> Resource:
     """`driver` is the Pod that runs this code, if there is one. It lends its image and owns the cluster."""
-    image = settings.image or (driver and driver["spec"]["containers"][0]["image"])
+    image = settings.image or (driver and _own_image(driver))
     if not image:
         raise InputError("--cluster k8s needs --image here: one built from deploy/Dockerfile, and pushed.")
     more = _read_worker_spec(settings.worker_spec) if settings.worker_spec else {}
     pull_secrets = more.pop("imagePullSecrets", driver["spec"].get("imagePullSecrets", []) if driver else [])
     ports = {"tcp-comm": COMM_PORT, "http-dashboard": DASHBOARD_PORT}
+    metadata = _metadata(name, driver and {"apiVersion": "v1", "kind": "Pod", **driver})
+    if driver and _AZURE_IDENTITY in (labels := driver["metadata"].get("labels", {})):
+        metadata["labels"] = _LABELS | {_AZURE_IDENTITY: labels[_AZURE_IDENTITY]}
     return {
         "apiVersion": DASK_API,
         "kind": "DaskCluster",
-        "metadata": _metadata(name, driver and {"apiVersion": "v1", "kind": "Pod", **driver}),
+        "metadata": metadata,
         "spec": {
             "idleTimeout": IDLE_SECONDS,
             "scheduler": {
-                "spec": _pod(_scheduler(ports, forwarded), image, pull_secrets),
+                "spec": _pod(_scheduler(settings, ports, forwarded), image, pull_secrets),
                 "service": {
                     "type": "ClusterIP",
                     "selector": {"dask.org/cluster-name": name, "dask.org/component": "scheduler"},
@@ -74,6 +87,14 @@ def autoscaler(cluster: Resource, settings: ClusterSettings) -> Resource:
     }
 
 
+def _own_image(pod: Resource) -> str | None:
+    """A sidecar may be listed first, so of several containers it is the one that runs this code."""
+    containers = pod["spec"]["containers"]
+    named = [own for own in containers if own["name"] == "driver"]
+    running = [own for own in containers if re.search(r"\b(pvdask|pipelines)\b", str(own.get("command")))]
+    return next((own[0]["image"] for own in (containers, named, running) if len(own) == 1), None)
+
+
 def _metadata(name: str, owner: Resource | None) -> Resource:
     metadata: Resource = {"name": name, "labels": _LABELS}
     if owner:
@@ -87,27 +108,28 @@ def _environment(more: dict[str, Any]) -> list[Resource]:
         f"DASK_{key.upper().replace('.', '__').replace('-', '_')}": str(value)
         for key, value in (DASK_CONFIG | more).items()
     }
-    return [{"name": name, "value": value} for name, value in (WORKER_ENVIRONMENT | config).items()]
+    return _OF_POD + [{"name": name, "value": value} for name, value in (WORKER_ENVIRONMENT | config).items()]
 
 
-def _scheduler(ports: dict[str, int], forwarded: bool) -> Resource:
+def _scheduler(settings: ClusterSettings, ports: dict[str, int], forwarded: bool) -> Resource:
     # A forwarded port arrives on the Pod's loopback, and workers on its own address.
     host = dask.config.get("pvdask.scheduler-host", "0.0.0.0" if forwarded else "$(POD_IP)")
+    # Dask's dashboard cannot parse an IPv6 address, so the Pod's name stands for it. The loopback address
+    # is for `kubectl port-forward`.
+    pages = ["$(POD_NAME)", "localhost"] if host in ("$(POD_IP)", "::") else [host]
+    cpu, memory = settings.scheduler_cpu or 0.5, settings.scheduler_memory
     return {
         "name": "scheduler",
         "command": ["dask", "scheduler"],
         "args": [
-            f"--host={host}",
+            f"--host=[{host}]",
             f"--port={COMM_PORT}",
-            f"--dashboard-address={host}:{DASHBOARD_PORT}",
+            "--dashboard-address=" + ",".join(f"{own}:{DASHBOARD_PORT}" for own in pages),
         ],
-        "env": [
-            {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-            *_environment(_WITH_HTTP_API),
-        ],
+        "env": _environment(_WITH_HTTP_API),
         "ports": [{"name": key, "containerPort": port, "protocol": "TCP"} for key, port in ports.items()],
         "readinessProbe": {"httpGet": {"path": "/health", "port": "http-dashboard"}, "periodSeconds": 2},
-        "resources": {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"memory": "4Gi"}},
+        "resources": _resources(cpu, memory or 2**30, memory or _DEFAULT_MEMORY),
     }
 
 
@@ -119,23 +141,28 @@ def _worker_pod(name: str, settings: ClusterSettings, image: str, pull_secrets: 
         "args": [
             f"tcp://{name}-scheduler:{COMM_PORT}",
             "--name=$(DASK_WORKER_NAME)",  # The operator sets this, and retires workers by it.
+            f"--host={_POD_ADDRESS}",
             f"--nthreads={max(int(cpu), 1)}",
             f"--memory-limit={memory}",
             "--no-dashboard",
         ],
         "env": _environment({}),
         "envFrom": [{"secretRef": {"name": secret}} for secret in settings.secrets],
-        "resources": {
-            "requests": {"cpu": f"{round(cpu * 1000)}m", "memory": str(memory)},
-            "limits": {"memory": str(memory)},
-        },
+        "resources": _resources(cpu, memory, memory),
     }
     pod = _pod(container, image, pull_secrets)
+    if settings.worker_service_account:
+        pod["serviceAccountName"] = settings.worker_service_account
     for number, volume in enumerate(settings.volumes):
         mount = {"name": f"claim-{number}", "mountPath": volume.path, "readOnly": volume.read_only}
         pod["containers"][0]["volumeMounts"].append(mount)
         pod["volumes"].append({"name": mount["name"], "persistentVolumeClaim": {"claimName": volume.claim}})
     return pod
+
+
+def _resources(cpu: float, memory: int, most_memory: int) -> Resource:
+    requests = {"cpu": f"{round(cpu * 1000)}m", "memory": str(memory)}
+    return {"requests": requests, "limits": {"memory": str(most_memory)}}
 
 
 def _pod(container: Resource, image: str, pull_secrets: list[Resource]) -> Resource:

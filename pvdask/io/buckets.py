@@ -1,4 +1,4 @@
-"""Requests to S3, with their credentials, retries and error messages."""
+"""Requests to object stores, with their retries and error messages."""
 
 import io
 import os
@@ -13,12 +13,12 @@ from datetime import timedelta
 from functools import cache, partial
 from itertools import chain
 from typing import IO, Any
-from urllib.parse import urlsplit
 
 import dask
 from dask.utils import parse_timedelta
 
-from pvdask.exceptions import InputError, RunError, import_extra
+from pvdask.exceptions import InputError, RunError, import_extra, warn
+from pvdask.io.clouds import CLOUDS, Cloud
 from pvdask.io.location import FileInfo, RangeReader
 
 _errors = import_extra("obstore.exceptions", "s3")
@@ -28,33 +28,56 @@ _RESEND_SECONDS = 0.2
 _READ_AHEAD = 4 * 2**20
 _UPLOAD_PART = 8 * 2**20
 
-# Given none of these, obstore asks the cloud's instance-metadata address for keys.
-_CREDENTIAL_SOURCES = (
-    ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
-    ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
-    ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
-    ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
-)
 _BAD_KEYS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+_NO_BUCKET = {"NoSuchBucket", "InvalidBucketName", "ContainerNotFound"}
+
+_Settings = tuple[tuple[str, str], ...]
 
 _answered: set[Any] = set()
 
 
 def info(url: str) -> FileInfo | None:
-    try:
-        with _request(url) as (bucket, key):
-            return _file_info(bucket.head(key), key.rpartition("/")[2]) if key else None
-    except FileNotFoundError:
-        return None
+    with _request(url) as (bucket, key):
+        meta = key and _has(bucket, key)
+        return _file_info(meta, key.rpartition("/")[2]) if meta else None
 
 
 def walk(url: str) -> Iterator[FileInfo]:
     """Yield each object below a folder."""
     with _request(url) as (bucket, key):
-        for meta in chain.from_iterable(bucket.list(key, chunk_size=1000)):
-            # Web consoles mark a new folder with an empty object of the folder's own name.
-            if name := meta["path"][len(key) :].lstrip("/"):
-                yield _file_info(meta, name)
+        seen = {key}
+        for meta in _listing(bucket, key):
+            path = meta["path"]
+            # Web consoles mark a folder with an empty object. A listing drops the "/" that ends its key.
+            if path not in seen and (meta["size"] or _has(bucket, path)):
+                seen.add(path)
+                yield _file_info(meta, path[len(key) :].lstrip("/"))
+
+
+def _listing(bucket: Any, folder: str, after: str | None = None) -> Iterator[Any]:
+    """One key with "//" makes obstore refuse its whole page, so this lists around it, and may repeat some."""
+    try:
+        yield from chain.from_iterable(bucket.list(folder, offset=after, chunk_size=1000))
+    except _errors.InvalidPathError as error:
+        odd = re.search(r'Path "(.*?)//', str(error))
+        if odd is None or after:
+            raise
+        if odd[1] == folder:
+            warn(f"Keys that begin with '{folder}//' cannot be read, and are passed over. Remove them.")
+            # "0" is the character after "/".
+            yield from filter(None, [_has(bucket, f"{folder}/0")])
+            yield from _listing(bucket, folder, f"{folder}/0")
+        else:
+            level = bucket.list_with_delimiter(folder)
+            yield from chain(level["objects"], *(_listing(bucket, own) for own in level["common_prefixes"]))
+
+
+def _has(bucket: Any, key: str) -> Any:
+    """The object's metadata, or None."""
+    try:
+        return bucket.head(key)
+    except FileNotFoundError:
+        return None
 
 
 def _file_info(meta: Any, name: str) -> FileInfo:
@@ -102,9 +125,12 @@ def swap(url: str, old: bytes | None, new: bytes) -> bool:
         while True:
             try:
                 return _swap_once(bucket, key, old, new)
-            except _errors.GenericError as error:
-                # obstore gives a conditional write up when its connection drops, as MinIO's do in a race.
-                if _status(error) is not None or time.monotonic() > deadline:
+            except (_errors.GenericError, _errors.AlreadyExistsError) as error:
+                if isinstance(error, _errors.AlreadyExistsError) and old is None and _has(bucket, key):
+                    return False
+                # A 409 says that another write was under way, which may have failed too. And obstore gives
+                # a conditional write up when its connection drops, as MinIO's do in a race.
+                if _status(error) not in (None, 409, 412) or time.monotonic() > deadline:
                     raise
             time.sleep(_RESEND_SECONDS)
 
@@ -115,11 +141,11 @@ def _swap_once(bucket: Any, key: str, old: bytes | None, new: bytes) -> bool:
             bucket.put(key, new, mode="create")
             return True
         found = bucket.get(key)
-        e_tag = found.meta["e_tag"]
+        expected = {name: found.meta[name] for name in ("e_tag", "version") if found.meta[name]}
         if bytes(found.bytes()) != old:
             return False
-        bucket.put(key, new, mode={"e_tag": e_tag})
-    except (_errors.AlreadyExistsError, _errors.PreconditionError):
+        bucket.put(key, new, mode=expected)
+    except _errors.PreconditionError:
         return False
     except FileNotFoundError:
         if old is None:
@@ -137,32 +163,41 @@ def remove(url: str) -> None:
 @contextmanager
 def _request(url: str) -> Iterator[tuple[Any, str]]:
     """Yield the bucket and the key, and turn obstore's errors into messages for the user."""
-    name, _, key = url.removeprefix("s3://").partition("/")
-    environment = tuple((each, os.environ[each]) for each in sorted(os.environ) if each.startswith("AWS_"))
+    scheme, _, rest = url.partition("://")
+    cloud, (name, _, key) = CLOUDS[scheme], rest.partition("/")
+    settings = tuple(sorted(pair for pair in os.environ.items() if pair[0].startswith(cloud.prefixes)))
     try:
         # A wrong setting shows at the command's first request, and should not be retried for a minute.
         # Tasks run on other threads: there, a first request that fails has met an outage.
-        if (name, environment) not in _answered and threading.current_thread() is threading.main_thread():
-            _probe(_store(name, _FIRST_ANSWER_SECONDS, environment), key)
-            _answered.add((name, environment))
-        yield _store(name, _patience(), environment), key
+        if (cloud, name, settings) not in _answered and threading.current_thread() is threading.main_thread():
+            _probe(cloud, name, settings, key)
+            _answered.add((cloud, name, settings))
+        yield _store(cloud, name, _patience(), settings), key
     except (FileNotFoundError, _errors.BaseError) as error:
         # The cause is not chained, because a server's answer can quote the keys.
-        raise _explain(error, name, url) from None
+        raise _explain(error, cloud, name, url) from None
 
 
-def _probe(bucket: Any, key: str) -> None:
+def _probe(cloud: Cloud, bucket: str, settings: _Settings, key: str) -> None:
     """Ask for a listing, since the answer to a HEAD cannot tell a missing bucket from a missing file."""
-    try:
-        next(iter(bucket.list(f"{key}/.probe".lstrip("/"))), None)
-    except _errors.BaseError as error:
-        if _status(error) is None and "redirect" not in str(error):
+    for patience in (_FIRST_ANSWER_SECONDS, _patience()):
+        try:
+            next(iter(_store(cloud, bucket, patience, settings).list(f"{key}/.probe".lstrip("/"))), None)
+            return
+        except _errors.BaseError as error:
+            failure, status = error, _status(error)
+        if _code(failure) in ("AccessDenied", "AuthorizationPermissionMismatch"):
+            return  # Some keys may read files but not list them.
+        # A server that is slow or busy is there, and gets the usual time.
+        if re.search("timed ?out", str(failure), re.IGNORECASE) or status == 429 or (status or 0) >= 500:
+            continue
+        if status is None and "redirect" not in str(failure):
             raise InputError(
-                f"S3 does not answer at {_endpoint()}. Check the network, and that AWS_ENDPOINT_URL "
-                "(or for Amazon, AWS_REGION) is right."
+                f"{cloud.name} does not answer at {cloud.endpoint(dict(settings))}. Check the network, and "
+                f"the {cloud.prefixes[0]}* variables that name the server, the region and the identity."
             ) from None
-        if _code(error) != "AccessDenied":  # Some keys may read files but not list them.
-            raise
+        break
+    raise failure
 
 
 def _patience() -> float:
@@ -170,14 +205,14 @@ def _patience() -> float:
 
 
 @cache
-def _store(bucket: str, patience: float, environment: tuple[tuple[str, str], ...]) -> Any:
+def _store(cloud: Cloud, bucket: str, patience: float, settings: _Settings) -> Any:
     """obstore reads the environment itself, so no key is ever part of a pickle."""
-    _check_credentials(dict(environment))
+    cloud.check_credentials(dict(settings))
     seconds = timedelta(seconds=patience)
-    return import_extra("obstore.store", "s3").S3Store(
+    return getattr(import_extra("obstore.store", "s3"), cloud.store)(
         bucket,
         client_options={
-            "allow_http": _endpoint().startswith("http://"),
+            "allow_http": cloud.endpoint(dict(settings)).startswith("http://"),
             "connect_timeout": min(seconds, timedelta(seconds=5)),
             "read_timeout": seconds,
             "timeout": timedelta(hours=1),
@@ -188,30 +223,6 @@ def _store(bucket: str, patience: float, environment: tuple[tuple[str, str], ...
             "backoff": {"max_backoff": min(seconds / 4, timedelta(seconds=2))},
         },
     )
-
-
-def _check_credentials(environment: dict[str, str]) -> None:
-    given = any(all(environment.get(name) for name in source) for source in _CREDENTIAL_SOURCES)
-    anonymous = environment.get("AWS_SKIP_SIGNATURE", "").lower() == "true"
-    from_metadata = environment.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
-    if not (given or anonymous or from_metadata):
-        raise InputError(
-            "The environment holds no credentials for S3. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY; "
-            "or AWS_SKIP_SIGNATURE=true for a public bucket; or AWS_EC2_METADATA_DISABLED=false to use "
-            "this machine's role."
-        )
-
-
-def _endpoint() -> str:
-    """The server's address for messages, without any password that its URL carries."""
-    for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"):
-        if name in os.environ:
-            if not re.fullmatch(r"https?://[^\s/]+\S*", os.environ[name]):
-                raise InputError(f"{name} is not a URL. Expected one such as https://s3.example.org:9000.")
-            parts = urlsplit(os.environ[name])
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION", "us-east-1")
-    return f"https://s3.{region}.amazonaws.com"
 
 
 def _status(error: Exception) -> int | None:
@@ -228,30 +239,30 @@ def _not_found(url: str) -> FileNotFoundError:
     return FileNotFoundError(2, "No such file", url)
 
 
-def _explain(error: Exception, bucket: str, url: str) -> Exception:
-    endpoint, status, code = _endpoint(), _status(error), _code(error)
-    if code in ("NoSuchBucket", "InvalidBucketName"):
+def _explain(error: Exception, cloud: Cloud, bucket: str, url: str) -> Exception:
+    endpoint, status, code = cloud.endpoint(dict(os.environ)), _status(error), _code(error)
+    server = f"{cloud.name} at {endpoint}"
+    if code in _NO_BUCKET:
         return InputError(f"There is no bucket {bucket!r} at {endpoint}. Create it, or correct {url}.")
     if isinstance(error, FileNotFoundError):
         return _not_found(url)
+    if isinstance(error, _errors.InvalidPathError):
+        return InputError(f"A key below {url} has a part that is empty, '.', '..' or unprintable. Rename it.")
     if code in _BAD_KEYS:
-        return InputError(
-            f"S3 at {endpoint} refused the keys ({code}). Check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY "
-            "and AWS_SESSION_TOKEN."
-        )
+        return InputError(f"{server} refused the keys ({code}). Check the {cloud.prefixes[0]}* variables.")
     if status in (401, 403):
         return InputError(
-            f"S3 at {endpoint} denied access to {url}. Use keys that may list and read there, "
+            f"{server} denied access to {url}. Use keys or an identity that may list and read there, "
             "and write and delete wherever the run writes."
         )
     if code == "AuthorizationHeaderMalformed" or (status is None and "redirect" in str(error)):
         return InputError(f"The bucket {bucket!r} is in another region. Set AWS_REGION to its own.")
     if status is None:
         return RunError(
-            f"S3 at {endpoint} stopped answering for {url}. Repeat the command when it is back. To wait "
+            f"{server} stopped answering for {url}. Repeat the command when it is back. To wait "
             f"longer than {_patience():g} seconds, set DASK_PVDASK__S3_DEADLINE (for example to 5m)."
         )
     return RunError(
-        f"S3 at {endpoint} answered {code or 'an error'} (status {status}) for {url}. "
+        f"{server} answered {code or 'an error'} (status {status}) for {url}. "
         "Check the server and its free space, then repeat the command."
     )
