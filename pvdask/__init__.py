@@ -14,6 +14,7 @@ _HOMES = {
     "AutoRegressor": "auto.estimators",
     "AveragedSGDRegressor": "linear.estimator",
     "BudgetedRegressor": "budget.estimator",
+    "Imputer": "imputation.estimator",
     "InputError": "exceptions",
     "KarmaRidge": "karma.estimators",
     "KarmaSVC": "karma.estimators",

@@ -137,3 +137,8 @@ def checked_answer(
             "It must return finite numbers. Pass data with gaps as an array or a store instead."
         )
     return values
+
+
+def check_coverage(coverage: Any) -> None:
+    if isinstance(coverage, bool) or not isinstance(coverage, Real) or not 0 < float(coverage) < 1:
+        raise InputError(f"The coverage is {coverage!r}. Give a share between 0 and 1, such as 0.9.")

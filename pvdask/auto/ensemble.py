@@ -4,15 +4,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtri
 
 from pvdask.auto.learners import outputs_of
 from pvdask.auto.level_stacking import LevelStacks
 from pvdask.auto.outliers import Fences
 from pvdask.auto.transform import Transform
-from pvdask.data.table import Table
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Part, Table
+from pvdask.exceptions import InputError
+from pvdask.explain.acquisition import Reference
+from pvdask.explain.bins import Bins
+from pvdask.explain.intervals import N_COLUMNS, IntervalModel, Rows
 from pvdask.io.dates import as_dates
 from pvdask.io.predictions import probability_names
 from pvdask.io.serialization import saved_as
+from pvdask.model_selection.held_out import INTERVAL_LEVEL
 from pvdask.model_selection.learner import FittedLearner
 from pvdask.model_selection.metrics import decisions
 from pvdask.preprocessing.profile import Drift, Profile
@@ -47,6 +54,13 @@ class Ensemble:
     levels: LevelStacks | None = None
     # Of the training rows' features. Ratings have none, and nor has a fit that may not read every entry.
     profile: Profile | None = None
+    # The rest comes from held-out rows. Without `widths`, every interval is `interval`.
+    measured_importances: np.ndarray | None = None
+    bins: Bins | None = None
+    widths: IntervalModel | None = None
+    reference: Reference | None = None
+    # Of the intervals in a predictions file.
+    coverage: float = INTERVAL_LEVEL
 
     def features(self, table: Table) -> Table:
         if not self.withheld:
@@ -56,7 +70,44 @@ class Ensemble:
         )
 
     def outputs(self, features: Table) -> np.ndarray:
-        return self._blend(features)[0]
+        features = self.fences.clip(features).persist() if self.fences else features
+        if self.levels:
+            nearness = self.levels.gauge.nearness(features)
+            shares = self.levels.shares(nearness, [own.name for own in self.members])
+            blended = np.maximum(1 - shares.sum(axis=1, keepdims=True), 0) * self.levels.constant
+            used = np.flatnonzero(shares.any(axis=0)).tolist()
+            for place, own in zip(used, self._member_outputs(used, features), strict=True):
+                blended += shares[:, [place]] * own
+        else:
+            everyone = list(range(len(self.members)))
+            blended = np.tensordot(self.weights, self._member_outputs(everyone, features), 1)
+        return blended if self.classes is not None else np.clip(blended, *self.limits)
+
+    def block_output(self, block: Block, columns: Columns, output: int | slice = slice(None)) -> np.ndarray:
+        """Inside a task, where one large block is quicker than many."""
+        return self.outputs(Table((Part(block, block.n_rows),), columns))[:, output]
+
+    def base_values(self, columns: Columns) -> np.ndarray:
+        """The outputs for a row with no entries."""
+        return self.block_output(Block.from_dense(np.full((1, columns.count), np.nan)), columns)[0]
+
+    def intervals(self, features: Table, outputs: np.ndarray, coverage: float) -> np.ndarray:
+        """Rows × 2, around the rows' outputs."""
+        if self.widths:
+            return self.widths.bounds(self.interval_rows(features, outputs), coverage).clip(*self.limits)
+        if self.interval is None:
+            raise InputError(f"The model of {self.name!r} holds no intervals. Fit it with AutoRegressor.")
+        ends = np.array([self.interval])
+        if self.levels:
+            ends = self.levels.ends(self.levels.gauge.nearness(features), self.interval)
+        # These ends are for one coverage, so any other takes the errors to be normal.
+        stretch = ndtri((1 + coverage) / 2) / ndtri((1 + INTERVAL_LEVEL) / 2)
+        return np.clip(outputs + stretch * ends, *self.limits)
+
+    def interval_rows(self, features: Table, outputs: np.ndarray) -> Rows:
+        nearness = self.levels.gauge.nearness(features) if self.levels else np.ones((len(outputs), 1))
+        codes = self.bins.codes(features, N_COLUMNS) if self.bins else np.empty((len(outputs), 0), np.uint8)
+        return Rows(outputs[:, 0], nearness, codes, features.row_counts())
 
     def drift(self, features: Table) -> Drift | None:
         return self.profile.compare(features) if self.profile else None
@@ -74,7 +125,7 @@ class Ensemble:
     def prediction_columns(self, table: Table, drift: Drift | None = None) -> dict[str, np.ndarray]:
         """The columns of a predictions file. The `drift` is that of all the file's rows."""
         features = self.features(table).persist()
-        outputs, nearness = self._blend(features)
+        outputs = self.outputs(features)
         columns = {"prediction": self.decide(outputs), "fallback": features.row_counts() == 0}
         columns["outlying"] = self.outlying(features)
         if self.profile and drift is not None:
@@ -83,29 +134,16 @@ class Ensemble:
             columns["probability"] = outputs[np.arange(len(outputs)), decisions(outputs, self.cutoffs)]
             columns |= dict(zip(probability_names(self.classes), outputs.T, strict=True))
         elif self.interval:
-            ends = self.levels.ends(nearness, self.interval) if self.levels else np.array([self.interval])
-            for name, end in zip(("lower", "upper"), ends.T, strict=True):
-                columns[name] = self.decide(np.clip(outputs + end[:, None], *self.limits))
+            lower, upper = np.hsplit(self.intervals(features, outputs, self.coverage), 2)
+            columns |= {"lower": self.decide(lower), "upper": self.decide(upper)}
         return columns
 
     def importances(self, n_columns: int) -> np.ndarray:
+        """As measured on held-out rows, or else as the members themselves tell."""
+        if self.measured_importances is not None:
+            return self.measured_importances
         shares = [getattr(own.estimator, "column_importances_", np.zeros(n_columns)) for own in self.members]
         return np.tensordot(self.weights, shares, 1)
-
-    def _blend(self, features: Table) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs, and each row's nearness to each level of loss."""
-        features = self.fences.clip(features).persist() if self.fences else features
-        if self.levels:
-            nearness = self.levels.gauge.nearness(features)
-            shares = self.levels.shares(nearness, [own.name for own in self.members])
-            blended = np.maximum(1 - shares.sum(axis=1, keepdims=True), 0) * self.levels.constant
-            used = np.flatnonzero(shares.any(axis=0)).tolist()
-            for place, own in zip(used, self._member_outputs(used, features), strict=True):
-                blended += shares[:, [place]] * own
-        else:
-            nearness, everyone = np.ones((features.n_rows, 1)), list(range(len(self.members)))
-            blended = np.tensordot(self.weights, self._member_outputs(everyone, features), 1)
-        return blended if self.classes is not None else np.clip(blended, *self.limits), nearness
 
     def _member_outputs(self, places: list[int], features: Table) -> list[np.ndarray]:
         outputs = outputs_of([self.members[place] for place in places], features)

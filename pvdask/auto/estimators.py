@@ -11,6 +11,7 @@ import pandas as pd
 from sklearn.base import ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.utils.validation import check_is_fitted
 
+from pvdask.auto import answers
 from pvdask.auto.annotations import Annotation, annotated, column_values
 from pvdask.auto.ensemble import Ensemble
 from pvdask.auto.learners import can_stream, make_learners
@@ -31,6 +32,7 @@ from pvdask.data.dataset import Dataset
 from pvdask.data.schema import Schema, conform
 from pvdask.data.table import Columns, Kind, Table
 from pvdask.exceptions import InputError, name_some
+from pvdask.explain.costs import Costs
 from pvdask.formatting import MEASURES, as_seconds, chosen_by, ranked_models
 from pvdask.io.dates import as_days, as_hours, unit_of
 from pvdask.io.inputs import as_table, id_loaders, row_ids
@@ -43,7 +45,7 @@ from pvdask.parallel import deadline, progress
 from pvdask.parallel.progress_display import show_progress
 from pvdask.report.page import render_report
 from pvdask.report.run_summary import Recorder, describe_run
-from pvdask.validation import check_choice
+from pvdask.validation import check_choice, check_coverage
 
 _SHARED_DOCS = """
     Parameters
@@ -70,7 +72,9 @@ _SHARED_DOCS = """
         Best first: each model's held-out `score` by the `metric` that chose, with its 95% interval, its
         weight in what was kept, its seconds, and a column for every metric that applies.
     column_importances_ : ndarray of shape (n_features_in_,)
-        Each column's share of the importance.
+        Each column's share of the loss that held-out rows gain when it is hidden.
+    base_value_ : float
+        The prediction for a row with no entries. For classes, it is the last one's probability.
     n_features_in_ : int
     feature_names_in_ : ndarray of shape (n_features_in_,)
         Only if X has column names.
@@ -147,6 +151,64 @@ class _Auto(Model):
         """
         outputs = self._outputs(X)
         return self._ensemble_.decide(outputs)
+
+    def explain(self, X: Any, label: Any = None, *, effort: float = 1.0) -> pd.DataFrame:
+        """Share each prediction among the row's entries, by their Shapley values.
+
+        They say what the model does with an entry, not what changing it would cause.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+        label : class, default=None
+            The class whose probability is explained. By default, the last.
+        effort : float, default=1.0
+            A row takes about 512 × effort predictions. If that covers every subset of its entries, the
+            values are exact. Otherwise their error falls with the root of the effort.
+
+        Returns
+        -------
+        data frame of shape (n_rows, n_features)
+            A gap has 0. A row's sum plus ``attrs["base_value"]``, which without a label is `base_value_`,
+            is its prediction. Dates count in days.
+        """
+        features = self._watched(self._features(X))
+        model, evaluations = self._ensemble_, answers.evaluations_at(effort)
+        shared = model, (output := answers.explained_output(model, label)), evaluations
+        values = answers.by_rows(
+            "explain-rows", answers.contributions, features, answers.EXPLAINED_AT_ONCE, *shared
+        )
+        frame = self._frame(values, X)
+        frame.attrs["base_value"] = float(model.base_values(features.columns)[output])
+        return frame
+
+    def expected_gain(self, X: Any, costs: Any = None) -> pd.DataFrame:
+        """Estimate the loss that learning each missing entry would save, for its cost.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+        costs : dict, default=None
+            From a column to its cost, which is 1 for those left out. A tuple of columns is a panel that comes
+            as one: each of them then shows the whole panel's gain for the panel's cost.
+
+        Returns
+        -------
+        data frame of shape (n_rows, n_features)
+            Squared error or log loss saved, over the cost. It is NaN where the entry is known, and 0 where
+            it is not worth asking for. Gains overlap, so ask again after each answer.
+        """
+        check_is_fitted(self)
+        answers.check_can_ask(self._ensemble_)
+        priced = Costs.of(costs, self._schema_.columns)
+        # Rows that are still being asked have few entries as a matter of course, so no drift is reported.
+        shared = self._features(X), answers.ASKED_AT_ONCE, self._ensemble_, priced
+        return self._frame(answers.by_rows("estimate-gains", answers.gains, *shared) / priced.prices, X)
+
+    @property
+    def base_value_(self) -> float:
+        check_is_fitted(self)
+        return float(self._ensemble_.base_values(self._schema_.columns)[-1])
 
     @property
     def leaderboard_(self) -> pd.DataFrame:
@@ -237,9 +299,22 @@ class _Auto(Model):
     def _outputs(self, X: Any) -> np.ndarray:
         features = self._features(X)
         with in_place_if_few(features, (own.estimator for own in self._ensemble_.members)):
-            features = features.persist()
-            warn_of_drift([self._ensemble_.drift(features)])
-            return self._ensemble_.outputs(features)
+            return self._ensemble_.outputs(self._watched(features))
+
+    def _watched(self, features: Table) -> Table:
+        features = features.persist()
+        warn_of_drift([self._ensemble_.drift(features)])
+        return features
+
+    def _frame(self, values: np.ndarray, X: Any) -> pd.DataFrame:
+        """With the user's own labels, where X has the model's columns."""
+        names, index = self._schema_.columns.names, None
+        if isinstance(X, pd.DataFrame):
+            labels = {str(label): label for label in X.columns}
+            names, index = names and tuple(labels.get(name, name) for name in names), X.index
+        elif isinstance(X, str | os.PathLike):
+            index = pd.Index(row_ids(X, len(values)), name="row")
+        return pd.DataFrame(values, index, names and list(names))
 
     def _features(self, X: Any) -> Table:
         check_is_fitted(self)
@@ -253,6 +328,25 @@ class AutoRegressor(RegressorMixin, _Auto):
         "Predict a number with the best of several models, or with their stack.\n"
         + _SHARED_DOCS.replace("{more}", "")
     )
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
+        """Bound each row's target. Intervals are wider where it is noisier and where more is missing.
+
+        Parameters
+        ----------
+        X : array, data frame, sparse matrix or path of a store, of shape (n_rows, n_features)
+        coverage : float, default=0.9
+            The share of rows like the training rows whose target is meant to lie inside.
+
+        Returns
+        -------
+        ndarray of shape (n_rows, 2)
+            The lower and the upper ends.
+        """
+        check_coverage(coverage)
+        features, model = self._watched(self._features(X)), self._ensemble_
+        ends = np.hsplit(model.intervals(features, model.outputs(features), coverage), 2)
+        return np.column_stack([model.decide(own) for own in ends])
 
 
 @saved_as("auto-classifier")

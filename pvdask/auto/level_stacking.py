@@ -1,5 +1,6 @@
 """A stack for each level of loss, the constant included, fitted on masked copies of held-out rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,10 @@ from pvdask.auto.calibration import recalibrated
 from pvdask.auto.comparison import Comparison
 from pvdask.auto.cross_validation import CrossValidation
 from pvdask.auto.learners import CONSTANT
-from pvdask.auto.masking import HIDDEN, Gauge, masked_copies
+from pvdask.auto.masking import HIDDEN, Gauge, masked_copies, masked_rows
 from pvdask.auto.stacking import CrossFit, stack
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
-from pvdask.model_selection.held_out import HeldOut
 from pvdask.model_selection.metrics import LOG_LOSS, Metric, Scorer
 
 # A level with fewer rows near it takes the stack of the one before.
@@ -30,7 +30,7 @@ class LevelStacks:
     weights: tuple[dict[str, float], ...]
     # On the target's own scale.
     constant: np.ndarray
-    # For regression, with the shape (levels after the first, 2). See `Ensemble.interval`.
+    # Only a regression without `Ensemble.widths` has these, with the shape (levels after the first, 2).
     intervals: np.ndarray | None = None
 
     @property
@@ -44,17 +44,33 @@ class LevelStacks:
 
     def ends(self, nearness: np.ndarray, ordinary: tuple[float, float]) -> np.ndarray:
         """Shape (rows, 2): what to add to each row's prediction for its interval."""
-        assert self.intervals is not None
+        if self.intervals is None:
+            return np.array([ordinary])
         return (
             nearness @ np.vstack([ordinary, self.intervals])
             + ~nearness.any(axis=1, keepdims=True) * self.intervals[-1]
         )
 
 
+@dataclass(frozen=True, eq=False)
+class MaskedRows:
+    """Masked copies of held-out rows, each with its original's place among those and its outputs."""
+
+    table: Table
+    originals: np.ndarray
+    outputs: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Table, outputs_of: Callable[[Table], np.ndarray]) -> "MaskedRows":
+        chosen = masked_rows(np.ones(rows.n_rows, bool), rows.n_columns, 1)
+        table = masked_copies(rows, chosen, 0)
+        return cls(table, np.tile(np.flatnonzero(chosen), len(HIDDEN) - 1), outputs_of(table))
+
+
 def stack_levels(
     validation: CrossValidation, comparison: Comparison, metric: Metric, gauge: Gauge, constant: np.ndarray
-) -> tuple[LevelStacks, list[dict[str, Any]]]:
-    """And the scores at each level, for metrics.json."""
+) -> tuple[LevelStacks, list[dict[str, Any]], MaskedRows]:
+    """And the scores at each level, for metrics.json, and the rows behind them."""
     data, done = validation.data, range(len(validation.results))
     chosen = [validation.masked(number) for number in done]
     copies = [masked_copies(data.table, own, validation.learners[0].seed) for own in chosen]
@@ -92,14 +108,11 @@ def stack_levels(
     whole = {name: comparison.outputs[name][first] for name in outputs}
     whole[_KEPT] = comparison.outputs[comparison.chosen][first]
     curve = [point(0, comparison.scorer.take(first), whole, data.table.row_counts()[held[first]])]
-    intervals = []
     for level in range(1, len(HIDDEN)):
         own = levels == level
         found = {name: values[own] for name, values in (outputs | {_KEPT: kept}).items()}
         curve.append(point(level, scorer.take(own), found, counts[own]))
-        if not data.n_classes:
-            intervals.append(HeldOut(found, _KEPT, scorer.take(own), counts[own]).residual_interval())
-    return LevelStacks(gauge, tuple(weights), constant, np.array(intervals) if intervals else None), curve
+    return LevelStacks(gauge, tuple(weights), constant), curve, MaskedRows(table, originals, kept)
 
 
 def _masked_outputs(validation: CrossValidation, comparison: Comparison) -> dict[str, np.ndarray]:

@@ -1,16 +1,18 @@
 """From labelled rows to an ensemble, with the record of how it was chosen."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pvdask.auto.comparison import BLEND, choose_transform, compare
+from pvdask.auto.comparison import BLEND, Comparison, choose_transform, compare
 from pvdask.auto.cross_validation import CrossValidation
 from pvdask.auto.ensemble import Ensemble
+from pvdask.auto.explaining import Unseen, named_columns, with_asking_curve, with_importances, with_reference
 from pvdask.auto.learners import CONSTANT, family_of, fit_constant, fit_learners, is_guarded, outputs_of
-from pvdask.auto.level_stacking import stack_levels
+from pvdask.auto.level_stacking import MaskedRows, stack_levels
 from pvdask.auto.masking import Gauge
 from pvdask.auto.objective import Objective
 from pvdask.auto.outliers import Fences, screened
@@ -32,8 +34,8 @@ from pvdask.parallel import checkpoint, progress
 from pvdask.preprocessing.profile import Profile
 
 _ALL_ROWS, _MOST_ROWS = "all rows", "all but the held-out rows"
-_COLUMNS_NAMED = 20
-# With fewer rows in the gate, the earlier model's interval is the better estimate.
+_EXPLAINED = ("columns", "examples", "asking")
+# With fewer rows in the gate, the earlier model's intervals and importances are the better estimates.
 _LEAST_INTERVAL_ROWS = 200
 # Of a time limit.
 _TRANSFORM_SHARE = 0.2
@@ -77,10 +79,11 @@ def train(
             among = [own.name for own in validation.learners if own.name in best or family_of(own) in others]
             validation, is_final = scale_up(validation, scaled, data, splitter, partial(refit, _MOST_ROWS))
             comparison = compare(validation, objective, with_constant, among=among)
-        constant, levels, curve = fit_constant(data, objective.metric), None, None
+        constant, levels, curve, masked = fit_constant(data, objective.metric), None, None, None
         if validation.masks:
             gauge = Gauge.fit(data.table, data.weights)
-            levels, curve = stack_levels(validation, comparison, objective.metric, gauge, constant.constant)
+            stacked = stack_levels(validation, comparison, objective.metric, gauge, constant.constant)
+            levels, curve, masked = stacked
         if comparison.chosen == CONSTANT:
             members, transform, levels = [constant], Transform(), None
         else:
@@ -123,11 +126,51 @@ def train(
         metrics["models"][name] |= {"parameters": member.parameters, "seconds": comparison.seconds[name]}
     if BLEND in comparison.outputs:
         metrics["models"][BLEND]["parameters"] = comparison.blend
+    unseen = _unseen(ensemble, validation, comparison, masked)
+    ensemble = _explained(replace(ensemble, metrics=metrics), unseen, data, learners, limit)
     if limit:
-        metrics["time_limit"] = {"seconds": limit.seconds, "cuts": limit.cuts}
+        ensemble.metrics["time_limit"] = {"seconds": limit.seconds, "cuts": limit.cuts}
         if limit.cuts:
             warn(f"To keep to the time limit, the fit of {data.name!r} {'; '.join(limit.cuts)}.")
-    return replace(ensemble, metrics=metrics)
+    return ensemble
+
+
+def _unseen(
+    ensemble: Ensemble, validation: CrossValidation, comparison: Comparison, masked: MaskedRows | None
+) -> Unseen:
+    """The comparison's held-out rows in their own order, with the ensemble as each fold would have it."""
+    held = [np.flatnonzero(own) for _, own in validation.folds[: len(validation.results)]]
+    rows, folds = np.concatenate(held), []
+    ascending = np.sort(rows)
+    for own, results in zip(held, validation.results, strict=True):
+        by_name = {result.member.name: result.member for result in results}
+        members = tuple(replace(by_name.get(kept.name, kept), link=kept.link) for kept in ensemble.members)
+        folds.append((replace(ensemble, members=members), np.searchsorted(ascending, own)))
+    if masked:
+        masked = replace(masked, originals=np.searchsorted(ascending, rows[masked.originals]))
+    data = validation.data.take(np.isin(np.arange(len(validation.data)), rows)).persist()
+    return Unseen(data, comparison.outputs[comparison.chosen][np.argsort(rows)], folds, masked)
+
+
+def _explained(
+    ensemble: Ensemble, unseen: Unseen, data: Dataset, learners: list[Learner], limit: TimeLimit | None = None
+) -> Ensemble:
+    sees_rows, effort = all(own.sees_rows for own in learners), learners[0].effort
+    is_measured = sees_rows and any(own.estimator is not None for own in ensemble.members)
+
+    def attempt(step: Callable[[], Ensemble], cut: str) -> Ensemble | None:
+        if not is_measured or not limit:
+            return step() if is_measured else None
+        if (found := limit.attempt(step, 0.5)) is None:
+            limit.cuts.append(cut)
+        return found
+
+    with progress.stage(f"explain {data.name}"):
+        measure = partial(with_importances, ensemble, unseen, data.n_all_rows, effort)
+        ensemble = attempt(measure, "did not measure the columns' importance on held-out rows") or ensemble
+        ensemble = with_reference(ensemble, unseen, data, sees_rows)
+        draw = partial(with_asking_curve, ensemble, unseen, effort)
+        return attempt(draw, "did not try asking for entries") or ensemble
 
 
 def _inspect(
@@ -221,6 +264,7 @@ def warm_start(
 ) -> Ensemble:
     """Refit an earlier ensemble's members from where they stand, and score the result on the gate's rows."""
     by_name = {member.name: member for member in earlier.members}
+    is_alike = earlier.bins is not None and earlier.bins.schema.columns.names == data.table.columns.names
     data, fences, profile, cautions = _inspect(data, learners)
     constant, levels = fit_constant(data, objective.metric), earlier.levels
     if levels:
@@ -240,6 +284,7 @@ def warm_start(
         fences=fences,
         profile=profile,
         levels=levels,
+        measured_importances=earlier.measured_importances if is_alike else None,
     )
     weighed = {own: weight for own, weight in zip(members, ensemble.weights, strict=True) if weight}
     first, blend = next(iter(weighed)), {own.name: weight for own, weight in weighed.items()}
@@ -255,7 +300,11 @@ def warm_start(
     metrics: dict[str, Any] = _metrics(ensemble, data, held_out, objective) | {"warm_start": True}
     metrics |= {"warnings": cautions, "transform": earlier.metrics.get("transform")}
     metrics["models"][chosen]["parameters"] = blend if chosen == BLEND else first.parameters
-    return replace(ensemble, metrics=metrics)
+    if len(gate) < _LEAST_INTERVAL_ROWS and is_alike:
+        kept_parts = {key: earlier.metrics[key] for key in _EXPLAINED if key in earlier.metrics}
+        return replace(ensemble, metrics=metrics | kept_parts)
+    ensemble = replace(ensemble, metrics=metrics, measured_importances=None)
+    return _explained(ensemble, Unseen.of_model(ensemble, gate), data, learners)
 
 
 def _limits(data: Dataset, learners: list[Learner], transform: Transform) -> tuple[float, float]:
@@ -266,17 +315,11 @@ def _limits(data: Dataset, learners: list[Learner], transform: Transform) -> tup
 
 
 def _metrics(ensemble: Ensemble, data: Dataset, held_out: HeldOut, objective: Objective) -> dict[str, Any]:
-    shares = ensemble.importances(data.table.n_columns)
-    columns = [
-        {"name": data.table.columns.name(place), "title": None, "importance": float(shares[place])}
-        for place in np.argsort(-shares, kind="stable")[:_COLUMNS_NAMED].tolist()
-        if shares[place] > 0
-    ]
     metrics = held_out.summary(objective.measure, objective.metric, ensemble.interval)
     metrics |= {
         "labelled": data.n_all_rows,
         "predicted": 0,
-        "columns": columns,
+        "columns": named_columns(ensemble, data.table.columns),
         "dates": bool(data.date_unit),
     }
     metrics["validation"] = {

@@ -26,6 +26,9 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 @click.option(
     "--parts", is_flag=True, help="Make --out a folder of Parquet files, which the workers write themselves."
 )
+@click.option(
+    "--coverage", type=float, metavar="P", help="Of the intervals from lower to upper. Default: 0.9."
+)
 @rank_by_option
 @threshold_option
 @click.option("--overwrite", is_flag=True, help="Replace FILE even if it is not an earlier output.")
@@ -42,6 +45,7 @@ def predict(
     top: int | None,
     parts: bool,
     rank_by: str,
+    coverage: float | None,
     threshold: float | None,
     overwrite: bool,
     quiet: bool,
@@ -80,4 +84,5 @@ def predict(
             threshold,
             parts,
             rank_by,
+            coverage,
         )

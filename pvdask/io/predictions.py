@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -77,35 +77,56 @@ def as_lines(columns: dict[str, Any], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
-def write_slices(slices: Iterable[pa.Table], schema: pa.Schema, path: Path) -> int:
-    """CSV if the path says so, else Parquet. Returns the number of lines."""
-    written = 0
+def write_slices(
+    slices: Iterable[pa.Table],
+    schema: pa.Schema | None,
+    path: Path,
+    as_given: bool = False,
+    header: bool = True,
+) -> int:
+    """CSV if the path says so, else Parquet. Returns the number of lines.
+
+    Without a schema, it is the first slice's. Cells that came from a text file can be left `as_given`.
+    """
+    written, slices = 0, iter(slices)
+    if schema is None:
+        schema, slices = (first := next(slices)).schema, chain([first], slices)
     if path.suffix.lower() == ".csv":
         with Location.of(path).writing(), path.open("w", encoding="utf-8", newline="") as file:
             # Some names hold a class, and a spreadsheet may also split a line at a semicolon or a tab.
-            file.write(",".join(map(_quoted, schema.names)) + "\r\n")
+            names = schema.names if as_given else map(_as_text, schema.names)
+            file.write((",".join(map(_quoted, names)) + "\r\n") * header)
             for piece in slices:
-                frame = piece.to_pandas()
-                for name in (field.name for field in schema if field.type == pa.string()):
+                frame = piece.to_pandas(integer_object_nulls=True)
+                for name in (field.name for field in schema if _is_text(field.type) and not as_given):
                     frame[name] = frame[name].map(_as_text, na_action="ignore")
                 frame.to_csv(file, header=False, index=False, lineterminator="\r\n")
                 written += len(piece)
         return written
     with Location.of(path).writing(), pyarrow.parquet.ParquetWriter(path, schema) as writer:
         for piece in slices:
-            writer.write_table(piece)
+            writer.write_table(piece.cast(schema))
             written += len(piece)
     return written
 
 
 def is_predictions_file(file: Location) -> bool:
+    return starts_with(file, ["row", "target", "prediction"])
+
+
+def starts_with(file: Location, names: list[str]) -> bool:
+    """Whether these are the first of its columns."""
     if file.name.lower().endswith(".csv"):
-        return file.read(0, 32).startswith(b"row,target,prediction,")
+        return file.read(0, 128).startswith(",".join([*names, ""]).encode())
     try:
         with file.open() as stream:
-            return pyarrow.parquet.read_schema(stream).names[:3] == ["row", "target", "prediction"]
+            return pyarrow.parquet.read_schema(stream).names[: len(names)] == names
     except pa.ArrowInvalid:
         return False
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return (kind.value_type if pa.types.is_dictionary(kind) else kind) in (pa.string(), pa.large_string())
 
 
 def _quoted(name: str) -> str:

@@ -56,6 +56,19 @@ def error_by_hidden(axes: Axes, target: dict[str, Any]) -> None:
 
 
 @chart
+def asking(axes: Axes, target: dict[str, Any]) -> None:
+    if not (found := target.get("asking")):
+        return
+    looks = {"random": ("o--", BASELINE), "fixed": ("o-", ACCENT), "for each row": ("o-", MODEL)}
+    for name, (line, colour) in looks.items():
+        axes.plot(found["entries"], np.array(found["orders"][name], float), line, color=colour, label=name)
+    axes.plot(
+        found["entries"][:: len(found["entries"]) - 1], [found["every_entry"]] * 2, color=FAINT, label="all"
+    )
+    axes.set(xticks=found["entries"], xlabel="entries asked for", ylabel=MEASURES[found["measure"]])
+
+
+@chart
 def predicted_against_actual(axes: Axes, target: dict[str, Any]) -> None:
     found = target.get("predicted_vs_actual") or {"actual": [], "predicted": []}
     pairs = [pair for pair in zip(found["actual"], found["predicted"], strict=True) if None not in pair]

@@ -2,7 +2,7 @@
 
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -34,7 +34,8 @@ from pvdask.recommender.estimator import unwrapped
 from pvdask.recommender.events import Events
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.workflow.models import FittedRun, load_saved
+from pvdask.validation import check_coverage
+from pvdask.workflow.models import FittedRun, check_predicts, load_saved
 from pvdask.workflow.predicting import Asked, check_parts_folder, drifts_of, predicted_lines, write_parts
 from pvdask.workflow.probe import Probe, read_probe
 from pvdask.workflow.settings import EVERY_ITEM
@@ -58,12 +59,18 @@ def apply_model(
     threshold: float | None = None,
     parts: bool = False,
     rank_by: str = "score",
+    coverage: float | None = None,
 ) -> None:
-    _check_not_input(out, [source.location, *map(Location.of, filter(None, [probe]))])
-    (check_parts_folder if parts else _check_destination)(out, overwrite)
+    inputs = [source.location, *map(Location.of, filter(None, [probe]))]
+    if parts:
+        _check_not_input(out, inputs)
+        check_parts_folder(out, overwrite)
+    else:
+        check_destination(out, inputs, overwrite, is_predictions_file)
     model = as_run_model(load_saved(model_path))
     _check_request(model, probe, top, parts)
     model = model if threshold is None else _with_threshold(model, threshold)
+    model = model if coverage is None else _with_coverage(model, coverage)
     reading = reading_for(model, with_defaults(reading, source.reading))
     pairs = read_probe(probe, reading)[0] if probe else None
     with ingested(source, reading, cluster, out.parent) as (store, scratch), progress.stage("predict"):
@@ -71,9 +78,9 @@ def apply_model(
         if isinstance(model, FittedItems):
             count = _predict_items(model.ranking_by(rank_by), store, pairs, top, file)
         elif parts:
-            count = write_parts(model.models, model.schema, _asked(model, store), out)
+            count = write_parts(model.models, model.schema, asked_rows(model, store), out)
         else:
-            rows = _asked(model, store)
+            rows = asked_rows(model, store)
             drifts = zip(model.models, drifts_of(model.models, [rows] * len(model.models)), strict=True)
             lines = chain.from_iterable(
                 predicted_lines(own, model.schema, rows, drift) for own, drift in drifts
@@ -89,6 +96,17 @@ def ingested(
     source: Located, reading: ReadOptions, cluster: ClusterSettings, shared: Location
 ) -> Iterator[tuple[Store, Path]]:
     """A passing store of the source, and a local folder. Remote workers need the store to be in `shared`."""
+    with workspace(source, cluster, shared) as (client, place, scratch):
+        with progress.stage("ingest"):
+            store = store_of(client, source.location, place, reading)
+        yield store, scratch
+
+
+@contextmanager
+def workspace(
+    source: Located, cluster: ClusterSettings, shared: Location
+) -> Iterator[tuple[Any, Location, Path]]:
+    """A client if the source needs one, a passing place that its workers reach, and a local folder."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pvdask-")))
         place = Location.of(scratch / "store")
@@ -100,9 +118,7 @@ def ingested(
             from pvdask.parallel.cluster.connect import connect
 
             client = stack.enter_context(connect(cluster))
-        with progress.stage("ingest"):
-            store = store_of(client, source.location, place, reading)
-        yield store, scratch
+        yield client, place, scratch
 
 
 def _with_threshold(model: FittedRun | FittedItems, threshold: float) -> FittedRun:
@@ -110,6 +126,15 @@ def _with_threshold(model: FittedRun | FittedItems, threshold: float) -> FittedR
         raise InputError("--threshold decides between two classes, and this model predicts ratings. Drop it.")
     models = (replace(own, cutoffs=cutoffs_at(threshold, own.classes, own.name)) for own in model.models)
     return replace(model, models=tuple(models))
+
+
+def _with_coverage(model: FittedRun | FittedItems, coverage: float) -> FittedRun:
+    check_coverage(coverage)
+    if isinstance(model, FittedItems) or not any(own.interval for own in model.models):
+        raise InputError(
+            "--coverage is for a run's or an AutoRegressor's intervals of a named number. Drop it."
+        )
+    return replace(model, models=tuple(replace(own, coverage=coverage) for own in model.models))
 
 
 def _check_not_input(out: Location, inputs: list[Location]) -> None:
@@ -122,12 +147,15 @@ def _check_not_input(out: Location, inputs: list[Location]) -> None:
             )
 
 
-def _check_destination(out: Location, overwrite: bool) -> None:
+def check_destination(
+    out: Location, inputs: list[Location], overwrite: bool, is_ours: Callable[[Location], bool]
+) -> None:
+    _check_not_input(out, inputs)
     if Path(out.name).suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out is {out.name!r}. Give a file name that ends in .csv or .parquet.")
     if out.info() is None and out.exists():
         raise InputError(f"{out} is a folder. Give --out a file name.")
-    if out.info() and not overwrite and not is_predictions_file(out):
+    if out.info() and not overwrite and not is_ours(out):
         raise InputError(
             f"{out} exists and is not an earlier output of pvdask. Give another --out, or add --overwrite."
         )
@@ -173,7 +201,7 @@ def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOpt
     )
 
 
-def _asked(model: FittedRun, store: Store) -> Asked:
+def asked_rows(model: FittedRun, store: Store) -> Asked:
     stored = StoredTable.of(store, model.features.names or ())
     _count_unknown_items(store, model.columns.names or ())
     return Asked(
@@ -185,6 +213,7 @@ def as_run_model(estimator: Any) -> FittedRun | FittedItems:
     """Of anything that was saved. An estimator's columns, if unnamed, are those of a file with no header."""
     if isinstance(estimator := unwrapped(estimator), FittedRun | FittedItems):
         return estimator
+    check_predicts(estimator)
     columns = columns_of(estimator)
     names = columns.names or tuple(str(position + 1) for position in range(columns.count))
     classes = estimator.classes_ if is_classifier(estimator) else None

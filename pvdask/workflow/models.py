@@ -14,6 +14,7 @@ from pvdask.base import in_place_if_few, save_model, warn_of_drift
 from pvdask.data.schema import conform, name_columns
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError
+from pvdask.imputation.estimator import Imputer
 from pvdask.io import serialization
 from pvdask.io.frames import read_like
 from pvdask.io.inputs import as_table
@@ -24,6 +25,15 @@ from pvdask.recommender.estimator import ItemsModel, unwrapped
 from pvdask.recommender.model import FittedItems
 from pvdask.workflow.output import MODEL
 from pvdask.workflow.registry import Registry, is_registry
+
+
+def check_predicts(saved: Any) -> None:
+    if isinstance(saved, Imputer):
+        raise InputError(
+            "This model is an Imputer, which predicts no target.",
+            "Use its transform method.",
+            "Give it to pvdask impute, as --model.",
+        )
 
 
 @saved_as("run-model")

@@ -39,7 +39,7 @@ def store_of(client: Any, source: Location, store: Location, reading: ReadOption
         check_reach(client, [source], [])
         return Store.open(source)
     check_reach(client, [], [store])
-    with _within_reach(client, source, store) as reachable:
+    with within_reach(client, source, store) as reachable:
         return ingest(reachable, store, reading, **how)
 
 
@@ -53,7 +53,7 @@ def store_without_workers(
 
 
 @contextmanager
-def _within_reach(client: Any, source: Location, store: Location) -> Iterator[Location]:
+def within_reach(client: Any, source: Location, store: Location) -> Iterator[Location]:
     """Local files that workers cannot see are copied beside the store for as long as they are needed."""
     if not source.is_local or visible_to_workers(client, source):
         check_reach(client, [source], [])

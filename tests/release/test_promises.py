@@ -40,6 +40,11 @@ def test_a_run_writes_what_it_did(release, name, shared_cluster, tmp_path):
     assert found["measure"] == expected["measure"]
     assert found["scores"] == pytest.approx(expected["scores"], abs=1e-4)
     for file, columns in expected["files"].items():
+        # The intervals of a named target follow the row, so the recorded ones of one width are not promised.
+        columns = {
+            key: own for key, own in columns.items() if name == "every item" or key not in ("lower", "upper")
+        }
+        assert set(expected["files"][file]) <= set(found["files"][file])
         frame = pd.DataFrame(found["files"][file])
         assert list(frame.columns[:3]) == ["row", "target", "prediction"]
         pd.testing.assert_frame_equal(frame[list(columns)], pd.DataFrame(columns), rtol=0, atol=1e-4)

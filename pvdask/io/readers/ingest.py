@@ -23,7 +23,7 @@ from pvdask.io.readers.ratings import ParsedRatings, read_ratings
 from pvdask.io.readers.roles import find_roles, is_implicit
 from pvdask.io.readers.sources import read_titles, read_users
 from pvdask.io.readers.tables import read_table
-from pvdask.io.readers.tabular import open_tabular
+from pvdask.io.readers.tabular import Tabular, open_tabular
 from pvdask.io.store import ids, versions
 from pvdask.io.store.build import Origin
 from pvdask.io.store.build_ratings import Ratings, build_ratings, shuffle_store
@@ -181,6 +181,20 @@ def _read(
         parsed = read_ratings(table, roles, options, scratch)
     titles = read_titles(source.titles) if source.titles else {}
     return replace(parsed, titles=titles, users=read_users(source.users) if source.users else None)
+
+
+def open_table(location: Location, options: ReadOptions, scratch: Location) -> tuple[Tabular, TableSource]:
+    """A table's cells as they are written, and how to read their values, with no store made of them."""
+    if not location.info() and is_store(location):
+        raise InputError(f"{location} is a store, which does not keep cells as they were. Give its source.")
+    source = sources.open_source(sources.find_files(location), scratch, options)
+    table = open_tabular(with_partitions(source.data, location), options)
+    if find_roles(table, options, source.named_as_ratings):
+        raise InputError(
+            f"{table.name} holds ratings, whose gaps pvdask fit --target all predicts. "
+            "If it is a table, give --format table."
+        )
+    return table, read_table(table, options, scratch)
 
 
 def _typed_like(options: ReadOptions, earlier: Store | None) -> ReadOptions:

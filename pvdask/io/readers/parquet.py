@@ -54,7 +54,8 @@ class ParquetRows:
         file = _open(self.span.file)
         return file, file.schema_arrow.names
 
-    def column(self, position: int) -> pa.Array:
+    def stored(self, position: int) -> pa.Array:
+        """In the file's own type."""
         start, stop, parts = self.span.start - self.span.base, self.span.stop - self.span.base, []
         with _explained(self.span.file):
             file, names = self._opened
@@ -65,7 +66,10 @@ class ParquetRows:
                 start, stop = start - len(batch), stop - len(batch)
                 if stop <= 0:
                     break
-            column = parts[0] if len(parts) == 1 else pa.chunked_array(parts).combine_chunks()
+            return parts[0] if len(parts) == 1 else pa.chunked_array(parts).combine_chunks()
+
+    def column(self, position: int) -> pa.Array:
+        column, name = self.stored(position), self._opened[1][position]
         try:
             return plain_column(column)
         except pa.ArrowException as error:

@@ -107,7 +107,7 @@ def read_table(
 ) -> TableSource:
     """A batch for a `store` gets its columns, and their categories' codes too."""
     earlier = None if store is None else replace(store.columns, categories=store.stored_categories)
-    names, unnamed = _names(table, options)
+    names, unnamed = names_of(table, options)
     selection = _select_columns(table, names, unnamed, options, earlier)
     if store is not None and selection.identifier is not None:
         selection = replace(selection, first_id=store.id_loaders()[0]()[0].as_py())
@@ -182,6 +182,9 @@ def read_table(
         single,
         review,
         row_ids,
+        frozenset(
+            names[j] for j, own in readings.items() if isinstance(own, Convention) and own.decimal == ","
+        ),
     )
 
 
@@ -241,7 +244,7 @@ def _block_of(columns: list[np.ndarray], start: int, stop: int) -> Block:
     return Block.from_dense(np.stack([c[start:stop] for c in columns], out=padded[:, :-_PADDING]).T)
 
 
-def _names(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
+def names_of(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
     """Columns without a name are called by their position, from 1. A model's columns keep its spelling."""
     if options.by_position:
         blank = set(range(table.formats[0].least, table.width))

@@ -47,6 +47,14 @@ class WidenedRows:
 Rows = Records | ParquetRows | WidenedRows
 Piece = Span | RowRange
 
+
+def stored_column(rows: Rows, position: int) -> pa.Array:
+    """As text, or in a Parquet file's own type."""
+    if isinstance(rows, WidenedRows) and position < rows.width:
+        rows = rows.rows
+    return rows.stored(position) if isinstance(rows, ParquetRows) else rows.column(position)
+
+
 PIECE_BYTES = 2**24
 _PLANNED_AT_ONCE = 16
 _ID_COLUMNS = 32

@@ -67,6 +67,8 @@ class TableSource:
     review: Callable[[dict[Any, Any]], None] = lambda findings: None
     # A batch's ids, as an Arrow array. Earlier rows with one of them are replaced.
     row_ids: tasks.Handle | None = None
+    # The columns whose numbers have decimal commas.
+    commas: frozenset[str] = frozenset()
 
     @classmethod
     def of_store(cls, store: Store) -> "TableSource":

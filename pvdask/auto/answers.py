@@ -1,0 +1,84 @@
+"""An ensemble's explanations and expected gains for new rows, on the workers, a few rows to a task."""
+
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pvdask.auto.ensemble import Ensemble
+from pvdask.data.block import Block
+from pvdask.data.names import label_text, match_labels
+from pvdask.data.table import Columns, Table, block_sizes
+from pvdask.exceptions import InputError, name_some
+from pvdask.explain.costs import Costs
+from pvdask.explain.shapley import EVALUATIONS, shapley_values
+from pvdask.parallel import tasks
+
+# Each task loads the model anew, so there are at most about this many.
+_TASKS = 64
+EXPLAINED_AT_ONCE, ASKED_AT_ONCE = 16, 256
+
+
+def rows_a_task(n_rows: int, fewest: int) -> int:
+    return max(fewest, n_rows // _TASKS)
+
+
+def by_rows(
+    name: str, answer: Callable[..., np.ndarray], table: Table, fewest: int, *shared: Any
+) -> np.ndarray:
+    """The stacked results of answer(block, columns, *shared), whose rows do not depend on one another."""
+    pieces = table.regroup(block_sizes(table.n_rows, rows_a_task(table.n_rows, fewest)))
+    return np.vstack(pieces.map(name, answer, table.columns, *map(tasks.broadcast, shared)))
+
+
+def explained_output(model: Ensemble, label: Any) -> int:
+    """The place among the outputs of the class `label`, which is the last by default."""
+    if label is None:
+        return -1
+    if model.classes is None:
+        raise InputError(f"{model.name!r} is a number, so it has no class {label!r}. Leave out the label.")
+    if (place := match_labels([label_text(label)], list(map(label_text, model.classes)))[0]) < 0:
+        raise InputError(
+            f"{model.name!r} has no class {label!r}. Give one of {name_some(model.classes, 12)}."
+        )
+    return place
+
+
+def evaluations_at(effort: Any) -> int:
+    if isinstance(effort, bool) or not isinstance(effort, Real) or not 0 < float(effort) < np.inf:
+        raise InputError(f"effort is {effort!r}. Give a number above 0.")
+    return round(EVALUATIONS * float(effort))
+
+
+def contributions(
+    block: Block, columns: Columns, model: Ensemble, output: int, evaluations: int
+) -> np.ndarray:
+    """Rows × columns: Shapley values, with 0 for a gap."""
+    predict = partial(model.block_output, columns=columns, output=output)
+    values = shapley_values(block, predict, model.base_values(columns)[output], evaluations)
+    return Block(block.indptr, block.indices, values, block.n_columns).to_dense(0)
+
+
+def check_can_ask(model: Ensemble) -> None:
+    if model.reference is None:
+        raise InputError(
+            f"The model of {model.name!r} holds no rows to estimate gains from: it is from an earlier "
+            "release, or was fitted on a budget or on noisy copies. Fit it again, without those."
+        )
+
+
+def gains(block: Block, columns: Columns, model: Ensemble, costs: Costs) -> np.ndarray:
+    """Rows × columns: the loss saved by each entry or by its whole panel, with NaN where it is known."""
+    assert model.bins is not None
+    assert model.reference is not None
+    table, places = Table.of_block(block, columns), model.bins.places
+    panels = [np.flatnonzero(np.isin(places, own)) for own in costs.panels]
+    outputs = None if model.classes is None else model.outputs(table)
+    own = model.reference.gains(model.bins.codes(table), outputs, panels)
+    found, in_panel = np.zeros((block.n_rows, block.n_columns)), costs.panel_of >= 0
+    found[:, places] = own[:, : len(places)]
+    found[:, in_panel] = own[:, len(places) + costs.panel_of[in_panel]]
+    found[block.entry_rows, block.indices] = np.nan
+    return found

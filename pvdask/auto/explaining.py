@@ -1,0 +1,226 @@
+"""What an ensemble learns about itself on held-out rows: importances, interval widths, and what to ask."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pvdask.auto.ensemble import Ensemble
+from pvdask.auto.level_stacking import MaskedRows
+from pvdask.data.block import Block
+from pvdask.data.dataset import Dataset
+from pvdask.data.schema import Schema
+from pvdask.data.table import Columns, Table
+from pvdask.explain import importance, intervals
+from pvdask.explain.acquisition import Reference
+from pvdask.explain.bins import MISSING, Bins
+from pvdask.explain.importance import Flips
+from pvdask.explain.intervals import IntervalModel
+from pvdask.explain.shapley import shapley_values
+from pvdask.model_selection.metrics import LOG_LOSS, RMSE, Scorer
+from pvdask.model_selection.splitters import draw_rows
+from pvdask.parallel import tasks
+
+# Importances may take this many predictions for each labelled row, within these bounds.
+_PREDICTIONS_A_ROW, _FEWEST_PREDICTIONS, _MOST_PREDICTIONS = 2, 2500, 8000
+_MOST_FLIPPED, _MOST_BINNED, _MOST_RATED = 64, 1000, 200
+_REFERENCE_ROWS, _REFERENCE_CELLS, _CALIBRATION_ROWS = 8192, 2**22, 10_000
+_ROWS_A_TASK = 4096
+_COLUMNS_NAMED, _COLUMNS_DRAWN, _ENTRIES_NAMED = 20, 6, 6
+_EXAMPLE_EVALUATIONS, _MOST_EXAMPLE_ENTRIES = 128, 160
+_ASKED = (1, 2, 3, 5, 8)
+_FEWEST_ASKING, _MOST_ASKING = 50, 150
+
+
+@dataclass(frozen=True, eq=False)
+class Unseen:
+    """Labelled rows, with the outputs of models that were not fitted on them."""
+
+    data: Dataset
+    outputs: np.ndarray
+    # Each of those models, and the positions of its rows.
+    folds: Sequence[tuple[Ensemble, np.ndarray]]
+    masked: MaskedRows | None = None
+
+    @classmethod
+    def of_model(cls, model: Ensemble, data: Dataset) -> "Unseen":
+        masked = MaskedRows.of(data.table, model.outputs) if model.levels and not data.n_classes else None
+        return cls(data, model.outputs(data.table), [(model, np.arange(len(data)))], masked)
+
+    def rows(self, positions: np.ndarray) -> Block:
+        """The positions ascend."""
+        return self.data.table.take(np.isin(np.arange(len(self.data)), positions)).collect()
+
+
+def with_importances(model: Ensemble, unseen: Unseen, n_rows: int, effort: float) -> Ensemble:
+    """Of a wide table, only the columns on which the members lean most are measured."""
+    data, rng = unseen.data, np.random.default_rng(0)
+    columns = np.argsort(-model.importances(data.table.n_columns), kind="stable")[:_MOST_FLIPPED]
+    budget = np.clip(_PREDICTIONS_A_ROW * n_rows, _FEWEST_PREDICTIONS, _MOST_PREDICTIONS) * effort**0.5
+    count = int(budget / (data.table.select(columns.tolist()).row_counts().mean() + 2)) + 10
+    measured = []
+    for fitted, positions in unseen.folds:
+        if count > 0:
+            chosen = positions[draw_rows(len(positions), count, 0)]
+            flips = Flips.of(unseen.rows(chosen), columns, rng)
+            outputs = _outputs(fitted, flips.copies, data.table.columns)
+            measured.append(flips.measured(outputs, data.truth[chosen], data.row_weights[chosen]))
+            count -= len(chosen)
+    found = np.hstack(measured)
+    # As in Akaike's criterion, each category or number costs a degree of freedom.
+    degrees = np.ones(data.table.n_columns)
+    for place, labels in data.table.columns.categories.items():
+        degrees[place] = max(len(labels) - 1, 1)
+    unit = 0.5 if data.n_classes else importance.losses(unseen.outputs, data.truth).mean()
+    shares = importance.importances(found, degrees * unit / n_rows)
+    model = replace(model, measured_importances=shares)
+    named = named_columns(model, data.table.columns)
+    for own in named[:_COLUMNS_DRAWN]:
+        place = list(map(data.table.columns.name, range(data.table.n_columns))).index(own["name"])
+        own["effects"] = importance.effects(found, data.table.columns, place)
+    return replace(model, metrics=model.metrics | {"columns": named, "examples": _examples(unseen)})
+
+
+def named_columns(model: Ensemble, columns: Columns) -> list[dict[str, Any]]:
+    shares = model.importances(columns.count)
+    return [
+        {"name": columns.name(place), "title": None, "importance": float(shares[place])}
+        for place in np.argsort(-shares, kind="stable")[:_COLUMNS_NAMED].tolist()
+        if shares[place] > 0
+    ]
+
+
+def with_reference(model: Ensemble, unseen: Unseen, labelled: Dataset, sees_rows: bool) -> Ensemble:
+    """And for numbers, with its intervals. Unless it `sees_rows`, it keeps nothing of their entries."""
+    data, columns = unseen.data, unseen.data.table.columns
+    bins, reference = None, None
+    if sees_rows:
+        schema = Schema.learn(labelled.table, labelled.weights, one_hot=False)
+        own = replace(model, measured_importances=None).importances(columns.count)
+        order = np.lexsort((-own, -model.importances(columns.count), ~schema.seen))
+        places = order[: _MOST_RATED if columns.ratings else _MOST_BINNED]
+        kept = draw_rows(len(data), min(_REFERENCE_ROWS, _REFERENCE_CELLS // len(places)), 0)
+        bins = Bins.fit(schema, data.table.take(kept), places)
+        loss = float(np.average(importance.losses(unseen.outputs, data.truth), weights=data.row_weights))
+        rows = bins.codes(data.table.take(kept)), bins.is_category, unseen.outputs[kept]
+        reference = Reference(*rows, data.row_weights[kept], loss)
+    model = replace(model, bins=bins, reference=reference)
+    return model if data.n_classes else replace(model, widths=_fit_intervals(model, unseen, labelled))
+
+
+def _fit_intervals(model: Ensemble, unseen: Unseen, labelled: Dataset) -> IntervalModel:
+    data, masked = unseen.data, unseen.masked
+    kept = draw_rows(len(data), _CALIBRATION_ROWS, 0)
+    table, outputs, originals = data.table.take(kept), unseen.outputs[kept], np.flatnonzero(kept)
+    if masked and model.levels:
+        table = Table((*table.parts, *masked.table.parts), table.columns)
+        outputs, originals = np.vstack([outputs, masked.outputs]), np.append(originals, masked.originals)
+    rows = model.interval_rows(table.persist(), outputs.clip(*model.limits))
+    low, high = float(labelled.y.min()), float(labelled.y.max())
+    if labelled.time is not None:  # What comes later may well be outside of all that came before.
+        low, high = max(model.limits[0], 0 if low >= 0 else -np.inf), model.limits[1]
+    units = originals if data.groups is None else data.groups[originals]
+    is_category = model.bins.is_category[: intervals.N_COLUMNS] if model.bins else np.empty(0, bool)
+    by_row = data.y[originals], data.row_weights[originals], units, kept.sum()
+    return IntervalModel.fit(rows, *by_row, is_category, model.transform.shift, (low, high))
+
+
+def with_asking_curve(model: Ensemble, unseen: Unseen, effort: float) -> Ensemble:
+    """The loss of rows that start empty and are asked for their own best entries, a fixed order, or any."""
+    (fitted, positions), data = unseen.folds[0], unseen.data
+    count = min(len(positions), len(data) // 3, int(_MOST_ASKING * effort))
+    if model.bins is None or model.reference is None or count < _FEWEST_ASKING or data.table.n_columns < 2:
+        return model
+    chosen = positions[draw_rows(len(positions), count, 0)]
+    rows, columns = unseen.rows(chosen), data.table.columns
+    kept = np.flatnonzero(draw_rows(len(data), len(model.reference.codes), 0))
+    others = model.reference.take(~np.isin(kept, chosen))
+    codes = model.bins.codes(Table.of_block(rows, columns))
+    orders, fixed = tasks.run("order-entries", _orders, others, codes)
+    steps, turns = [own for own in _ASKED if own <= codes.shape[1]], np.full((count, columns.count), np.inf)
+    copies = [rows, rows.keep(np.zeros(len(rows.values), bool))]
+    for own in orders.values():
+        turns[:, model.bins.places] = own
+        copies += [rows.keep(turns[rows.entry_rows, rows.indices] < step) for step in steps]
+    outputs = _outputs(fitted, Block.stack(copies), columns).reshape(len(copies), count, -1)
+    metric, scorer = (
+        LOG_LOSS if data.n_classes else RMSE,
+        Scorer(data.truth[chosen], data.row_weights[chosen]),
+    )
+    whole, empty, *scores = (scorer.score(metric, own) for own in outputs)
+    curves = {name: [empty, *scores[len(steps) * n :][: len(steps)]] for n, name in enumerate(orders)}
+    asking = {"measure": metric.name, "rows": count, "entries": [0, *steps], "every_entry": whole}
+    asking |= {"orders": curves, "fixed_order": [columns.name(model.bins.places[own]) for own in fixed]}
+    return replace(model, metrics=model.metrics | {"asking": asking})
+
+
+def _orders(reference: Reference, codes: np.ndarray) -> tuple[dict[str, np.ndarray], list[int]]:
+    """For each way of asking, the turn at which each row is asked for each entry. It has only some."""
+    fixed, everyone = reference.fixed_order(3 * _ASKED[-1]), np.arange(len(codes))
+    preference = np.full(codes.shape[1], len(fixed), float)
+    preference[fixed] = np.arange(len(fixed))
+    adaptive = np.full(codes.shape, np.inf)
+    for turn in range(min(_ASKED[-1], codes.shape[1])):
+        gains = reference.gains(np.where(adaptive < turn, codes, MISSING).astype(np.uint8))
+        gains = np.where(
+            (adaptive < turn) | (codes == MISSING), -np.inf, gains - 1e-9 * reference.loss * preference
+        )
+        best = gains.argmax(axis=1)
+        adaptive[everyone, best] = np.minimum(adaptive[everyone, best], turn)
+
+    def turns(keys: np.ndarray) -> np.ndarray:
+        return np.where(codes == MISSING, np.inf, keys).argsort(axis=1, kind="stable").argsort(axis=1)
+
+    at_random = turns(np.random.default_rng(0).random(codes.shape))
+    return {"for each row": adaptive, "fixed": turns(preference), "random": at_random}, fixed[: _ASKED[-1]]
+
+
+def _examples(unseen: Unseen) -> list[dict[str, Any]]:
+    """A high, a middling and a low prediction, each with its largest Shapley values."""
+    (fitted, positions), data = unseen.folds[0], unseen.data
+    counts = data.table.row_counts()[positions]
+    positions = positions[(counts > 0) & (counts <= _MOST_EXAMPLE_ENTRIES)]
+    if not len(positions):
+        return []
+    order = positions[np.argsort(unseen.outputs[positions, -1], kind="stable")]
+    chosen = np.unique(order[(len(order) * np.array([0.05, 0.5, 0.95])).astype(int)])
+    rows, columns = unseen.rows(chosen), data.table.columns
+    base, values = tasks.run("explain-rows", _explain, tasks.broadcast(fitted), rows, columns)
+    examples = []
+    for number, row in enumerate(chosen):
+        entries = np.arange(rows.indptr[number], rows.indptr[number + 1])
+        largest = entries[np.argsort(-np.abs(values[entries]), kind="stable")[:_ENTRIES_NAMED]]
+        places = rows.indices[largest].tolist()
+        named = [
+            {
+                "name": columns.name(place),
+                "value": importance.value_text(columns, place, value),
+                "share": share,
+            }
+            for place, value, share in zip(
+                places, rows.values[largest], values[largest].tolist(), strict=True
+            )
+        ]
+        actual = data.y[row] if data.classes is None else str(data.classes[int(data.y[row])])
+        total = float(values[entries].sum())
+        about = {"actual": actual, "base": base, "prediction": base + total, "entries": named}
+        examples.append(about | {"others": total - float(values[largest].sum())})
+    return sorted(examples, key=lambda own: -own["prediction"])
+
+
+def _explain(model: Ensemble, rows: Block, columns: Columns) -> tuple[float, np.ndarray]:
+    base = float(model.base_values(columns)[-1])
+    predict = partial(model.block_output, columns=columns, output=-1)
+    return base, shapley_values(rows, predict, base, _EXAMPLE_EVALUATIONS)
+
+
+def _outputs(model: Ensemble, rows: Block, columns: Columns) -> np.ndarray:
+    """A task for each piece does all the steps, which saves the driver their round trips."""
+    shared, pieces = (
+        tasks.broadcast(model),
+        np.array_split(np.arange(rows.n_rows), -(-rows.n_rows // _ROWS_A_TASK)),
+    )
+    calls = ((shared, rows.take(own), columns) for own in pieces)
+    return np.vstack(tasks.run_each("predict-copies", Ensemble.block_output, calls))

@@ -1,0 +1,60 @@
+"""A table's main columns, each cut into a few bins, whatever its units and its categories."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.data.schema import Schema
+from pvdask.data.table import Table
+from pvdask.io.serialization import saved_as
+
+N_BINS = 16
+MISSING = N_BINS
+
+
+@saved_as("column-bins")
+@dataclass(frozen=True, eq=False)
+class Bins:
+    schema: Schema
+    # The columns, the most important first.
+    places: np.ndarray
+    # Columns × (N_BINS − 1): the upper ends of a number's bins, or the commonest categories' codes.
+    edges: np.ndarray
+
+    @classmethod
+    def fit(cls, schema: Schema, sample: Table, places: np.ndarray) -> "Bins":
+        edges = np.full((len(places), N_BINS - 1), np.inf)
+        cells = schema.features(sample, "the model").select(places.tolist()).collect().to_dense()
+        for own, place, column in zip(edges, places.tolist(), cells.T, strict=True):
+            distinct, counts = np.unique(column[~np.isnan(column)].astype(float), return_counts=True)
+            if place in schema.columns.categories:
+                ends = distinct[np.argsort(-counts, kind="stable")[: len(own)]]
+            else:
+                # Half of the weight is on distinct values, so that one common value cannot take all the bins.
+                shares = np.cumsum(counts / max(counts.sum(), 1) + 1 / max(len(counts), 1)) / 2
+                last = np.flatnonzero(np.diff(np.ceil(shares * N_BINS - 1e-9)))[: len(own)]
+                ends = (distinct[last] + distinct[last + 1]) / 2
+            own[: len(ends)] = ends
+        return cls(schema, places, edges)
+
+    @property
+    def is_category(self) -> np.ndarray:
+        return np.isin(self.places, list(self.schema.columns.categories))
+
+    def codes(self, table: Table, count: int | None = None) -> np.ndarray:
+        """Rows × the first `count` columns. An unknown category is MISSING, and rare ones share a bin."""
+        chosen = self.schema.features(table, "the model").select(self.places[:count].tolist())
+        found = chosen.map("bin-columns", _codes, self.edges[:count], self.is_category[:count])
+        return np.vstack([np.empty((0, chosen.n_columns), np.uint8), *found])
+
+
+def _codes(block: Block, edges: np.ndarray, is_category: np.ndarray) -> np.ndarray:
+    bins, by_code = np.zeros(len(block.values), np.uint8), is_category[block.indices]
+    for place, edge in enumerate(edges.T):
+        ends = edge[block.indices]
+        # A category moves on until it meets its own code.
+        bins += np.where(by_code, (bins == place) & (block.values != ends), block.values > ends)
+    codes = np.full((block.n_rows, block.n_columns), MISSING, np.uint8)
+    codes[block.entry_rows, block.indices] = bins
+    return codes

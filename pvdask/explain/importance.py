@@ -1,0 +1,106 @@
+"""What a model loses on held-out rows when a column is hidden, and which way the column moves it.
+
+A third of each row is hidden first. Otherwise each of two columns that say the same would seem to be useless.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pvdask.data.block import Block
+from pvdask.data.table import Columns, Kind
+from pvdask.io.dates import as_dates
+
+_HIDDEN = 1 / 3
+_GROUPS, _MOST_LABELS = 4, 5
+
+
+@dataclass(frozen=True, eq=False)
+class Flips:
+    """For each row: itself, a thinned copy, and that copy with each of some entries hidden or shown."""
+
+    rows: Block
+    copies: Block
+    # For each flip: the row's entry, and whether the thinned copy has it.
+    entries: np.ndarray
+    was_shown: np.ndarray
+
+    @classmethod
+    def of(cls, rows: Block, columns: np.ndarray, rng: np.random.Generator) -> "Flips":
+        shown, entries = (
+            rng.random(len(rows.values)) >= _HIDDEN,
+            np.flatnonzero(np.isin(rows.indices, columns)),
+        )
+        numbers = Block(rows.indptr, rows.indices, np.arange(len(shown), dtype=float), rows.n_columns)
+        owners = rows.entry_rows[entries]
+        copied = numbers.take(owners)
+        sources = copied.values.astype(np.int64)
+        flipped = rows.take(owners).keep(shown[sources] != (sources == entries[copied.entry_rows]))
+        return cls(rows, Block.stack([rows, rows.keep(shown), flipped]), entries, shown[entries])
+
+    def measured(self, outputs: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """From the copies' outputs, for each flip: its column, value, effect and weight, and the loss that
+        knowing it saves against the truth and against the whole row's output."""
+        whole, thinned, flipped = np.split(outputs, [len(truth), 2 * len(truth)])
+        owners, was_shown = self.rows.entry_rows[self.entries], self.was_shown[:, None]
+        known, hidden = (
+            np.where(was_shown, thinned[owners], flipped),
+            np.where(was_shown, flipped, thinned[owners]),
+        )
+        saved = (losses(hidden, own[owners]) - losses(known, own[owners]) for own in (truth, whole))
+        about = self.rows.indices[self.entries], self.rows.values[self.entries], (known - hidden)[:, -1]
+        return np.array([*about, weights[owners], *saved], float)
+
+
+def losses(outputs: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Each row's squared error, or log loss."""
+    if truth.shape[1] == 1:
+        return ((outputs - truth) ** 2)[:, 0]
+    return -np.sum(truth * np.log(np.maximum(outputs, 1e-4)), axis=1)
+
+
+def importances(flips: np.ndarray, chance: np.ndarray) -> np.ndarray:
+    """Shares of the loss saved, which sum to 1 unless no column saves any.
+
+    `chance` is, for each column, the loss a row that a model would seem to save by fitting noise in it.
+    """
+    columns, weights, saved, expected = flips[0].astype(int), *flips[3:]
+    terms = weights * saved, weights * (expected - chance[columns]), (weights * saved) ** 2
+    totals, prior, squares = (np.bincount(columns, own, len(chance)) for own in terms)
+    # On few rows the targets' noise would decide, so a total is shrunk toward what the model itself expects.
+    prior = np.maximum(prior, 0)
+    trust = prior**2 / np.maximum(prior**2 + 2 * squares, 1e-300)
+    shares = np.maximum(prior + trust * (totals - prior), totals - 2 * np.sqrt(squares)).clip(0)
+    return shares / (shares.sum() or 1)
+
+
+def effects(flips: np.ndarray, columns: Columns, place: int) -> list[dict[str, Any]]:
+    """The mean change of the last output when the column becomes known, by its value."""
+    values, changes, weights = flips[1:4, flips[0] == place]
+    distinct, counts = np.unique(values, return_counts=True)
+    if place in columns.categories or len(distinct) <= _MOST_LABELS:
+        groups = [
+            values == own for own in np.sort(distinct[np.argsort(-counts, kind="stable")[:_MOST_LABELS]])
+        ]
+    else:
+        cuts = np.searchsorted(np.quantile(values, np.arange(1, _GROUPS) / _GROUPS), values)
+        groups = [cuts == own for own in np.unique(cuts)]
+    found = []
+    for own in groups:
+        ends = dict.fromkeys(
+            value_text(columns, place, end) for end in (values[own].min(), values[own].max())
+        )
+        effect = float(np.average(changes[own], weights=weights[own]))
+        found.append({"values": " to ".join(ends), "effect": effect, "rows": int(own.sum())})
+    return found
+
+
+def value_text(columns: Columns, place: int, value: float, form: str = ".4g") -> str:
+    if place in columns.categories:
+        return columns.categories[place][int(value)]
+    if columns.kind(place) == Kind.DATES:
+        return str(as_dates(np.floor([value]), "D")[0])
+    if columns.kind(place) == Kind.BOOLEANS:
+        return str(bool(value))
+    return f"{value:.0f}" if "e+" in (text := format(value, form)) and abs(value) < 1e15 else text

@@ -1,0 +1,165 @@
+"""Prediction intervals that follow the row, by normalised split conformal prediction.
+
+A regression predicts the size of a held-out residual from the prediction, the gaps and the main columns.
+Residuals in units of that size are then ranked among rows with a like prediction and a like level of loss
+(Zaffran et al., Conformal Prediction with Missing Values, 2023).
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from pvdask.explain.bins import MISSING, N_BINS
+from pvdask.io.serialization import saved_as
+
+# How many of the most important columns may change a width.
+N_COLUMNS = 24
+_KNOTS = 5
+_RIDGES = (3.0, 30.0, 300.0, 3000.0)
+_PARTS = 5
+# Quantiles are kept at these normal scores.
+_SCORES = np.linspace(-4, 4, 161)
+# A group's quantiles are shrunk toward those of all rows, as if by this many rows.
+_PRIOR_ROWS = 150
+
+
+class Rows(NamedTuple):
+    """What a width may depend on."""
+
+    predictions: np.ndarray
+    # See `Gauge.nearness`.
+    nearness: np.ndarray
+    # See `Bins.codes`.
+    codes: np.ndarray
+    counts: np.ndarray
+
+
+@saved_as("interval-model")
+@dataclass(frozen=True, eq=False)
+class IntervalModel:
+    # Residuals are those of log(y + shift), if there is a shift.
+    shift: float | None
+    low: float
+    high: float
+    # Quantiles of the predictions, and of the rows' numbers of entries.
+    knots: np.ndarray
+    usual_counts: np.ndarray
+    # Columns × (bins + missing) × 3: whether a value is low or common, high or less common, or missing.
+    indicators: np.ndarray
+    slopes: np.ndarray
+    # Levels × knots × _SCORES.
+    quantiles: np.ndarray
+
+    @classmethod
+    def fit(
+        cls,
+        rows: Rows,
+        truth: np.ndarray,
+        weights: np.ndarray,
+        units: np.ndarray,
+        n_plain: int,
+        is_category: np.ndarray,
+        shift: float | None,
+        ends: tuple[float, float],
+    ) -> "IntervalModel":
+        """From `n_plain` held-out rows and then masked copies. Rows that go together share a unit."""
+        plain, weights = slice(n_plain), weights / weights.mean()
+        knots = np.unique(np.quantile(rows.predictions[plain], np.linspace(0.03, 0.97, _KNOTS)))
+        counts = np.quantile(rows.counts, [0.02, 0.98])
+        indicators, nothing = _indicators(rows.codes[plain], is_category), np.empty(0)
+        model = cls(shift, *ends, knots, counts, indicators, nothing, nothing)
+        residuals = model._scaled(truth) - model._scaled(rows.predictions)
+        unit = float(np.average(np.abs(residuals), weights=weights)) or 1e-300
+        slopes, sizes = _fit_sizes(model._features(rows), np.abs(residuals) / unit, weights, units % _PARTS)
+        slopes[0] += np.log(unit)
+        groups = model._groups(rows)
+        quantiles = _quantiles(residuals / unit / sizes, weights, groups.reshape(len(truth), -1))
+        return replace(model, slopes=slopes, quantiles=quantiles.reshape(*groups.shape[1:], -1))
+
+    def bounds(self, rows: Rows, coverage: float) -> np.ndarray:
+        """Rows × 2. An interval holds its prediction, and stays in the target's range if that does."""
+        wanted = ndtri((1 + coverage) / 2) * np.array([-1, 1])
+        ends = np.apply_along_axis(lambda own: np.interp(wanted, _SCORES, own), -1, self.quantiles)
+        sizes = np.exp(self._features(rows) @ self.slopes)[:, None]
+        found = self._scaled(rows.predictions)[:, None] + sizes * np.tensordot(self._groups(rows), ends)
+        if self.shift is not None:
+            found = np.exp(np.minimum(found, 700)) - self.shift
+        lower, upper = found.T
+        # Beyond the range, a model is extrapolating, and the range says nothing. A sign still holds.
+        floor = np.where(rows.predictions >= self.low, self.low, 0 if self.low >= 0 else -np.inf)
+        ceiling = np.where(rows.predictions <= self.high, self.high, np.inf)
+        lower, upper = np.maximum(lower, floor), np.minimum(upper, ceiling)
+        return np.column_stack([np.minimum(lower, rows.predictions), np.maximum(upper, rows.predictions)])
+
+    def _scaled(self, values: np.ndarray) -> np.ndarray:
+        if self.shift is None:
+            return values
+        return np.log(np.maximum(values + self.shift, max(self.low + self.shift, self.shift, 1e-300) / 2))
+
+    def _groups(self, rows: Rows) -> np.ndarray:
+        """Rows × levels × knots, with a sum of 1 in each row. An empty row counts as the thinnest."""
+        nearness = rows.nearness.copy()
+        nearness[~nearness.any(axis=1), -1] = 1
+        corners = np.eye(len(self.knots))
+        heights = np.column_stack([np.interp(rows.predictions, self.knots, own) for own in corners])
+        return nearness[:, :, None] * heights[:, None, :]
+
+    def _features(self, rows: Rows) -> np.ndarray:
+        groups, (fewest, most) = self._groups(rows), np.log1p(self.usual_counts)
+        fullness = (np.log1p(rows.counts).clip(fewest, most) - most) / max(most - fewest, 0.5)
+        columns = self.indicators[np.arange(rows.codes.shape[1]), rows.codes].reshape(len(groups), -1)
+        # Larger features are shrunk less, and these few are nearly sure to matter.
+        main = 4 * np.column_stack([groups.sum(axis=2), groups.sum(axis=1), fullness])
+        # Gaps add their own errors, beside which a value's noise counts for less.
+        intact = columns * (rows.nearness @ np.geomspace(1, 0.02, rows.nearness.shape[1]))[:, None]
+        return np.column_stack([np.ones(len(groups)), main, groups.reshape(len(groups), -1), columns, intact])
+
+
+def _indicators(codes: np.ndarray, is_category: np.ndarray) -> np.ndarray:
+    indicators = np.zeros((codes.shape[1], N_BINS + 1, 3))
+    indicators[:, MISSING, 2] = 1
+    for own, column, by_code in zip(indicators, codes.T, is_category, strict=False):
+        counts = np.bincount(column, minlength=N_BINS + 1)[:N_BINS]
+        ranks = (np.cumsum(counts) - counts / 2) / max(counts.sum(), 1)
+        ramps = np.column_stack([np.maximum(1 - 2 * ranks, 0), np.maximum(2 * ranks - 1, 0)])
+        own[:N_BINS, :2] = np.eye(N_BINS, 2) if by_code else 1.5 * ramps
+        own[:N_BINS, :2] -= counts @ own[:N_BINS, :2] / max(counts.sum(), 1)
+    return indicators
+
+
+def _fit_sizes(
+    features: np.ndarray, sizes: np.ndarray, weights: np.ndarray, parts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A gamma regression with a log link: its slopes, and each row's size under the other parts' slopes."""
+    seen = [parts != part for part in range(_PARTS)]
+    grams = np.array([features[~own].T * weights[~own] @ features[~own] for own in seen])
+    # The last fit is of all the parts.
+    grams, masks = (
+        np.vstack([grams.sum(axis=0) - grams, [grams.sum(axis=0)]]),
+        np.c_[*seen, np.ones(len(parts))],
+    )
+    found = []
+    for ridge in _RIDGES:
+        penalty = np.diag(np.append(1e-3, np.full(features.shape[1] - 1, ridge)))
+        inverses, slopes = np.linalg.inv(grams + penalty), np.zeros((len(grams), features.shape[1]))
+        # With this link, Fisher scoring has the same matrix at every step. Clipping tames an outlier.
+        for _ in range(8):
+            misses = np.clip(sizes[:, None] * np.exp(-features @ slopes.T) - 1, -0.97, 4)
+            pulls = (misses * masks * weights[:, None]).T @ features - slopes @ penalty
+            slopes += np.einsum("pab,pb->pa", inverses, pulls)
+        logs = np.einsum("ra,ra->r", features, slopes[parts])
+        found.append((weights @ (logs + np.minimum(sizes * np.exp(-logs), 10)), slopes[-1], np.exp(logs)))
+    return min(found, key=lambda own: own[0])[1:]
+
+
+def _quantiles(residuals: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    order, found = np.argsort(residuals), []
+    for member in groups.T:
+        own = (weights * (member + min(_PRIOR_ROWS / len(weights), 1)))[order]
+        # The row to come counts as one more, which widens an interval that rests on few.
+        one = own @ own / own.sum()
+        ranks = (np.cumsum(own) - own / 2 + one / 2) / (own.sum() + one)
+        found.append(np.interp(ndtr(_SCORES), ranks, residuals[order]))
+    return np.array(found)

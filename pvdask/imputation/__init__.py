@@ -1,0 +1,1 @@
+"""What the gaps of a table hold."""

@@ -1,0 +1,112 @@
+"""Imputed numbers as cells of the user's own column, in its type."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pvdask.data.names import label_text, label_value, match_labels
+from pvdask.data.table import Columns, Kind
+
+
+def natural(values: np.ndarray, columns: Columns, place: int) -> pd.Series:
+    """What the numbers stand for: labels, booleans, dates, durations, or themselves."""
+    kind, series = columns.kind(place), pd.Series(values)
+    if kind == Kind.CATEGORIES:
+        codes = np.nan_to_num(values, nan=-1).astype(int)
+        return pd.Series(np.array([*columns.categories[place], None], object)[codes], dtype=object)
+    if kind == Kind.DATES:
+        return pd.to_datetime((series * 86_400).round(), unit="s")
+    if kind == Kind.TIMES:
+        return pd.to_timedelta((series * 3600).round(), unit="s")
+    return series.astype("boolean") if kind == Kind.BOOLEANS else series
+
+
+def with_cells(column: pd.Series, rows: np.ndarray, cells: pd.Series, decimal: str = ".") -> pd.Series:
+    """The column with these `natural` cells at these positions. Its other cells are not touched."""
+    dtype, is_label = column.dtype, cells.dtype == object
+    if isinstance(dtype, pd.ArrowDtype):
+        own = dtype.pyarrow_dtype
+        plain = pa.array(column).to_pandas(integer_object_nulls=True).set_axis(column.index)
+        filled = pa.array(with_cells(plain, rows, cells, decimal), from_pandas=True)
+        return pd.Series(
+            pd.arrays.ArrowExtensionArray(filled.cast(own, safe=False)), column.index, name=column.name
+        )
+    # A gap may be spelt as a word, such as "n/a".
+    known = column.iloc[np.setdiff1d(np.arange(len(column)), rows)].dropna()
+    if isinstance(dtype, pd.CategoricalDtype):
+        values = _like(cells, pd.Series(dtype.categories), is_label, decimal)
+        column = column.cat.add_categories(pd.Index(values).unique().difference(dtype.categories))
+    else:
+        values = _like(cells, known, is_label, decimal)
+        if is_label and dtype.kind == "f" and values.dtype == object:  # A column with no value has no type.
+            column = column.astype(object)
+        elif dtype.kind in "fiubMm":
+            column = (
+                column.astype(object)
+                if len(known) == 0 and values.dtype.kind in "Mm" and dtype.kind == "f"
+                else column
+            )
+            values = values.astype(column.dtype)
+    column = column.copy()
+    column.iloc[rows] = values.array
+    return column
+
+
+def _like(cells: pd.Series, known: pd.Series, is_label: bool, decimal: str) -> pd.Series:
+    """In the type of a column's known cells."""
+    kind = pd.api.types.infer_dtype(known)
+    if is_label or (cells.dtype == "boolean" and kind == "string"):
+        labels, own = cells.astype(str).unique().tolist(), known.unique().tolist()
+        places = match_labels(labels, list(map(label_text, own)))
+        spelt = {
+            label: own[n] if n >= 0 else _as_kind(label, kind)
+            for label, n in zip(labels, places, strict=True)
+        }
+        return (
+            pd.Series([spelt[label] for label in cells.astype(str)], dtype=object)
+            .infer_objects()
+            .pipe(_plain)
+        )
+    if kind in ("string", "mixed", "mixed-integer") or isinstance(known.dtype, pd.StringDtype):
+        return _as_text(cells, decimal)
+    if cells.dtype.kind == "M":
+        zone = getattr(known.dtype, "tz", None)
+        return (
+            cells.dt.date
+            if kind == "date"
+            else cells.dt.tz_localize("UTC").dt.tz_convert(zone)
+            if zone
+            else cells
+        )
+    if kind == "time":
+        return (cells + pd.Timestamp(0)).dt.time
+    if kind == "decimal":
+        return cells.map(lambda value: label_value(repr(value)))
+    return (
+        cells.round().astype(np.int64)
+        if kind == "integer"
+        else cells.astype(bool)
+        if kind == "boolean"
+        else cells
+    )
+
+
+def _plain(values: pd.Series) -> pd.Series:
+    return values.astype(object) if isinstance(values.dtype, pd.StringDtype) else values
+
+
+def _as_kind(label: str, kind: str) -> object:
+    value = label_value(label)
+    is_number = kind in ("integer", "floating", "boolean") and not isinstance(value, str)
+    return {"integer": int, "floating": float, "boolean": bool}[kind](value) if is_number else label
+
+
+def _as_text(cells: pd.Series, decimal: str) -> pd.Series:
+    if cells.dtype.kind == "m":
+        seconds = cells.dt.total_seconds().astype(int)
+        return seconds.map(
+            lambda own: f"{'-' * (own < 0)}{abs(own) // 3600:02}:{abs(own) // 60 % 60:02}:{abs(own) % 60:02}"
+        )
+    if cells.dtype.kind == "f":
+        return cells.map(lambda value: label_text(value).replace(".", decimal))
+    return cells.astype(str)

@@ -1,0 +1,212 @@
+"""A saved model's reasons and questions for new rows: the work of `pvdask explain` and `pvdask ask`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pvdask.auto import answers
+from pvdask.auto.ensemble import Ensemble
+from pvdask.data.block import Block
+from pvdask.data.names import label_text, match_names
+from pvdask.data.table import Columns
+from pvdask.datasets.catalog import Located
+from pvdask.exceptions import InputError, name_some
+from pvdask.explain.costs import Costs
+from pvdask.explain.importance import value_text
+from pvdask.io.location import Location
+from pvdask.io.predictions import as_lines, starts_with, write_slices
+from pvdask.io.store.options import ReadOptions
+from pvdask.parallel import progress, tasks
+from pvdask.parallel.cluster.settings import ClusterSettings
+from pvdask.recommender.lines import load_ids
+from pvdask.workflow.applying import as_run_model, asked_rows, check_destination, ingested, reading_for
+from pvdask.workflow.models import FittedRun, load_saved
+from pvdask.workflow.predicting import drifts_of
+from pvdask.workflow.sources import with_defaults
+
+_TEXT, _NUMBER = pa.string(), pa.float64()
+_WHO = [("row", _TEXT), ("target", _TEXT)]
+EXPLANATION_SCHEMA = pa.schema(
+    [
+        *_WHO,
+        ("column", _TEXT),
+        ("value", _TEXT),
+        ("contribution", _NUMBER),
+        ("base_value", _NUMBER),
+        ("prediction", _NUMBER),
+        ("label", _TEXT),
+    ]
+)
+QUESTION_SCHEMA = pa.schema(
+    [
+        *_WHO,
+        ("column", _TEXT),
+        ("rank", pa.int64()),
+        ("gain", _NUMBER),
+        ("cost", _NUMBER),
+        ("gain_per_cost", _NUMBER),
+        ("worth_asking", pa.bool_()),
+    ]
+)
+_MOST_ROWS_A_TASK = 4096
+
+# From some rows of a model's features, the columns of their lines. "row" holds each line's position.
+Lines = Callable[[Block, Columns], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    source: Located
+    out: Location
+    reading: ReadOptions
+    cluster: ClusterSettings
+    overwrite: bool
+    target: str | None
+
+
+def explain_source(request: Request, label: str | None, effort: float) -> None:
+    def plan(model: Ensemble, _: Columns) -> Lines:
+        return partial(
+            _explanations, model, answers.explained_output(model, label), answers.evaluations_at(effort)
+        )
+
+    _answer(request, "explain-rows", plan, EXPLANATION_SCHEMA, answers.EXPLAINED_AT_ONCE)
+
+
+def ask_source(request: Request, costs: list[tuple[str, float]], top: int | None, least: float) -> None:
+    """A cost is for a column, or for a panel of columns with commas between them."""
+
+    def plan(model: Ensemble, columns: Columns) -> Lines:
+        answers.check_can_ask(model)
+        whole = match_names([name for name, _ in costs], columns.names or ())
+        panels = [(name,) if name in whole else tuple(map(str.strip, name.split(","))) for name, _ in costs]
+        if len(set(panels)) < len(panels):
+            raise InputError("--cost names a column twice. Give each column one cost.")
+        priced = Costs.of(dict(zip(panels, (cost for _, cost in costs), strict=True)), columns)
+        return partial(_questions, model, priced, top, least)
+
+    _answer(request, "estimate-gains", plan, QUESTION_SCHEMA, answers.ASKED_AT_ONCE)
+
+
+def _answer(
+    request: Request, name: str, plan: Callable[[Ensemble, Columns], Lines], schema: pa.Schema, fewest: int
+) -> None:
+    source, out = request.source, request.out
+    check_destination(out, [source.location], request.overwrite, partial(starts_with, names=schema.names[:4]))
+    run = as_run_model(load_saved(request.model))
+    if not isinstance(run, FittedRun):
+        raise InputError("A model of every item gives its reasons in its lists. Use pvdask predict --top N.")
+    found = match_names([request.target] if request.target else run.targets, run.targets)
+    if not found:
+        raise InputError(
+            f"The model predicts {name_some(run.targets)}. Give --target one of them, or drop it."
+        )
+    models, features = [run.models[place] for place in found.values()], run.features
+    own_columns = [
+        features.select([j for j, own in enumerate(features.names or ()) if own not in model.withheld])
+        for model in models
+    ]
+    plans = list(map(plan, models, own_columns))
+    reading = reading_for(run, with_defaults(request.reading, source.reading))
+    with (
+        ingested(source, reading, request.cluster, out.parent) as (store, scratch),
+        progress.stage(name.replace("-", " ")),
+    ):
+        rows, file = asked_rows(run, store), scratch / f"lines{Path(out.name).suffix}"
+        if schema is EXPLANATION_SCHEMA:
+            drifts_of(models, [rows] * len(models), flagged=False)
+        size, ids = (
+            min(answers.rows_a_task(store.n_rows, fewest), _MOST_ROWS_A_TASK),
+            load_ids(rows.id_loaders),
+        )
+
+        def slices() -> Iterator[pa.Table]:
+            for model, lines in zip(models, plans, strict=True):
+                table = model.features(rows.table)
+                shared = tasks.broadcast((lines, table.columns, model.name, schema))
+                blocks = zip(table.handles(), ids, table.parts, strict=True)
+                calls = [
+                    (block, own, start, size, shared)
+                    for block, own, part in blocks
+                    for start in range(0, part.n_rows, size)
+                ]
+                yield from tasks.stream(name, _lines, calls)
+
+        count = write_slices(slices(), schema, file)
+        Location.of(file).copy_to(out)
+    progress.note(f"Wrote {count:,} lines for {store.n_rows:,} rows to {out}")
+
+
+def _lines(
+    block: Block, ids: pa.Array, start: int, size: int, shared: tuple[Lines, Columns, str, pa.Schema]
+) -> pa.Table:
+    lines, columns, target, schema = shared
+    found = lines(block.rows(start, min(start + size, block.n_rows)), columns)
+    return as_lines(
+        found | {"row": ids.take(start + found["row"]), "target": [target] * len(found["row"])}, schema
+    )
+
+
+def _explanations(
+    model: Ensemble, output: int, evaluations: int, block: Block, columns: Columns
+) -> dict[str, Any]:
+    """A line for each entry, the largest first. A row with no entries has one line with no column."""
+    values, base = (
+        answers.contributions(block, columns, model, output, evaluations),
+        model.base_values(columns)[output],
+    )
+    empty = np.flatnonzero(block.row_counts == 0)
+    rows, shares = (
+        np.append(block.entry_rows, empty),
+        np.append(values[block.entry_rows, block.indices], 0.0 * empty),
+    )
+    entries = list(zip(block.indices.tolist(), block.values, strict=True))
+    names, texts = (
+        np.array([*own, *[None] * len(empty)], object)
+        for own in (
+            [columns.name(place) for place, _ in entries],
+            [value_text(columns, *own, ".7g") for own in entries],
+        )
+    )
+    order = np.lexsort((-np.abs(shares), rows))
+    found = {
+        "row": rows,
+        "column": names,
+        "value": texts,
+        "contribution": shares,
+        "prediction": base + values.sum(axis=1)[rows],
+    }
+    label = None if model.classes is None else label_text(model.classes[output])
+    return {key: own[order] for key, own in found.items()} | {
+        "base_value": np.full(len(rows), base),
+        "label": [label] * len(rows),
+    }
+
+
+def _questions(
+    model: Ensemble, costs: Costs, top: int | None, least: float, block: Block, columns: Columns
+) -> dict[str, Any]:
+    """A line for each entry that is worth asking for, or one line that says that none is."""
+    lines: list[tuple[Any, ...]] = []
+    for row, gains in enumerate(answers.gains(block, columns, model, costs)):
+        ratios, ranks = gains / costs.prices, dict[int, int]()
+        worthy = np.flatnonzero(ratios > least)
+        for place in worthy[np.argsort(-ratios[worthy], kind="stable")].tolist():
+            # The columns of a panel share a rank.
+            panel = int(costs.panel_of[place])
+            rank = ranks.setdefault(place if panel < 0 else -1 - panel, len(ranks) + 1)
+            if top is None or rank <= top:
+                lines.append(
+                    (row, columns.name(place), rank, gains[place], costs.prices[place], ratios[place], True)
+                )
+        if not len(worthy):
+            lines.append((row, None, None, None, None, None, False))
+    names = [name for name in QUESTION_SCHEMA.names if name != "target"]
+    found = dict(zip(names, map(list, zip(*lines, strict=True)), strict=True))
+    return found | {"row": np.array(found["row"])}

@@ -1,0 +1,151 @@
+"""`Imputer` and `pvdask impute`, on simulated tables."""
+
+import datetime
+from decimal import Decimal
+
+import dask.dataframe
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from scipy import stats
+from sklearn.utils.estimator_checks import check_estimator
+
+import pvdask
+from pvdask import Imputer, InputError, PvdaskWarning
+from tests.rigs.commands import invoke
+
+
+def typed(n_rows=1500):
+    """Every column follows one hidden number."""
+    rng = np.random.default_rng(0)
+
+    def level():
+        return hidden + rng.normal(0, 0.2, n_rows)
+
+    def days():
+        return pd.Timestamp("2020-01-01") + pd.to_timedelta((100 * level()).round(), "D")
+
+    hidden = rng.normal(size=n_rows)
+    columns = {
+        "skewed": np.exp(level()).astype(np.float32),
+        "count": pd.array((10 + 3 * level()).round(), "Int16"),
+        "flag": pd.array(level() > 0, "boolean"),
+        "said": pd.Series(level() > 0, dtype=object),
+        "word": np.where(level() > 0, "=high", "low"),
+        "grade": pd.Categorical(np.where(level() > 0, 7, 2), [7, 5, 2], ordered=True),
+        "when": days().tz_localize("UTC").tz_convert("Asia/Tokyo"),
+        "day": days().date,
+        "wait": pd.to_timedelta((50 + 10 * level()).round(), "min"),
+        "price": [Decimal(f"{own:.2f}") for own in level()],
+        "arrow": pd.array(level(), "double[pyarrow]"),
+    }
+    return pd.DataFrame(columns).set_axis(np.arange(n_rows)[::-1] // 2)
+
+
+WHOLE = typed()
+HIDDEN = np.random.default_rng(1).random(WHOLE.shape) < 0.2
+GIVEN = WHOLE.mask(HIDDEN)
+
+
+def assert_is_filled(filled, given):
+    assert filled.notna().all(axis=None)
+    pd.testing.assert_series_equal(filled.dtypes, given.dtypes)
+    for name in given:
+        known = given[name].notna().to_numpy()
+        pd.testing.assert_series_equal(filled[name][known], given[name][known], check_exact=True)
+
+
+def test_a_frame_comes_back_as_it_was_with_good_guesses(tmp_path):
+    Imputer().fit(GIVEN).save(tmp_path / "imputer")
+    imputer = pvdask.load_model(tmp_path / "imputer")
+    filled, draws = imputer.transform(GIVEN), imputer.sample(GIVEN, 2)
+    for own in (filled, *draws):
+        assert_is_filled(own, GIVEN)
+    assert not draws[0].equals(draws[1])
+    assert {type(own) for own in filled.day} | {type(own) for own in filled.price} == {datetime.date, Decimal}
+    for place, name in enumerate(WHOLE):
+        guessed, true = (
+            own[name][HIDDEN[:, place]].astype(object).rank().to_numpy() for own in (filled, WHOLE)
+        )
+        assert np.corrcoef(guessed, true)[0, 1] > 0.7, name
+    shuffled = GIVEN.iloc[:, ::-1].assign(note="kept")
+    pd.testing.assert_frame_equal(imputer.transform(shuffled), filled.iloc[:, ::-1].assign(note="kept"))
+
+
+def test_arrow_and_dask_come_back_as_they_went():
+    given = GIVEN[["skewed", "count", "flag", "when"]].reset_index(drop=True)
+    imputer = Imputer().fit(given)
+    expected, table = imputer.transform(given), pa.Table.from_pandas(given)
+    assert imputer.transform(table).equals(pa.Table.from_pandas(expected))
+    pd.testing.assert_frame_equal(imputer.transform(dask.dataframe.from_pandas(given, 3)).compute(), expected)
+
+
+def test_new_categories_stay_and_hopeless_columns_warn():
+    given = GIVEN[["skewed", "word"]].assign(empty=np.nan)
+    with pytest.warns(PvdaskWarning, match="'empty' has no value"):
+        imputer = Imputer().fit(given)
+    filled = imputer.transform(
+        pd.DataFrame({"skewed": [np.nan, 9], "word": ["new", np.nan], "empty": np.nan})
+    )
+    assert (filled.word.tolist(), filled.isna().sum().tolist()) == (["new", "=high"], [0, 0, 2])
+
+
+def test_rubins_rules_cover_a_known_coefficient():
+    """Half of x is missing, mostly where y is high. A single imputation is too sure, and biased."""
+
+    def slope(table):
+        design = np.column_stack([table[:, 1:], np.ones(len(table))])
+        weights, squares = np.linalg.lstsq(design, table[:, 0])[:2]
+        return weights[0], squares[0] / (len(table) - 3) * np.linalg.inv(design.T @ design)[0, 0]
+
+    pooled, single, count = [], [], 5
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        z, x, noise = rng.normal(size=(3, 300))
+        x += z / 2
+        y = x + z + noise
+        table = np.column_stack([y, np.where(y + rng.normal(0, 4, 300) > 0, np.nan, x), z])
+        imputer = Imputer(seed).fit(table)
+        slopes, variances = np.transpose([slope(own) for own in imputer.sample(table, count)])
+        between = (1 + 1 / count) * slopes.var(ddof=1)
+        freedom = (count - 1) * (1 + variances.mean() / between) ** 2
+        pooled.append(
+            abs(slopes.mean() - 1) < stats.t.ppf(0.975, freedom) * np.sqrt(variances.mean() + between)
+        )
+        estimate, variance = slope(imputer.transform(table))
+        single.append(abs(estimate - 1) < 1.96 * np.sqrt(variance))
+    assert np.mean(pooled) > 0.88 > 0.6 > np.mean(single)
+
+
+def test_it_is_a_scikit_learn_transformer():
+    check_estimator(Imputer())
+
+
+def test_a_parquet_file_keeps_its_types(shared_cluster, tmp_path):
+    GIVEN.reset_index(drop=True).to_parquet(tmp_path / "in.parquet")
+    invoke(shared_cluster, "impute", tmp_path / "in.parquet", "--out", tmp_path / "out.parquet")
+    given, filled = (
+        pd.read_parquet(tmp_path / name, dtype_backend="pyarrow") for name in ("in.parquet", "out.parquet")
+    )
+    assert_is_filled(filled, given)
+
+
+def test_a_text_file_keeps_its_spelling(shared_cluster, tmp_path):
+    source, out = tmp_path / "in.csv", tmp_path / "out.csv"
+    lines = [
+        f"{n:03};{n % 9},50;{'-99' if n % 7 == 0 else n % 9};{'ab'[n % 9 > 4] * (n % 5 > 0)};x"
+        for n in range(90)
+    ]
+    source.write_text("\n".join(["id;dose;age;ward;note", *lines]))
+    flags = "--id", "id", "--missing", "-99", "--drop", "note"
+    invoke(shared_cluster, "impute", source, *flags, "--draws", 2, "--out", out)
+    filled, given = pd.read_csv(out, dtype=str), pd.read_csv(source, sep=";", dtype=str, na_values="-99")
+    assert filled.pop("draw").tolist() == ["1"] * 90 + ["2"] * 90
+    assert_is_filled(filled[:90], given)
+    assert (filled.age == filled.dose.str[0]).mean() > 0.95
+    for destination, phrase in ((out, "add --overwrite"), (source, "this command's input")):
+        with pytest.raises(InputError, match=phrase):
+            invoke(shared_cluster, "impute", source, *flags, "--out", destination)
+    invoke(shared_cluster, "impute", source, *flags, "--out", tmp_path / "out.parquet")
+    assert pd.read_parquet(tmp_path / "out.parquet").loc[7, ["id", "dose", "age"]].tolist() == ["007", 7.5, 7]
