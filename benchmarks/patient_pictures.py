@@ -15,7 +15,9 @@ _DOCS = Path(__file__).parents[1] / "docs"
 def save(axes: Any, name: str, label: str) -> None:
     axes.set(xlabel=label, ylabel="")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.figure.savefig(_DOCS / f"images/patient-{name}.svg", bbox_inches="tight", metadata={"Date": None, "Creator": None})
+    axes.figure.savefig(
+        _DOCS / f"images/patient-{name}.svg", bbox_inches="tight", metadata={"Date": None, "Creator": None}
+    )
     plt.close()
 
 
@@ -37,10 +39,18 @@ if __name__ == "__main__":
     shares.index = [f"{name} = {tested[name][0]}" for name in shares.index]
     save(shares.plot.barh(color=MODEL), "shares", f"added to the base value of {model.base_value_:.2f}")
 
-    both = pd.DataFrame({"the clinic": page["clinic"].glucose, "draws for the patient": page["draws"].glucose.reset_index(drop=True)})
+    both = pd.DataFrame(
+        {
+            "the clinic": page["clinic"].glucose,
+            "draws for the patient": page["draws"].glucose.reset_index(drop=True),
+        }
+    )
     axes = both.plot.hist(bins=30, density=True, color=[FAINT, MODEL], alpha=0.75, yticks=[])
     save(axes, "draws", "glucose")
 
-    gains = {name: model.expected_gain(own, page["costs"]).iloc[0] for name, own in (("before", patient), ("after", tested))}
+    gains = {
+        name: model.expected_gain(own, page["costs"]).iloc[0]
+        for name, own in (("before", patient), ("after", tested))
+    }
     axes = pd.DataFrame(gains).dropna(how="all").sort_values("before").plot.barh(color=[MODEL, ACCENT])
     save(axes, "gains", "squared error saved for each unit of cost")

@@ -22,7 +22,7 @@ from pvdask.parallel.progress_display import make_console, printable
 def print_scores(metrics: dict[str, Any]) -> None:
     """Every model's held-out score for each target, from the content of metrics.json."""
     simulated = " on simulated data" if metrics["data"]["simulated"] else ""
-    if targets := {name: own for name, own in metrics["targets"].items() if own["task"] != "ranking"}:
+    if targets := {name: own for name, own in metrics["targets"].items() if own.get("task") != "ranking"}:
         _print_targets(targets, simulated)
     for lists in filter(None, (own.get("lists") for own in metrics["targets"].values())):
         _print_lists(lists, simulated)

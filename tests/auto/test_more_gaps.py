@@ -71,7 +71,7 @@ def test_intervals_widen_with_the_gaps(guarded):
         return np.mean((found["lower"] < Y_NEW) & (found["upper"] > Y_NEW))
 
     assert coverage(ensemble_of(guarded)) == pytest.approx(0.9, abs=0.04)
-    assert coverage(replace(ensemble_of(guarded), levels=None)) < 0.5
+    assert coverage(replace(ensemble_of(guarded), levels=None, widths=None)) < 0.5
 
 
 def test_the_stacks_are_saved(guarded, tmp_path):

@@ -153,7 +153,7 @@ def test_the_page_opens_offline_and_users_text_stays_text(tmp_path):
         "karma kept 0.800 0.750 to 0.850",
         "karma: C 1.5, kernel Film",
         "Every solve with a goal reached it. A solve that ends at its first measurement has no curve.",
-        "90% interval runs from 1.25 below it to 1.5 above",
+        "90% of the held-out targets lay from 1.25 below their prediction to 1.5 above",
         "Version v0003 was not promoted",
         "v0002 current 2026-03-02 04:00 UTC passed RMSE 0.800 against 0.840",
         "exact, 2 solves",
