@@ -131,7 +131,8 @@ def _judge(
         listers = {"candidate": candidate.lister, POPULAR: trained.popular.lists}
         listers |= {"current": rival.lister_among(candidate.items)} if rival else {}
         scores = ListScores.of(listers, known, splitter.latest(gated), trained.feedback, options.list_length)
-        verdicts[LISTS if candidate.predictor else EVERY_ITEM] = Verdict.of_lists(options.metric, scores)
+        verdict = Verdict.of_lists(options.metric, scores, candidate.ranker is not None)
+        verdicts[LISTS if candidate.predictor else EVERY_ITEM] = verdict
     return verdicts
 
 

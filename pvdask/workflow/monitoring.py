@@ -1,5 +1,6 @@
 """How a run ended, as Prometheus metrics that outlive it."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,7 +47,8 @@ def monitored(settings: RunSettings) -> Iterator[Ending]:
 def _export(settings: RunSettings, ending: Ending, began: float) -> None:
     from prometheus_client import CollectorRegistry, Gauge, push_to_gateway, write_to_textfile
 
-    metrics, home = CollectorRegistry(), settings.registry or settings.folder
+    # An address that was refused may hold a password.
+    metrics, home = CollectorRegistry(), re.sub("://.*@", "://", str(settings.registry or settings.folder))
 
     def gauge(name: str, meaning: str, value: float, **labels: str) -> None:
         if name not in gauges:

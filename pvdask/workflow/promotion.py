@@ -58,15 +58,19 @@ class Verdict:
         )
 
     @classmethod
-    def of_lists(cls, metric: str, gate: ListScores) -> "Verdict":
-        """The lists are named candidate, popular and, if there is such a model, current."""
+    def of_lists(cls, metric: str, gate: ListScores, is_ranker: bool) -> "Verdict":
+        """The lists are named candidate, popular and, if there is such a model, current.
+
+        Lists in the order of predicted ratings do not aim at what users choose, and need not beat popularity.
+        """
         if not gate.n_users:
             return cls(metric, None)
         scores = {
             name: {key: own["score"] for key, own in gate.described(name).items()} for name in gate.names
         }
         rivals = {name: scores[name][metric] for name in _RIVALS if name in scores}
-        beaten_by = tuple(name for name in rivals if gate.clearly_worse(metric, "candidate", name))
+        judged = [name for name in rivals if is_ranker or name != POPULAR]
+        beaten_by = tuple(name for name in judged if gate.clearly_worse(metric, "candidate", name))
         score, error = gate.mean(metric, "candidate")
         return cls(metric, score, rivals, beaten_by, error, gate.n_users, {"lists": scores})
 

@@ -19,17 +19,17 @@ class Publication:
     """On a disk it is a symbolic link. A bucket has none, so there a small file names the folder."""
 
     def __init__(self, address: str) -> None:
-        """It refuses a place that holds what no run wrote."""
         self.location = Location.of(address)
+        self._folders = self.location / "versions"
         if self.location.is_local:  # The link itself, not where it leads.
             path = Path(address).expanduser().absolute()
             self.location = Location.of(path.parent) / path.name
-        local = self.location.is_local
-        self._folders = (
-            self.location.parent / f".{self.location.name}.versions" if local else self.location / "versions"
-        )
+            self._folders = self.location.parent / f".{path.name}.versions"
+        self._check_is_ours()
+
+    def _check_is_ours(self) -> None:
         found = {file.name.partition("/")[0] for file in self.location.files()}
-        ours = {OUTPUT_MARKER, _POINTER, *RUN_FILES, *([] if local else ["versions"])}
+        ours = {OUTPUT_MARKER, _POINTER, *RUN_FILES, *([] if self.location.is_local else ["versions"])}
         foreign = found - ours if OUTPUT_MARKER in found else found
         if foreign or self.location.info():
             what = f"holds {name_some(sorted(foreign), 3)}" if foreign else "is a file"
@@ -39,6 +39,7 @@ class Publication:
         shown = {"version": version.name, "fingerprint": version.record.get("fingerprint")}
         if shown.items() <= json.loads(read_if_there(self.location / _POINTER) or "{}").items():
             return
+        self._check_is_ours()
         folder = self._folders / f"{version.name}-{uuid.uuid4().hex[:8]}"
         if self.location.is_local:
             claim_output(folder, True, (*RUN_FILES, _POINTER))

@@ -29,7 +29,7 @@ def admit(
         if overrule or not reasons:
             rewriting.back_up(earlier, staged, registry.undo / staged.fingerprint)
     except InputError:
-        if _is_sound(staged.location):
+        if len(staged.manifest.sources) > 1 or _is_sound(staged.location):
             raise
         return  # There is nothing to compare with, and a snapshot is how a damaged store is mended.
     if reasons and overrule:

@@ -78,6 +78,13 @@ def test_a_wrong_config_is_named(tmp_path, text, message):
         commands.main(["fit", "data.csv", f"--config={tmp_path}/run.yaml"], standalone_mode=False)
 
 
+def test_publishing_never_replaces_the_registry(tmp_path):
+    (tmp_path / "data.csv").touch()
+    words = ["fit", f"{tmp_path}/data.csv", "--target=a", f"--registry={tmp_path}/all/registry"]
+    with pytest.raises(InputError, match="would replace"):
+        commands.main([*words, f"--publish={tmp_path}/all"], standalone_mode=False)
+
+
 def test_metrics_reach_a_gateway_and_one_that_is_away_only_warns():
     received = {}
 

@@ -1,0 +1,112 @@
+"""Where a run's data and results go: `--store`, `--out`, a registry's version and `--publish`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pvdask.datasets.catalog import Located
+from pvdask.exceptions import InputError
+from pvdask.io import serialization
+from pvdask.io.location import Location
+from pvdask.io.store.store import Store
+from pvdask.parallel import progress
+from pvdask.report.page import render_report
+from pvdask.report.run_summary import as_json
+from pvdask.workflow import monitoring, output
+from pvdask.workflow.monitoring import Ending
+from pvdask.workflow.output import Outcome
+from pvdask.workflow.publishing import Publication
+from pvdask.workflow.registry import Registry, Version
+from pvdask.workflow.retraining import Retraining, why_rejected
+from pvdask.workflow.settings import RunSettings
+from pvdask.workflow.staging import drop_older_backups
+
+
+@dataclass(frozen=True)
+class Destinations:
+    # The registry, or else `out`.
+    home: Location
+    store: Location
+    out: Location | None
+    publication: Publication | None
+    # It is told what became of the results.
+    ending: Ending
+
+    @classmethod
+    def claim(cls, settings: RunSettings, source: Located, ending: Ending) -> "Destinations":
+        """Refuse now what could not be written after hours of work."""
+        given = settings.folder, settings.registry, settings.store, settings.publish
+        out, registry, store, published = (Location.of(own) if own else None for own in given)
+        if published and not registry:
+            raise InputError("--publish needs --registry, which promotes. Give one, or use --out.")
+        if published and any(f"{own}/".startswith(f"{published}/") for own in (out, registry, store)):
+            raise InputError("Publishing would replace --out, --registry or --store. Give it its own place.")
+        publication = Publication(settings.publish) if settings.publish else None
+        if out:
+            if source.location in [out / name for name in output.RUN_FILES]:
+                raise InputError(
+                    f"The run would replace its own source, {source.location}. Give another --out."
+                )
+            output.claim_output(out, settings.overwrite)
+        home = registry or out
+        assert home is not None
+        return cls(home, store or home / "store", out, publication, ending)
+
+    def have_result(self, retraining: Retraining, store: Store) -> bool:
+        """Whether the registry already has this run's result. Call it once the store has taken the source."""
+        retraining.registry.use_store(store.location)
+        drop_older_backups(retraining.registry, store)
+        if version := retraining.finished_version(store):
+            progress.note(f"Nothing new: version {version.name} was made from this data with these settings.")
+            if self.out and not (self.out / output.METRICS).info():
+                output.copy_run(version.location, self.out)
+            self._conclude(retraining.registry, version, monitoring.UNCHANGED)
+        return version is not None
+
+    def write(self, outcome: Outcome, metrics: dict[str, Any], scratch: Path) -> None:
+        """For a run without a registry."""
+        _write_run(outcome, metrics, scratch, self.home)
+        self.ending.outcome = monitoring.FINISHED
+
+    def write_version(
+        self,
+        retraining: Retraining,
+        version: Version,
+        outcome: Outcome,
+        metrics: dict[str, Any],
+        scratch: Path,
+    ) -> None:
+        metrics["retraining"] = retraining.account(version)
+        _write_run(outcome, metrics, scratch, version.location)
+        metrics["retraining"] = retraining.publish(version)
+        if self.out:
+            output.copy_run(version.location, self.out)
+            _write_accounts(metrics, self.out)
+        is_promoted = metrics["retraining"]["promoted"]
+        self._conclude(
+            retraining.registry, version, monitoring.PROMOTED if is_promoted else monitoring.SUPERSEDED
+        )
+
+    def _conclude(self, registry: Registry, version: Version, outcome: str) -> None:
+        """A rejection stands on later nights, until the data or the settings change or it is overruled."""
+        if not version.record.get("passed_gate", True) and not registry.was_ever_current(version):
+            outcome = monitoring.MODEL_REJECTED
+            self.ending.rejection = (
+                f"Version {version.name} failed the gate and was not promoted: {why_rejected(version)}. "
+                f"To overrule, run: pvdask models {registry.location} --rollback --to {version.name}"
+            )
+        elif self.publication and registry.current() == version:
+            self.publication.show(version)
+        self.ending.outcome, self.ending.version = outcome, version.name
+
+
+def _write_run(outcome: Outcome, metrics: dict[str, Any], scratch: Path, folder: Location) -> None:
+    with progress.stage("save"):
+        serialization.save(outcome.model, folder / output.MODEL)
+        output.copy_files(Location.of(scratch), folder, output.RESULT_FILES)
+    _write_accounts(metrics, folder)
+
+
+def _write_accounts(metrics: dict[str, Any], folder: Location) -> None:
+    (folder / output.REPORT).write(render_report(metrics).encode(errors="replace"))
+    (folder / output.METRICS).write(as_json(metrics))
