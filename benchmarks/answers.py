@@ -231,7 +231,7 @@ def asking(tables: tuple[str, ...]) -> None:
 
 
 @main.command()
-@click.option("--rows", default=20_000)
+@click.option("--rows", default=10_000)
 def pixels(rows: int) -> None:
     """MNIST's error after ten pixels, on 1,000 test images."""
     images, labels, test_images, test_labels = read_mnist(Location.of(data_folder() / "mnist"))

@@ -16,6 +16,7 @@ from pvdask.exceptions import InputError
 from pvdask.explain.acquisition import Reference
 from pvdask.explain.bins import Bins
 from pvdask.explain.intervals import N_COLUMNS, IntervalModel, Rows
+from pvdask.explain.voting import Vote
 from pvdask.io.dates import as_dates
 from pvdask.io.predictions import probability_names
 from pvdask.io.serialization import saved_as
@@ -59,6 +60,7 @@ class Ensemble:
     bins: Bins | None = None
     widths: IntervalModel | None = None
     reference: Reference | None = None
+    vote: Vote | None = None
     # Of the intervals in a predictions file.
     coverage: float = INTERVAL_LEVEL
 
@@ -81,6 +83,10 @@ class Ensemble:
         else:
             everyone = list(range(len(self.members)))
             blended = np.tensordot(self.weights, self._member_outputs(everyone, features), 1)
+        if self.vote and self.bins and self.reference and (thin := Vote.is_thin(features.row_counts())).any():
+            blended[thin] = self.vote.blended(
+                self.reference, self.bins.codes(features.take(thin)), blended[thin]
+            )
         return blended if self.classes is not None else np.clip(blended, *self.limits)
 
     def block_output(self, block: Block, columns: Columns, output: int | slice = slice(None)) -> np.ndarray:

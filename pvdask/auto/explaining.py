@@ -19,6 +19,7 @@ from pvdask.explain.bins import MISSING, Bins
 from pvdask.explain.importance import Flips
 from pvdask.explain.intervals import IntervalModel
 from pvdask.explain.shapley import shapley_values
+from pvdask.explain.voting import FEWEST_ENTRIES, Vote
 from pvdask.model_selection.metrics import LOG_LOSS, RMSE, Scorer
 from pvdask.model_selection.splitters import draw_rows
 from pvdask.parallel import tasks
@@ -128,7 +129,10 @@ def _fit_intervals(model: Ensemble, unseen: Unseen, labelled: Dataset) -> Interv
 
 
 def with_asking_curve(model: Ensemble, unseen: Unseen, effort: float) -> Ensemble:
-    """The loss of rows that start empty and are asked for their own best entries, a fixed order, or any."""
+    """The loss of rows that start empty and are asked for their own best entries, a fixed order, or any.
+
+    In a wide table, these rows also decide whether thin rows get a `Vote`.
+    """
     (fitted, positions), data = unseen.folds[0], unseen.data
     count = min(len(positions), len(data) // 3, int(_MOST_ASKING * effort))
     if model.bins is None or model.reference is None or count < _FEWEST_ASKING or data.table.n_columns < 2:
@@ -137,14 +141,20 @@ def with_asking_curve(model: Ensemble, unseen: Unseen, effort: float) -> Ensembl
     rows, columns = unseen.rows(chosen), data.table.columns
     kept = np.flatnonzero(draw_rows(len(data), len(model.reference.codes), 0))
     others = model.reference.take(~np.isin(kept, chosen))
-    codes = model.bins.codes(Table.of_block(rows, columns))
+    codes, places = model.bins.codes(Table.of_block(rows, columns)), model.bins.places
     orders, fixed = tasks.run("order-entries", _orders, others, codes)
     steps, turns = [own for own in _ASKED if own <= codes.shape[1]], np.full((count, columns.count), np.inf)
     copies = [rows, rows.keep(np.zeros(len(rows.values), bool))]
     for own in orders.values():
-        turns[:, model.bins.places] = own
+        turns[:, places] = own
         copies += [rows.keep(turns[rows.entry_rows, rows.indices] < step) for step in steps]
     outputs = _outputs(fitted, Block.stack(copies), columns).reshape(len(copies), count, -1)
+    if model.levels and model.levels.gauge.entries >= FEWEST_ENTRIES:
+        views = np.array(
+            [np.where(own < step, codes, MISSING) for own in orders.values() for step in steps], np.uint8
+        )
+        vote, outputs[2:] = tasks.run("vote", _voted, others, views, outputs[2:], data.truth[chosen])
+        model = replace(model, vote=vote)
     metric, scorer = (
         LOG_LOSS if data.n_classes else RMSE,
         Scorer(data.truth[chosen], data.row_weights[chosen]),
@@ -152,8 +162,16 @@ def with_asking_curve(model: Ensemble, unseen: Unseen, effort: float) -> Ensembl
     whole, empty, *scores = (scorer.score(metric, own) for own in outputs)
     curves = {name: [empty, *scores[len(steps) * n :][: len(steps)]] for n, name in enumerate(orders)}
     asking = {"measure": metric.name, "rows": count, "entries": [0, *steps], "every_entry": whole}
-    asking |= {"orders": curves, "fixed_order": [columns.name(model.bins.places[own]) for own in fixed]}
+    asking |= {"orders": curves, "fixed_order": [columns.name(places[own]) for own in fixed]}
     return replace(model, metrics=model.metrics | {"asking": asking})
+
+
+def _voted(
+    reference: Reference, views: np.ndarray, outputs: np.ndarray, truth: np.ndarray
+) -> tuple[Vote | None, np.ndarray]:
+    if (vote := Vote.fit(reference, views[::2], outputs[::2], truth)) is None:
+        return None, outputs
+    return vote, np.array([vote.blended(reference, *own) for own in zip(views, outputs, strict=True)])
 
 
 def _orders(reference: Reference, codes: np.ndarray) -> tuple[dict[str, np.ndarray], list[int]]:

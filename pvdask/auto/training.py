@@ -285,6 +285,7 @@ def warm_start(
         profile=profile,
         levels=levels,
         measured_importances=earlier.measured_importances if is_alike else None,
+        vote=earlier.vote if is_alike else None,
     )
     weighed = {own: weight for own, weight in zip(members, ensemble.weights, strict=True) if weight}
     first, blend = next(iter(weighed)), {own.name: weight for own, weight in weighed.items()}
@@ -303,7 +304,7 @@ def warm_start(
     if len(gate) < _LEAST_INTERVAL_ROWS and is_alike:
         kept_parts = {key: earlier.metrics[key] for key in _EXPLAINED if key in earlier.metrics}
         return replace(ensemble, metrics=metrics | kept_parts)
-    ensemble = replace(ensemble, metrics=metrics, measured_importances=None)
+    ensemble = replace(ensemble, metrics=metrics, measured_importances=None, vote=None)
     return _explained(ensemble, Unseen.of_model(ensemble, gate), data, learners)
 
 

@@ -19,7 +19,7 @@ from pvdask.explain.bins import MISSING, N_BINS
 from pvdask.io.serialization import saved_as
 from pvdask.preprocessing.imputation import GaussianImputer
 
-# Likeness is softened until so many rows count, and so many more for each known entry.
+# A gain rests on so many rows, and on so many more for each known entry.
 _FEWEST_ROWS, _ROWS_AN_ENTRY = 120, 6
 _SHARPEST = 2.0
 # A row's own estimate is shrunk toward that of all rows with the same entries known.
@@ -78,15 +78,24 @@ class Reference:
         panels = [own[codes[own] == MISSING] for own in panels]
         # The most important come first, and the rest would change little.
         gains, mean = self._explained(known[:_MOST_CONDITIONS], None, panels)
-        if (weights := self._likeness(known[:_MOST_CONDITIONS], codes)) is not None:
+        enough = _FEWEST_ROWS + _ROWS_AN_ENTRY * min(len(known), _MOST_CONDITIONS)
+        if (weights := self._likeness(known[:_MOST_CONDITIONS], codes, enough)) is not None:
             own, mean = self._explained(known[:_MOST_CONDITIONS], weights, panels)
             gains = _LOCAL_SHARE * own + (1 - _LOCAL_SHARE) * gains
         gains[known] = 0
         return gains, mean
 
-    def _likeness(self, known: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
-        """None if there are too few rows to leave any out."""
-        enough = _FEWEST_ROWS + _ROWS_AN_ENTRY * len(known)
+    def votes(self, codes: np.ndarray, n_rows: int) -> np.ndarray:
+        """For each row, the mean output of about this many rows that are most like it."""
+        found = np.empty((len(codes), self.outputs.shape[1]))
+        for output, own in zip(found, codes, strict=True):
+            likeness = self._likeness(np.flatnonzero(own != MISSING), own, n_rows)
+            weights = self.weights * (1 if likeness is None else likeness)
+            output[:] = weights @ self.outputs / weights.sum()
+        return found
+
+    def _likeness(self, known: np.ndarray, codes: np.ndarray, enough: int) -> np.ndarray | None:
+        """Softened until `enough` rows count. None if there are too few rows to leave any out."""
         if not len(known) or len(self.codes) < 1.5 * enough:
             return None
         distances = np.sum([self._distances[j, codes[j]][self._by_column[j]] for j in known.tolist()], axis=0)

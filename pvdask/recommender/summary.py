@@ -87,7 +87,8 @@ def _examples(model: FittedItems, events: Events, feedback: Feedback) -> list[di
     for row, user in enumerate(users):
         own = block.rows(row, row + 1)
         # Of equal favourites, the rarer say more.
-        best = np.lexsort((model.counts[own.indices], -own.values))[:_SHOWN]
+        best = np.lexsort((model.counts[own.indices], -own.values))
+        best = best[feedback.liked(own)[best]][:_SHOWN]
         favourites = [{"name": names[own.indices[n]], "value": float(own.values[n])} for n in best]
         listed = [
             {"name": names[item], "because": [names[reason] for reason in why[why >= 0]]}

@@ -62,9 +62,7 @@ def asking(axes: Axes, target: dict[str, Any]) -> None:
     looks = {"random": ("o--", BASELINE), "fixed": ("o-", ACCENT), "for each row": ("o-", MODEL)}
     for name, (line, colour) in looks.items():
         axes.plot(found["entries"], np.array(found["orders"][name], float), line, color=colour, label=name)
-    axes.plot(
-        found["entries"][:: len(found["entries"]) - 1], [found["every_entry"]] * 2, color=FAINT, label="all"
-    )
+    axes.plot(found["entries"][:: len(found["entries"]) - 1], [found["every_entry"]] * 2, color=FAINT)
     axes.set(xticks=found["entries"], xlabel="entries asked for", ylabel=MEASURES[found["measure"]])
 
 

@@ -176,3 +176,16 @@ def test_the_commands_answer_as_a_saved_model_does(shared_cluster, tmp_path):
     invoke(shared_cluster, "fit", tmp_path / "data.csv", "--target", "price", "--drop", "band", *flags)
     expected = pvdask.load_model(out).predict_interval(rows, 0.6)
     np.testing.assert_allclose(run("predict", "--coverage", 0.6)[["lower", "upper"]], expected, atol=1e-3)
+
+
+def test_a_thin_row_of_a_wide_table_is_predicted_by_rows_like_it():
+    rng = np.random.default_rng(0)
+    kinds, patterns = rng.integers(8, size=1300), rng.random((8, 110)) < 0.5
+    wide = pd.DataFrame(patterns[kinds] + rng.normal(0, 0.1, (1300, 110)))
+    model = pvdask.AutoRegressor(models=["sgd", "constant"]).fit(wide[:1000], kinds[:1000] % 3)
+    rows, known = wide[1000:1100], np.zeros((100, 110), bool)
+    for _ in range(4):
+        known[np.arange(100), model.expected_gain(rows.where(known)).fillna(-1).to_numpy().argmax(axis=1)] = (
+            True
+        )
+    assert np.std(model.predict(rows.where(known)) - kinds[1000:1100] % 3) < 0.4 * np.std(kinds % 3)
