@@ -36,8 +36,8 @@ def netflix(target: str) -> Replay:
     frame = lines.assign(item=lines.user.where(is_film).ffill().str.rstrip(":"))[~is_film]
     target = target or frame.item.mode()[0]
     spoils = {"×10": lambda own: own.assign(rating=10 * own.rating), "shuffled": shuffled("rating")}
-    flags = [f"--target={target}", "--model=karma-ridge", "--degree=1", "--effort=0.01"]
-    return frame[["user", "item", "rating", "date"]], frame.date.str[:7].clip(lower="2003-12"), flags, spoils
+    flags = [f"--target={target}", "--model=karma-ridge", "--degree=1"]
+    return frame[["user", "item", "rating", "date"]], frame.date.str[:7], flags, spoils
 
 
 def weather(target: str) -> Replay:
@@ -45,7 +45,7 @@ def weather(target: str) -> Replay:
     spoils = {"°F": lambda own: own.assign(MaxTemp=1.8 * own.MaxTemp + 32), "shuffled": shuffled("target")}
     return (
         frame,
-        frame.Year.astype(int),
+        frame.Year.astype(int).astype(str),
         [f"--target={target or 'target'}", "--model=sgd", "--alpha=0.001"],
         spoils,
     )
@@ -94,11 +94,14 @@ def nights(replay: Replay, mode: str, scheduler: str) -> Iterator[list[object]]:
 @click.argument("data", type=click.Choice(["netflix", "weather"]))
 @click.option("--ingest", "mode", type=click.Choice(["append", "replace"]), default="append")
 @click.option("--target", default="", help="Default: the most rated film, or rain tomorrow.")
+@click.option("--first", default="2003-12", help="The first run gets all up to this month or year.")
+@click.option("--effort", default=1.0)
 @click.option("--workers", default=2)
-def main(data: str, mode: str, target: str, workers: int) -> None:
-    replay = {"netflix": netflix, "weather": weather}[data](target)
+def main(data: str, mode: str, target: str, first: str, effort: float, workers: int) -> None:
+    frame, periods, flags, spoils = {"netflix": netflix, "weather": weather}[data](target)
+    replay = frame, periods.clip(lower=first), [*flags, f"--effort={effort}"], spoils
     with local_workers(workers) as client:
-        header = ["period", "rows", "outcome", *(f"caught {name}" for name in replay[3]), "why"]
+        header = ["period", "rows", "outcome", *(f"caught {name}" for name in spoils), "why"]
         print_table(header, nights(replay, mode, client.scheduler.address))
 
 

@@ -33,7 +33,16 @@ def night(shared_cluster, tmp_path_factory):
     """A registry with one version, and the file of its flags."""
     folder = tmp_path_factory.mktemp("night")
     FRAME.to_csv(folder / "data.csv", index=False)
-    flags = {"target": ["level"], "id": "id", "model": "sgd", "alpha": 0.01, "registry": f"{folder}/registry"}
+    flags = {
+        "target": ["level"],
+        "id": "id",
+        "model": "karma-ridge",
+        "kernel": "paper",
+        "degree": 2,
+        "alpha": 1,
+        "effort": 0.01,
+        "registry": f"{folder}/registry",
+    }
     (folder / "run.yaml").write_text(yaml.safe_dump(flags | {"metrics-file": f"{folder}/run.prom"}))
     invoke(shared_cluster, "fit", folder / "data.csv", "--config", folder / "run.yaml")
     return folder

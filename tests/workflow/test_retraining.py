@@ -1,4 +1,6 @@
 import json
+import shutil
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -20,16 +22,30 @@ FRAME = patients(900).drop(columns="outcome")
 GATED = RowSplitter(0).gate(by_id(FRAME.id))
 
 
+def fit(cluster, folder, frame, *flags, registry="registry"):
+    frame.to_csv(folder / "data.csv", index=False)
+    settings = "--target=level", *["--id=id"] * ("id" in frame), *QUICK_KERNEL, "--alpha=1", "--effort=0.01"
+    places = "--registry", folder / registry, "--out", folder / "out"
+    invoke(cluster, "fit", folder / "data.csv", *settings, *places, *flags)
+    return json.loads((folder / "out/metrics.json").read_text())
+
+
 @pytest.fixture
 def retrain(shared_cluster, tmp_path):
-    def run(frame, *flags, registry="registry", has_ids=True):
-        frame.to_csv(tmp_path / "data.csv", index=False)
-        settings = "--target", "level", *["--id=id"] * has_ids, *QUICK_KERNEL, "--effort", "0.01"
-        places = "--registry", tmp_path / registry, "--out", tmp_path / "out"
-        invoke(shared_cluster, "fit", tmp_path / "data.csv", *settings, *places, *flags)
-        return json.loads((tmp_path / "out/metrics.json").read_text())
+    return partial(fit, shared_cluster, tmp_path)
 
-    return run
+
+@pytest.fixture(scope="module")
+def first_night(shared_cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    assert fit(shared_cluster, folder, FRAME[:700], "--publish", folder / "latest")["retraining"]["promoted"]
+    return folder
+
+
+@pytest.fixture
+def registry(first_night, tmp_path):
+    """Its one version was made from the first 700 rows, and published."""
+    return shutil.copytree(first_night, tmp_path, symlinks=True, dirs_exist_ok=True) / "registry"
 
 
 def stored(registry):
@@ -49,9 +65,8 @@ def outcomes(file):
     return [own.labels["outcome"] for own in samples if "outcome" in own.labels and own.value]
 
 
-def test_a_batch_warm_starts_and_a_repeat_changes_nothing(retrain, tmp_path, capsys):
-    assert retrain(FRAME[:700])["retraining"]["promoted"]
-    second = retrain(FRAME[700:], "--ingest", "append")
+def test_a_batch_warm_starts_and_a_repeat_changes_nothing(retrain, registry, tmp_path, capsys):
+    second = retrain(FRAME[700:], "--ingest", "append", "--publish", tmp_path / "latest")
     assert second["data"]["rows"] == 900
     assert second["targets"]["level"]["warm_start"]
     assert [(v["version"], v["current"]) for v in second["retraining"]["history"]] == [
@@ -62,14 +77,12 @@ def test_a_batch_warm_starts_and_a_repeat_changes_nothing(retrain, tmp_path, cap
     assert retrain(FRAME[700:], "--ingest", "append") == second
     assert "Nothing new" in capsys.readouterr().out
     np.testing.assert_array_equal(
-        *(pvdask.load_model(tmp_path / name).predict(FRAME) for name in ("registry", "out/model"))
+        *(pvdask.load_model(tmp_path / name).predict(FRAME) for name in ("latest", "out/model"))
     )
 
 
-def test_a_worse_candidate_is_kept_but_neither_promoted_nor_published(retrain, tmp_path):
+def test_a_worse_candidate_is_kept_but_neither_promoted_nor_published(retrain, registry, tmp_path):
     flags = "--publish", tmp_path / "latest", "--metrics-file", tmp_path / "run.prom", "--quiet"
-    retrain(FRAME, *flags)
-    assert outcomes(tmp_path / "run.prom") == ["promoted"]
     before = pvdask.load_model(tmp_path / "registry").predict(FRAME)
     poisoned = FRAME.assign(level=FRAME.level.where(GATED, -FRAME.level))
     with pytest.warns(PvdaskWarning) as caught:
@@ -86,11 +99,9 @@ def test_a_worse_candidate_is_kept_but_neither_promoted_nor_published(retrain, t
     assert outcomes(tmp_path / "run.prom") == ["model_rejected"]
 
 
-def test_bad_data_is_set_aside_and_once_overruled_can_be_undone(retrain, tmp_path, capsys):
-    registry, append = tmp_path / "registry", "--ingest=append"
-    retrain(FRAME[:600])
-    held, bad = stored(registry), FRAME[600:750].assign(level=10 * FRAME.level)
-    for frame, flags, reason in [(bad, [append], "90% intervals"), (FRAME[750:], [], "erase 100%")]:
+def test_bad_data_is_set_aside_and_once_overruled_can_be_undone(retrain, registry, capsys):
+    append, held, bad = "--ingest=append", stored(registry), FRAME[700:850].assign(level=10 * FRAME.level)
+    for frame, flags, reason in [(bad, [append], "90% intervals"), (FRAME[850:], [], "erase 100%")]:
         with pytest.warns(PvdaskWarning, match=reason):
             retrain(frame, "--quiet", *flags)
         assert stored(registry) == held
@@ -110,30 +121,29 @@ def test_bad_data_is_set_aside_and_once_overruled_can_be_undone(retrain, tmp_pat
     with pytest.warns(PvdaskWarning, match="--accept-data"):
         retrain(bad, append, "--accept-data")
     with pytest.warns(PvdaskWarning, match="that v0001 recorded"):
-        assert not retrain(FRAME[750:], append)["retraining"]["promoted"]
+        assert not retrain(FRAME[850:], append)["retraining"]["promoted"]
 
 
 def test_without_ids_a_deleted_row_moves_no_other_into_the_gate(retrain):
     first, second = (
-        retrain(frame.drop(columns="id"), has_ids=False)["retraining"]["history"][-1]["scores"]["level"]
+        retrain(frame.drop(columns="id"))["retraining"]["history"][-1]["scores"]["level"]
         for frame in (FRAME, FRAME[1:])
     )
     assert second["rows"] == first["rows"]
     assert second["current"] == pytest.approx(first["candidate"])
 
 
-def test_a_model_that_cannot_be_compared_is_not_promoted(retrain):
+def test_a_model_that_cannot_be_compared_is_not_promoted(retrain, registry):
     frame = FRAME.assign(level=(FRAME.level > 0).astype(int))
-    retrain(frame)
     with pytest.warns(PvdaskWarning, match="cannot be compared with the current model"):
-        assert not retrain(frame, "--task=regression")["retraining"]["promoted"]
+        assert not retrain(frame, "--accept-data")["retraining"]["promoted"]
 
 
 def test_default_targets_stay_as_first_chosen(shared_cluster, tmp_path):
     def targets(frame):
         frame.to_csv(tmp_path / "data.csv", index=False)
         places = f"--source={tmp_path}/data.csv", f"--registry={tmp_path}/registry", f"--out={tmp_path}/out"
-        invoke(shared_cluster, *places, "--model=sgd", "--alpha=0.01", command=netflix)
+        invoke(shared_cluster, *places, *QUICK_KERNEL, "--alpha=1", "--effort=0.01", command=netflix)
         return list(json.loads((tmp_path / "out/metrics.json").read_text())["targets"])
 
     ratings = tastes(n_items=6, seen=0.9)
@@ -142,10 +152,9 @@ def test_default_targets_stay_as_first_chosen(shared_cluster, tmp_path):
     assert sorted(targets(fewer)) == sorted(targets(more)) == ["1", "2"]
 
 
-def test_forgetting_removes_the_versions_that_hold_a_row(retrain, tmp_path, capsys):
-    registry, frame = tmp_path / "registry", FRAME.copy()
+def test_forgetting_removes_the_versions_that_hold_a_row(retrain, registry, capsys):
+    frame = FRAME.copy()
     frame.loc[850, ["id", "ward", "level"]] = "ada-1815", "lovelace", None
-    retrain(frame[:800])
     retrain(frame)
 
     def traces():
@@ -177,13 +186,12 @@ def test_no_version_trains_on_the_gate(retrain, tmp_path):
     )
 
 
-def test_a_missed_promotion_is_made_up_but_a_rollback_stands(retrain, tmp_path, monkeypatch):
-    retrain(FRAME[:800])
+def test_a_missed_promotion_is_made_up_but_a_rollback_stands(retrain, registry, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Registry, "promote", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             retrain(FRAME)
-    registry = Registry(Location.of(tmp_path / "registry"))
+    registry = Registry(Location.of(registry))
     retrain(FRAME)
     assert registry.current().name == "v0002"
     registry.rollback()
