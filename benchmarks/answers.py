@@ -77,19 +77,19 @@ def intervals(tables: tuple[str, ...]) -> None:
 
 @on_tables(*_SMALL)
 def why(tables: tuple[str, ...]) -> None:
-    """The importance of an added column of noise, and the error of `explain` against 16 times its effort."""
+    """The importance of an added column of noise, and the error of `explain` against 8 times its effort."""
 
     def row(name: str) -> list[str]:
         split, rng = split_of(name), np.random.default_rng(0)
         X, X_test = (
             own.assign(noise=rng.integers(150, size=len(own)).astype(str))
-            for own in (split.X, split.X_test[:8])
+            for own in (split.X, split.X_test[:4])
         )
         X, X_test = (own.assign(noise="c" + own.noise) for own in (X, X_test))
         model = fitted(replace(split, X=X))
         started = time.process_time()
         values, seconds = model.explain(X_test).to_numpy(), time.process_time() - started
-        better = model.explain(X_test, effort=16).to_numpy()
+        better = model.explain(X_test, effort=8).to_numpy()
         error = np.abs(values - better).max(axis=1) / np.abs(better).max(axis=1)
         return [
             name,

@@ -163,7 +163,7 @@ class _Auto(Model):
         label : class, default=None
             The class whose probability is explained. By default, the last.
         effort : float, default=1.0
-            A row takes about 512 × effort predictions. If that covers every subset of its entries, the
+            A row takes about 2,048 × effort predictions. If that covers every subset of its entries, the
             values are exact. Otherwise their error falls with the root of the effort.
 
         Returns

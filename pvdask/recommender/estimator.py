@@ -1,7 +1,8 @@
 """Recommendations from Python: `Recommender`, and the model that `--target all` writes."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -309,25 +310,30 @@ def _columns(model: FittedItems, X: Any) -> dict[str, Any]:
     """By role, if X is a data frame with a line for each event."""
     if not isinstance(X, pd.DataFrame):
         return {}
-    named = {role: name for role in ROLES if (name := model.reading.get(f"{role}_column"))}
-    columns = histories.find_columns(X, named)
+    columns = histories.find_columns(X, histories.named_columns(model))
     # In a table of users × items, the number of a column is an item.
     is_wide = "item" in columns and model.catalogue.places([columns["item"]])[0] != UNKNOWN and X.shape[1] > 4
     return columns if "item" in columns and not is_wide else {}
 
 
+def _is_one_history(model: FittedItems, X: Any) -> bool:
+    if isinstance(X, str):  # It may be the path of a store.
+        return model.catalogue.places([X])[0] != UNKNOWN or not Location.of(X).exists()
+    if isinstance(
+        X, Sequence | AbstractSet | ValuesView | pd.Index | np.ndarray | pd.api.extensions.ExtensionArray
+    ):
+        return all(map(np.isscalar, X))
+    # An xarray Dataset is a mapping too.
+    return isinstance(X, Mapping | pd.Series | Real) and not hasattr(X, "data_vars")
+
+
 def _histories(model: FittedItems, X: Any) -> Histories | Events:
     if columns := _columns(model, X):
         return histories.histories_in(model, X, columns)
-    is_listed = isinstance(X, list | tuple | set | frozenset | pd.Index | np.ndarray) and all(
-        map(np.isscalar, X)
-    )
-    is_path = isinstance(X, str) and model.catalogue.places([X])[0] == UNKNOWN and Location.of(X).exists()
-    if (
-        is_listed
-        or (isinstance(X, Mapping | pd.Series | Real) and not hasattr(X, "data_vars"))
-        or (isinstance(X, str) and not is_path)
-    ):
+    X = list(X) if isinstance(X, Iterator) else X
+    if isinstance(X, list | tuple) and all(isinstance(own, tuple) and len(own) == 2 for own in X):
+        X = dict(X)
+    if _is_one_history(model, X):
         return histories.history_of(model, X)
     table = name_columns(as_table(X), model.targets, model.items)
     names = table.columns.names or ()

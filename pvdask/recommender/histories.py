@@ -89,6 +89,11 @@ def find_columns(frame: pd.DataFrame, named: Mapping[str, Any]) -> dict[str, Any
     return {role: frame.columns[place] for role, place in (usual | given).items()}
 
 
+def named_columns(model: FittedItems) -> dict[str, str]:
+    """By role, the columns that its training events had."""
+    return {role: name for role in ROLES if (name := model.reading.get(f"{role}_column"))}
+
+
 def training_histories(
     frame: pd.DataFrame, named: Mapping[str, Any], feedback: str
 ) -> tuple[Histories, tuple[str, ...], dict[str, Any], bool]:
@@ -135,6 +140,8 @@ def training_histories(
 
 def history_of(model: FittedItems, history: Any, label: str = "0") -> Histories:
     """One user's, from a mapping of items to ratings, or from some liked items."""
+    if isinstance(history, pd.Series) and "item" in find_columns(history.to_frame(), named_columns(model)):
+        history = history.tolist()
     if isinstance(history, Mapping | pd.Series):
         pairs = list(history.items())
         names, values = [item for item, _ in pairs], _numbers([value for _, value in pairs], "The ratings")
@@ -192,6 +199,8 @@ def _known(
     items, rated = model.catalogue.places(names), ~np.isnan(values)
     warn_of_unknown(names[place] for place in np.flatnonzero(rated & (items == UNKNOWN)))
     kept = rated & (items != UNKNOWN)
+    if kept.any():
+        model.check_scale(values[kept].min(), values[kept].max())
     days = None if days is None else days[kept]
     return Histories.of_entries(users, len(model.items), rows[kept], items[kept], values[kept], days)
 

@@ -11,7 +11,7 @@ from dask.sizeof import sizeof
 
 from pvdask.data.block import Block
 from pvdask.data.table import Table
-from pvdask.exceptions import InputError
+from pvdask.exceptions import InputError, warn
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.recommender.catalogue import Catalogue
@@ -78,6 +78,16 @@ class FittedItems:
         if events.is_implicit and self.predictor:
             table = table.then(partial(_all_at, value=self.liked_value))
         return Events(table, events.ids, dates and self.catalogue.aligned(dates), self.predictor is None)
+
+    def check_scale(self, low: float, high: float) -> None:
+        """Warn of ratings that lie well outside those of training."""
+        if self.predictor and (scale := self.predictor.scale):
+            margin = (scale.high - scale.low) / 5
+            if low < scale.low - margin or high > scale.high + margin:
+                warn(
+                    f"These ratings run from {low:g} to {high:g}, and the model's from {scale.low:g} to "
+                    f"{scale.high:g}. Put them on its scale, and leave out what is unrated."
+                )
 
     def for_pairs(self) -> "FittedItems":
         """The little of it that `predict_block` needs."""

@@ -30,10 +30,12 @@ from pvdask.io.store.store import Store
 from pvdask.model_selection.learner import FittedLearner
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
+from pvdask.preprocessing.moments import ColumnMoments
 from pvdask.recommender.estimator import unwrapped
 from pvdask.recommender.events import Events
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
+from pvdask.recommender.ratings import Scale
 from pvdask.validation import check_coverage
 from pvdask.workflow.models import FittedRun, check_predicts, load_saved
 from pvdask.workflow.predicting import Asked, check_parts_folder, drifts_of, predicted_lines, write_parts
@@ -242,6 +244,8 @@ def _predict_items(model: FittedItems, store: Store, pairs: Pairs | None, top: i
     if given.is_implicit and model.predictor:
         warn(f"The source has no ratings, so each of its events counts as a rating of {model.liked_value:g}.")
     events, days = model.aligned(given), None
+    if model.predictor and (moments := ColumnMoments.of(events.table)).counts.any():
+        model.check_scale((scale := Scale.of(moments)).low, scale.high)
     if top:
         events = replace(events, table=events.table.persist())
         return write_slices(model.recommendations(events, events.table, top), RECOMMENDATION_SCHEMA, file)

@@ -45,12 +45,18 @@ def test_a_history_gets_its_niche_with_reasons_and_ratings(model):
         {20.0: 5, "21.0": 5, "022": 4, "film 50": 1},
         {"The Film 20": 5, "Film 21, The (1971)": 5, "The Film 22 (1972)": 4, 50: 1, 3: np.nan},
         pd.Series(HISTORY),
+        list(HISTORY.items()),
         pd.DataFrame([HISTORY]),
         pd.DataFrame({"movieId": list(HISTORY), "stars": list(HISTORY.values())}),
     ],
 )
 def test_every_spelling_of_a_history_is_the_same(model, history):
     pd.testing.assert_frame_equal(model.recommend(history), model.recommend(HISTORY), atol=1e-4)
+
+
+@pytest.mark.parametrize("liked", [range(20, 23), np.arange(20, 23), pd.Series([20, 21, 22], name="item")])
+def test_mere_items_count_as_top_ratings(model, liked):
+    pd.testing.assert_frame_equal(model.recommend(liked), model.recommend(dict.fromkeys(range(20, 23), 5)))
 
 
 def test_known_users_alone_together_and_with_more(model):
@@ -75,6 +81,8 @@ def test_what_is_unknown_warns_and_gets_the_popular_list(model):
     assert (likes[best.target.astype(int)].tolist(), best.fallback.all()) == (likes.tolist()[:3], True)
     with pytest.warns(PvdaskWarning, match="users 'nobody'"):
         assert model.recommend(user=["nobody", 1], top=1).fallback.tolist() == [True, False]
+    with pytest.warns(PvdaskWarning, match="run from 2 to 10, and the model's from 1 to 5"):
+        model.recommend({20: 10, 21: 2})
     with pytest.raises(InputError, match=r"could be any of '58: Twin \(1990\)', '59: Twin"):
         model.recommend("twin")
 
