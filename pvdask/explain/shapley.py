@@ -69,7 +69,7 @@ def _coalitions(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
             shares.append(np.full(most, rest[-1] / most))
             break
         members = list(islice(combinations(range(count), size), n_sets))
-        known.append(np.eye(count, dtype=bool)[members].any(axis=1))
+        known.append(np.eye(count)[members].sum(axis=1) > 0)
         shares.append(np.full(n_sets, masses[place] / n_sets))
         most -= n_sets
     return np.vstack(known), np.concatenate(shares)
