@@ -34,18 +34,6 @@ class RatingDrift:
     item_effects: np.ndarray
     weights: np.ndarray
 
-    def shifts(
-        self,
-        predictor: Predictor,
-        block: Block,
-        dates: Block,
-        rows: np.ndarray,
-        items: np.ndarray,
-        days: np.ndarray,
-    ) -> np.ndarray:
-        """In standard units. A pair with no date, or whose user has none, gets 0."""
-        return self.features(predictor, block, dates, rows, items, days) @ self.weights
-
     def features(
         self,
         predictor: Predictor,
@@ -55,6 +43,7 @@ class RatingDrift:
         items: np.ndarray,
         days: np.ndarray,
     ) -> np.ndarray:
+        """Times `weights`, they give the shifts in standard units. An undated pair or user has zeros."""
         users, rows = np.unique(rows, return_inverse=True)
         block = predictor.prepare(block.take(users))
         known = dates.values_at(users[block.entry_rows], block.indices).astype(float)

@@ -1,8 +1,7 @@
 """Recommendations from Python: `Recommender`, and the model that `--target all` writes."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
-from collections.abc import Set as AbstractSet
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral, Real
@@ -10,19 +9,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from pvdask.base import all_or_nothing, parameters, save_model
-from pvdask.data.block import Block
 from pvdask.data.names import label_text
-from pvdask.data.schema import name_columns
-from pvdask.data.table import FEW_ROWS
 from pvdask.exceptions import InputError, name_some, warn
-from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
-from pvdask.io.predictions import RECOMMENDATION_SCHEMA
 from pvdask.io.serialization import saved_as
 from pvdask.io.store.options import ROLES, ReadOptions
 from pvdask.io.store.store import Store
@@ -35,7 +28,8 @@ from pvdask.recommender.histories import Histories
 from pvdask.recommender.list_scores import LIST_METRICS, NDCG
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.ranking import RATING, SCORE, prediction_matrix
+from pvdask.recommender.queries import event_columns, lists_for, predictions_for, similar_to, users_in
+from pvdask.recommender.ranking import SCORE
 from pvdask.recommender.training import splitter_of, train
 
 
@@ -63,17 +57,17 @@ class ItemsModel:
 
         An unknown item gets the user's usual rating. Of implicit feedback, the scores that order lists.
         """
-        return _predictions(self._fitted, _histories(self._fitted, X), items)
+        return predictions_for(self._fitted, users_in(self._fitted, X), items)
 
     def recommend(
         self, X: Any, top: int = 10, *, items: Any = None, exclude: Any = None, rank_by: str = SCORE
     ) -> pd.DataFrame:
         """Each user's best unseen items. See `Recommender.recommend`."""
-        return _lists(self._fitted.ranking_by(rank_by), _histories(self._fitted, X), top, items, exclude)
+        return lists_for(self._fitted.ranking_by(rank_by), users_in(self._fitted, X), top, items, exclude)
 
     def similar_items(self, item: Any, top: int = 10) -> pd.DataFrame:
         """See `Recommender.similar_items`."""
-        return _similar_items(self._fitted, item, top)
+        return similar_to(self._fitted, item, top)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
@@ -186,11 +180,11 @@ class Recommender(BaseEstimator):
             `prediction` is the predicted rating, and `because` names the liked items that added most to
             the score. Where nothing is known of a user, the list is the most popular and `fallback` is true.
         """
-        return _lists(self._fitted, self._histories(history, user), top, items, exclude)
+        return lists_for(self._fitted, self._histories(history, user), top, items, exclude)
 
     def similar_items(self, item: Any, top: int = 10) -> pd.DataFrame:
         """What liking this item says most for, as `rank`, `target`, `title` and `score`."""
-        return _similar_items(self._fitted, item, top)
+        return similar_to(self._fitted, item, top)
 
     def predict(self, history: Any = None, items: Any = None, user: Any = None) -> np.ndarray:
         """Predicted ratings or, of implicit feedback, the scores that order lists.
@@ -199,9 +193,9 @@ class Recommender(BaseEstimator):
         Otherwise users × items, from `history` and `user` as in `recommend`, by default of all items.
         """
         model = self._fitted
-        columns = _columns(model, history) if items is None and user is None else {}
+        columns = event_columns(model, history) if items is None and user is None else {}
         if "user" not in columns:
-            return _predictions(model, self._histories(history, user), items)
+            return predictions_for(model, self._histories(history, user), items)
         (users, rows), (names, places) = (
             pd.factorize(history[columns[own]])[::-1] for own in ("user", "item")
         )
@@ -240,11 +234,11 @@ class Recommender(BaseEstimator):
 
     def _histories(self, history: Any, user: Any) -> Histories | Events:
         if user is None:
-            return _histories(self._fitted, [] if history is None else history)
+            return users_in(self._fitted, [] if history is None else history)
         users = histories.some_items(user)
         if history is None:
             return self._known(users)
-        more = _histories(self._fitted, history)
+        more = users_in(self._fitted, history)
         if len(users) != 1 or not isinstance(more, Histories) or len(more.users) != 1:
             raise InputError("With both history and user, each must be of one user. Give one of the two.")
         if self._users.places(users)[0] == UNKNOWN:
@@ -304,104 +298,3 @@ def _from_store(store: Store, feedback: str) -> tuple[Events, Histories, dict[st
         store.titles,
         store.options.to_dict(),
     )
-
-
-def _columns(model: FittedItems, X: Any) -> dict[str, Any]:
-    """By role, if X is a data frame with a line for each event."""
-    if not isinstance(X, pd.DataFrame):
-        return {}
-    columns = histories.find_columns(X, histories.named_columns(model))
-    # In a table of users × items, the number of a column is an item.
-    is_wide = "item" in columns and model.catalogue.places([columns["item"]])[0] != UNKNOWN and X.shape[1] > 4
-    return columns if "item" in columns and not is_wide else {}
-
-
-def _is_one_history(model: FittedItems, X: Any) -> bool:
-    if isinstance(X, str):  # It may be the path of a store.
-        return model.catalogue.places([X])[0] != UNKNOWN or not Location.of(X).exists()
-    if isinstance(
-        X, Sequence | AbstractSet | ValuesView | pd.Index | np.ndarray | pd.api.extensions.ExtensionArray
-    ):
-        return all(map(np.isscalar, X))
-    # An xarray Dataset is a mapping too.
-    return isinstance(X, Mapping | pd.Series | Real) and not hasattr(X, "data_vars")
-
-
-def _histories(model: FittedItems, X: Any) -> Histories | Events:
-    if columns := _columns(model, X):
-        return histories.histories_in(model, X, columns)
-    X = list(X) if isinstance(X, Iterator) else X
-    if isinstance(X, list | tuple) and all(isinstance(own, tuple) and len(own) == 2 for own in X):
-        X = dict(X)
-    if _is_one_history(model, X):
-        return histories.history_of(model, X)
-    table = name_columns(as_table(X), model.targets, model.items)
-    names = table.columns.names or ()
-    unknown = model.catalogue.places(names) == UNKNOWN
-    if unknown.all():
-        raise InputError(
-            f"X has the columns {name_some(names)}, and none is an item such as {model.items[0]!r}. "
-            "Give a column for each item, or lines with the columns user, item and rating."
-        )
-    histories.warn_of_unknown(names[place] for place in np.flatnonzero(unknown))
-    labels = np.array([*map(str, X.index if isinstance(X, pd.DataFrame) else range(table.n_rows))], object)
-    table = model.catalogue.aligned(table)
-    return Events(table.persist(), histories.id_loaders(table, labels))
-
-
-def _predictions(model: FittedItems, users: Histories | Events, items: Any) -> np.ndarray:
-    places = model.catalogue.places(model.targets if items is None else histories.some_items(items))
-    events = users.events(model.items) if isinstance(users, Histories) else users
-    rows, by_pair = (
-        np.arange(events.table.n_rows),
-        np.flatnonzero((places == UNKNOWN) | (not model.predictor)),
-    )
-    predictions = np.empty((len(rows), len(places)))
-    if model.predictor:
-        predictions = prediction_matrix(model.predictor, events.table, places)
-    if len(by_pair):
-        found = model.predict_pairs(events, rows.repeat(len(by_pair)), np.tile(places[by_pair], len(rows)))
-        predictions[:, by_pair] = found.predictions.reshape(len(rows), -1)
-    return predictions
-
-
-def _lists(model: FittedItems, users: Histories | Events, top: int, items: Any, exclude: Any) -> pd.DataFrame:
-    _check_top(top)
-    allowed = None if items is None and exclude is None else np.full(len(model.items), items is None)
-    for given, is_allowed in ((items, True), (exclude, False)):
-        if given is not None and allowed is not None:
-            places = model.catalogue.places(names := histories.some_items(given))
-            histories.warn_of_unknown(names[own] for own in np.flatnonzero(places == UNKNOWN))
-            allowed[places[places != UNKNOWN]] = is_allowed
-    if isinstance(users, Histories) and len(users.users) <= FEW_ROWS:
-        lists, *more = model.recommend_block(users.block, users.days, users.block, top, allowed)
-        return model.line_format.frame(users.users[lists.rows], lists, *more)
-    events = users.events(model.items) if isinstance(users, Histories) else users
-    slices = model.recommendations(events, events.table, top, allowed)
-    return pa.concat_tables([RECOMMENDATION_SCHEMA.empty_table(), *slices]).to_pandas()
-
-
-def _similar_items(model: FittedItems, item: Any, top: int) -> pd.DataFrame:
-    _check_top(top)
-    if model.ranker is None:
-        raise InputError(
-            f"This model ranks by {RATING} alone. Fit it again, without --rank-by, for similar items."
-        )
-    place = model.catalogue.places([item])
-    if place[0] == UNKNOWN:
-        raise InputError(
-            f"The model does not know the item {item!r}. Give an id or a title that it was fitted on."
-        )
-    block = Block(
-        np.arange(2), place.astype(np.int32), np.full(1, model.liked_value, np.float32), len(model.items)
-    )
-    lists = model.ranker.for_similarity.lists(block, None, block, top)
-    kept = ~lists.fallback & (lists.scores > 0)
-    form, items = model.line_format, lists.items[kept]
-    columns = {"rank": lists.ranks[kept], "target": form.items.take(items), "title": form.titles.take(items)}
-    return pa.table(columns | {SCORE: lists.scores[kept].astype(float)}).to_pandas()
-
-
-def _check_top(top: Any) -> None:
-    if not isinstance(top, Integral) or top < 1:
-        raise InputError(f"top is {top!r}. It must be a whole number, at least 1.")

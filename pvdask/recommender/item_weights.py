@@ -14,7 +14,6 @@ from sklearn.utils.extmath import randomized_svd
 
 from pvdask._loops.ranking import add_gram
 from pvdask.data.block import Block
-from pvdask.data.table import Table
 from pvdask.exceptions import RunError
 from pvdask.model_selection.splitters import later_events
 from pvdask.parallel import tasks
@@ -63,7 +62,7 @@ class ItemSums:
 
 def count_items(events: Events, feedback: Feedback) -> tuple[Ranker, np.ndarray, float]:
     """The most-popular ranker, how many likes each item's users have, and the mean of `_user_weights`."""
-    table: Table = events.table
+    table = events.table
     parts = table.submit("count-items", _counts, feedback, each=events.date_loaders)
     counts, likes, late, reach, weighted = tasks.gather([combined(parts, sum)])[0]
     share = late.sum() / max(likes.sum(), 1)

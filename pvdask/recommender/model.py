@@ -105,7 +105,7 @@ class FittedItems:
             dated = dates()
             stored = dated.values_at(rows, items).astype(float)
             days = stored if days is None else np.where(days != 0, days, stored)
-            shifts = self.drift.shifts(self.predictor, block, dated, rows, items, days)
+            shifts = self.drift.features(self.predictor, block, dated, rows, items, days) @ self.drift.weights
         predictions = found.predictions(self.predictor, shifts)
         return Predicted.unrated(predictions, self.predictor.chosen, found.fallback, found.observed)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
+from operator import add, itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -71,10 +71,12 @@ def impute_source(
                 loaded = tasks.submit_each(
                     "load-rows", _load, ((parsed.load, own) for own in parsed.segments)
                 )
-                parsed.review(tasks.reduce(tasks.submit_each("add-stats", _stats, zip(loaded)), _added))
+                parsed.review(
+                    tasks.reduce(tasks.submit_each("add-stats", itemgetter(1), zip(loaded)), _added)
+                )
         except LineError as error:
             raise error.explained() from None
-        blocks = tasks.submit_each("load-rows", _block, zip(loaded))
+        blocks = tasks.submit_each("load-rows", itemgetter(0), zip(loaded))
         table = Table(tuple(map(Part, blocks, (own.n_rows for own in parsed.segments))), parsed.columns)
         with progress.stage("fit"):
             imputer = imputer if model else imputer.fit(table)
@@ -107,14 +109,6 @@ def impute_source(
 def _load(load: Any, segment: Segment) -> tuple[Block, dict[Any, Any]]:
     loaded = load(*segment.arguments)
     return loaded.rows(0, segment.n_rows), loaded.findings
-
-
-def _block(loaded: tuple[Block, dict[Any, Any]]) -> Block:
-    return loaded[0]
-
-
-def _stats(loaded: tuple[Block, dict[Any, Any]]) -> dict[Any, Any]:
-    return loaded[1]
 
 
 def _added(parts: list[dict[Any, Any]]) -> dict[Any, Any]:
