@@ -24,6 +24,14 @@ dask.config.set(
 )
 
 
+@pytest.fixture(autouse=True)
+def default_scheduler_is_restored():
+    """Default clients that close out of order leave this set, which would fail some later test instead."""
+    before = dask.config.get("scheduler", None)
+    yield
+    assert dask.config.get("scheduler", None) == before
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public data sets, which are never copied into the project."""

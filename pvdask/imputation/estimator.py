@@ -101,7 +101,9 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Model):
         if isinstance(X, pd.DataFrame):
             return filler.frame(X)
         if hasattr(X, "map_partitions"):
-            return X.map_partitions(filler.partition, meta=X.head(0, compute=False).compute())
+            from dask.dataframe.utils import make_meta
+
+            return X.map_partitions(filler.partition, meta=make_meta(X))
         if isinstance(X, pa.Table):
             return pa.Table.from_pandas(filler.frame(X.to_pandas(types_mapper=pd.ArrowDtype)), X.schema)
         if hasattr(X, "to_arrow"):

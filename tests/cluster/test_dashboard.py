@@ -114,7 +114,11 @@ def test_stages_are_spans(client, shared_cluster):
 
 
 def test_runs_share_a_scheduler_and_each_tells_how_it_ended():
-    with bare_cluster(http_prefix="dask") as cluster, Client(cluster) as first, Client(cluster) as second:
+    with (
+        bare_cluster(http_prefix="dask") as cluster,
+        Client(cluster, set_as_default=False) as first,
+        Client(cluster) as second,
+    ):
         with dashboard(first):
             with pytest.raises(ZeroDivisionError), dashboard(second):
                 raise ZeroDivisionError

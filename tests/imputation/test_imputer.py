@@ -78,7 +78,9 @@ def test_arrow_and_dask_come_back_as_they_went():
     imputer = Imputer().fit(given)
     expected, table = imputer.transform(given), pa.Table.from_pandas(given)
     assert imputer.transform(table).equals(pa.Table.from_pandas(expected))
-    pd.testing.assert_frame_equal(imputer.transform(dask.dataframe.from_pandas(given, 3)).compute(), expected)
+    with dask.config.set(scheduler=lambda *_, **__: pytest.fail("computed")):
+        lazy = imputer.transform(dask.dataframe.from_pandas(given, 3))
+    pd.testing.assert_frame_equal(lazy.compute(), expected)
 
 
 def test_new_categories_stay_and_hopeless_columns_warn():
