@@ -6,6 +6,11 @@ import pyarrow as pa
 
 from pvdask.data.names import label_text, label_value, match_labels
 from pvdask.data.table import Columns, Kind
+from pvdask.imputation.spelling import spelt
+
+_MICROSECONDS = {Kind.DATES: 86_400e6, Kind.TIMES: 3600e6}
+# A day, a minute, a second and their parts, in microseconds.
+_STEPS = (86_400e6, 60e6, 1e6, 1e3, 1)
 
 
 def natural(values: np.ndarray, columns: Columns, place: int) -> pd.Series:
@@ -14,16 +19,26 @@ def natural(values: np.ndarray, columns: Columns, place: int) -> pd.Series:
     if kind == Kind.CATEGORIES:
         codes = np.nan_to_num(values, nan=-1).astype(int)
         return pd.Series(np.array([*columns.categories[place], None], object)[codes], dtype=object)
-    if kind == Kind.DATES:
-        return pd.to_datetime((series * 86_400).round(), unit="s")
-    if kind == Kind.TIMES:
-        return pd.to_timedelta((series * 3600).round(), unit="s")
+    if kind in _MICROSECONDS:
+        return pd.Series(
+            (values * _MICROSECONDS[kind]).round().astype("M8[us]" if kind == Kind.DATES else "m8[us]")
+        )
     return series.astype("boolean") if kind == Kind.BOOLEANS else series
 
 
+def in_steps_of(values: np.ndarray, usual: np.ndarray, kind: Kind) -> np.ndarray:
+    """Dates and durations, rounded to the coarsest unit of which the `usual` ones are whole multiples."""
+    if not (unit := _MICROSECONDS.get(kind)):
+        return values
+    step = next(own for own in _STEPS if not np.any((usual * unit).round() % own))
+    return (values * unit / step).round() * step / unit
+
+
 def with_cells(column: pd.Series, rows: np.ndarray, cells: pd.Series, decimal: str = ".") -> pd.Series:
-    """The column with these `natural` cells at these positions. Its other cells are not touched."""
+    """The column with its `natural` cells put in at these positions. Its other cells are not touched."""
     dtype, is_label = column.dtype, cells.dtype == object
+    if isinstance(dtype, pd.PeriodDtype):
+        return with_cells(column.dt.to_timestamp(), rows, cells).dt.to_period(dtype.freq)
     if isinstance(dtype, pd.ArrowDtype):
         own = dtype.pyarrow_dtype
         plain = pa.array(column).to_pandas(integer_object_nulls=True).set_axis(column.index)
@@ -32,12 +47,15 @@ def with_cells(column: pd.Series, rows: np.ndarray, cells: pd.Series, decimal: s
             pd.arrays.ArrowExtensionArray(filled.cast(own, safe=False)), column.index, name=column.name
         )
     # A gap may be spelt as a word, such as "n/a".
-    known = column.iloc[np.setdiff1d(np.arange(len(column)), rows)].dropna()
+    others = np.setdiff1d(np.flatnonzero(column.notna()), rows)
+    known, meanings, cells = column.iloc[others], cells.iloc[others], cells.iloc[rows]
     if isinstance(dtype, pd.CategoricalDtype):
-        values = _like(cells, pd.Series(dtype.categories), is_label, decimal)
-        column = column.cat.add_categories(pd.Index(values).unique().difference(dtype.categories))
+        known = pd.Series(dtype.categories) if is_label else known.astype(dtype.categories.dtype)
+        values = _like(cells, known, meanings, decimal)
+        if len(new := pd.Index(values).unique().difference(dtype.categories)):
+            column = column.cat.add_categories(new)
     else:
-        values = _like(cells, known, is_label, decimal)
+        values = _like(cells, known, meanings, decimal)
         if is_label and dtype.kind == "f" and values.dtype == object:  # A column with no value has no type.
             column = column.astype(object)
         elif dtype.kind in "fiubMm":
@@ -52,23 +70,23 @@ def with_cells(column: pd.Series, rows: np.ndarray, cells: pd.Series, decimal: s
     return column
 
 
-def _like(cells: pd.Series, known: pd.Series, is_label: bool, decimal: str) -> pd.Series:
-    """In the type of a column's known cells."""
+def _like(cells: pd.Series, known: pd.Series, meanings: pd.Series, decimal: str) -> pd.Series:
+    """In the type of a column's known cells, which were read as `meanings`."""
     kind = pd.api.types.infer_dtype(known)
-    if is_label or (cells.dtype == "boolean" and kind == "string"):
+    if cells.dtype == object or (cells.dtype == "boolean" and kind == "string"):
         labels, own = cells.astype(str).unique().tolist(), known.unique().tolist()
         places = match_labels(labels, list(map(label_text, own)))
-        spelt = {
+        found = {
             label: own[n] if n >= 0 else _as_kind(label, kind)
             for label, n in zip(labels, places, strict=True)
         }
         return (
-            pd.Series([spelt[label] for label in cells.astype(str)], dtype=object)
+            pd.Series([found[label] for label in cells.astype(str)], dtype=object)
             .infer_objects()
             .pipe(_plain)
         )
     if kind in ("string", "mixed", "mixed-integer") or isinstance(known.dtype, pd.StringDtype):
-        return _as_text(cells, decimal)
+        return spelt(cells, known, meanings, decimal)
     if cells.dtype.kind == "M":
         zone = getattr(known.dtype, "tz", None)
         return (
@@ -99,14 +117,3 @@ def _as_kind(label: str, kind: str) -> object:
     value = label_value(label)
     is_number = kind in ("integer", "floating", "boolean") and not isinstance(value, str)
     return {"integer": int, "floating": float, "boolean": bool}[kind](value) if is_number else label
-
-
-def _as_text(cells: pd.Series, decimal: str) -> pd.Series:
-    if cells.dtype.kind == "m":
-        seconds = cells.dt.total_seconds().astype(int)
-        return seconds.map(
-            lambda own: f"{'-' * (own < 0)}{abs(own) // 3600:02}:{abs(own) // 60 % 60:02}:{abs(own) % 60:02}"
-        )
-    if cells.dtype.kind == "f":
-        return cells.map(lambda value: label_text(value).replace(".", decimal))
-    return cells.astype(str)

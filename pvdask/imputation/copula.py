@@ -44,7 +44,9 @@ class Margin:
         )
         is_discrete = len(values) <= min(_KNOTS, counts.sum() / 10)
         kept = np.arange(len(values)) if len(values) <= _KNOTS else kept
-        decimals = next((n for n in range(7) if np.allclose(values.round(n), values, 2e-7, 0)), None)
+        # Single precision is forgiven, unless that would swallow the differences beside a large offset.
+        slack = np.minimum(2e-7 * np.abs(values), 1e-3 * np.ptp(values))
+        decimals = next((n for n in range(7) if np.all(np.abs(values.round(n) - values) <= slack)), None)
         return cls(values[kept], scores[kept], None, is_discrete, decimals)
 
     @property

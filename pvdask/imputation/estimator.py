@@ -16,7 +16,7 @@ from pvdask.data.names import match_names
 from pvdask.data.schema import Schema, conform
 from pvdask.data.table import Table
 from pvdask.exceptions import InputError, fewer_warnings, name_some, warn
-from pvdask.imputation.cells import natural, with_cells
+from pvdask.imputation.cells import in_steps_of, natural, with_cells
 from pvdask.imputation.copula import Copula
 from pvdask.io.inputs import as_table, row_ids
 from pvdask.io.serialization import saved_as
@@ -105,7 +105,7 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, Model):
 
             return X.map_partitions(filler.partition, meta=make_meta(X))
         if isinstance(X, pa.Table):
-            return pa.Table.from_pandas(filler.frame(X.to_pandas(types_mapper=pd.ArrowDtype)), X.schema)
+            return filler.arrow(X)
         if hasattr(X, "to_arrow"):
             return type(X)(self._filled(X.to_arrow(), draw))
         table = as_table(X, columns := self._schema_.columns)
@@ -128,12 +128,20 @@ class Filler:
         known, shared = self.schema.features(table, "Imputer").handles(), tasks.broadcast(self.copula)
         seeds = [self.seed and (*self.seed, part, number) for number in range(len(known))]
         calls = ((*own, shared) for own in zip(table.handles(), known, seeds, strict=True))
-        values, filled = zip(*tasks.run_each("fill-gaps", _fill, calls), strict=True)
-        return np.vstack(values), np.vstack(filled)
+        values, filled = map(np.vstack, zip(*tasks.run_each("fill-gaps", _fill, calls), strict=True))
+        for j, margin in enumerate(self.copula.margins):
+            gaps = filled[:, j]
+            values[gaps, j] = in_steps_of(values[gaps, j], margin.values, self.schema.columns.kind(j))
+        return values, filled
 
     def partition(self, frame: pd.DataFrame, partition_info: Any = None) -> pd.DataFrame:
         with tasks.in_place():
             return self.frame(frame, part=partition_info["number"]) if len(frame) else frame
+
+    def arrow(self, cells: pa.Table, *more: Any) -> pa.Table:
+        """See `frame`."""
+        filled = self.frame(cells.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True), *more)
+        return pa.table([own.array for _, own in filled.items()], schema=cells.schema)
 
     def frame(
         self,
@@ -149,7 +157,7 @@ class Filler:
         places = match_names(names, list(map(str, frame.columns)))
         for j in np.flatnonzero(filled.any(axis=0)).tolist():
             rows, place = np.flatnonzero(filled[:, j]), places[names[j]] if len(places) == len(names) else j
-            cells, decimal = natural(values[rows, j], columns, j), "," if names[j] in commas else "."
+            cells, decimal = natural(values[:, j], columns, j), "," if names[j] in commas else "."
             frame.isetitem(place, with_cells(frame.iloc[:, place], rows, cells, decimal))
         return frame
 

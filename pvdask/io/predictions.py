@@ -82,11 +82,13 @@ def write_slices(
     schema: pa.Schema | None,
     path: Path,
     as_given: bool = False,
-    header: bool = True,
+    header: bool | Sequence[str] = True,
+    separator: str = ",",
 ) -> int:
     """CSV if the path says so, else Parquet. Returns the number of lines.
 
     Without a schema, it is the first slice's. Cells that came from a text file can be left `as_given`.
+    A CSV file's `header` may have other names than the schema.
     """
     written, slices = 0, iter(slices)
     if schema is None:
@@ -94,13 +96,14 @@ def write_slices(
     if path.suffix.lower() == ".csv":
         with Location.of(path).writing(), path.open("w", encoding="utf-8", newline="") as file:
             # Some names hold a class, and a spreadsheet may also split a line at a semicolon or a tab.
-            names = schema.names if as_given else map(_as_text, schema.names)
-            file.write((",".join(map(_quoted, names)) + "\r\n") * header)
+            names = schema.names if isinstance(header, bool) else header
+            names = names if as_given else list(map(_as_text, names))
+            file.write((separator.join(map(_quoted, names)) + "\r\n") * bool(header))
             for piece in slices:
-                frame = piece.to_pandas(integer_object_nulls=True)
+                frame = piece.to_pandas(integer_object_nulls=True, ignore_metadata=True)
                 for name in (field.name for field in schema if _is_text(field.type) and not as_given):
                     frame[name] = frame[name].map(_as_text, na_action="ignore")
-                frame.to_csv(file, header=False, index=False, lineterminator="\r\n")
+                frame.to_csv(file, sep=separator, header=False, index=False, lineterminator="\r\n")
                 written += len(piece)
         return written
     with Location.of(path).writing(), pyarrow.parquet.ParquetWriter(path, schema) as writer:
@@ -130,7 +133,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"' if re.search(r'[,;"\t\r\n]', name) else name
+    return '"' + name.replace('"', '""') + '"' if re.search(r'[,;|"\t\r\n]', name) else name
 
 
 def _as_text(text: str) -> str:

@@ -16,7 +16,7 @@ from pvdask.recommender.events import IdLoaders
 from pvdask.recommender.ranker import Lists
 from pvdask.recommender.ratings import Scale
 
-_BETWEEN_REASONS = "; "
+_BETWEEN_REASONS = pa.scalar("; ", pa.large_string())
 _TEXT = pd.StringDtype("pyarrow", np.nan)
 _NAMES = RECOMMENDATION_SCHEMA.names
 _INDEX = pd.Index(_NAMES)
@@ -30,6 +30,7 @@ def load_ids(loaders: IdLoaders) -> list[tasks.Handle]:
 class LineFormat:
     """The little of a model that it takes to make lines of its predictions."""
 
+    # As large strings, which pandas takes without a copy.
     items: pa.Array
     titles: pa.Array
     # Implicit feedback has no scale, and no intervals.
@@ -52,8 +53,8 @@ class LineFormat:
         self, users: np.ndarray, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
     ) -> pd.DataFrame:
         """`recommendations` for a few users. Arrow's conversion would take longer than finding them."""
-        columns = self._listed(pa.array(users, pa.string()), lists, predictions, reasons)
-        arrays = [columns.get(name, np.full(len(users), np.nan)) for name in _NAMES]
+        columns = self._listed(pa.array(users, pa.large_string()), lists, predictions, reasons)
+        arrays = [columns[name] if name in columns else np.full(len(users), np.nan) for name in _NAMES]
         arrays = [own if isinstance(own, np.ndarray) else _TEXT.__from_arrow__(own) for own in arrays]
         # The public constructor would check and copy for as long again.
         return pd.DataFrame._from_arrays(  # noqa: SLF001
@@ -63,17 +64,17 @@ class LineFormat:
     def _listed(
         self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
     ) -> dict[str, Any]:
-        given = reasons >= 0
+        given, items = reasons >= 0, pa.array(lists.items)
         offsets = np.append(0, np.cumsum(given.sum(axis=1))).astype(np.int32)
         names = pa.ListArray.from_arrays(
-            offsets, self._names.take(reasons[given]), mask=pa.array(~given[:, 0])
+            offsets, self._names.take(pa.array(reasons[given])), mask=pa.array(~given[:, 0])
         )
         return {
             "row": users,
-            "target": self.items.take(lists.items),
+            "target": self.items.take(items),
             **self._columns(predictions, lists.fallback),
             "rank": lists.ranks,
-            "title": self.titles.take(lists.items),
+            "title": self.titles.take(items),
             "score": lists.scores.astype(float),
             "because": pc.binary_join(names, _BETWEEN_REASONS),
         }

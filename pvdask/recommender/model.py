@@ -69,7 +69,7 @@ class FittedItems:
 
     @cached_property
     def line_format(self) -> LineFormat:
-        items, titles = (pa.array(own, pa.string()) for own in (self.items, self.titles))
+        items, titles = (pa.array(own, pa.large_string()) for own in (self.items, self.titles))
         return LineFormat(items, titles, self.predictor.scale if self.predictor else None, self.interval)
 
     def aligned(self, events: Events) -> Events:

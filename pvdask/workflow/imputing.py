@@ -1,18 +1,19 @@
 """A source's own cells, with its gaps filled: the work of `pvdask impute`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add, itemgetter
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pvdask.base import columns_of
 from pvdask.data.block import Block
-from pvdask.data.table import Part, Table
+from pvdask.data.table import Columns, Kind, Part, Table
 from pvdask.datasets.catalog import Located
 from pvdask.exceptions import InputError
 from pvdask.imputation.cells import natural
@@ -22,7 +23,7 @@ from pvdask.io.predictions import write_slices
 from pvdask.io.readers.ingest import open_table
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.tables import names_of
-from pvdask.io.readers.tabular import stored_column
+from pvdask.io.readers.tabular import Tabular, stored_column, stored_schema
 from pvdask.io.store.build_table import Segment
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import progress, tasks
@@ -31,14 +32,20 @@ from pvdask.workflow.applying import check_destination, workspace
 from pvdask.workflow.models import load_saved
 from pvdask.workflow.sources import with_defaults, within_reach
 
+# What a column of numbers in a text file becomes in Parquet. Each holds all that those before it do.
+_INTEGERS, _FLOATS, _TEXT = range(3)
+# A leading zero, or more digits than a float holds.
+_ONLY_AS_TEXT = r"^[+-]?(0\d+|\d{16,})$"
+
 
 @dataclass(frozen=True)
 class _Layout:
     names: list[str]
-    # Text stays as it is in a CSV file. In Parquet, it gets the types that were read.
-    is_text: bool
-    to_text: bool
-    draw_column: str
+    columns: Columns
+    # Those with decimal commas.
+    commas: frozenset[str]
+    # By column, from text to Parquet. Otherwise cells stay as they are stored.
+    types: np.ndarray | None
 
 
 def impute_source(
@@ -81,27 +88,30 @@ def impute_source(
         with progress.stage("fit"):
             imputer = imputer if model else imputer.fit(table)
         names, file = names_of(tabular, reading)[0], scratch / f"filled{Path(out.name).suffix}"
-        draw_column = next(own for n in range(len(names) + 1) if (own := "draw" + "_" * n) not in names)
-        layout = _Layout(names, tabular.separator is not None, file.suffix.lower() == ".csv", draw_column)
+        is_text, to_text = tabular.separator is not None, file.suffix.lower() == ".csv"
         pieces = list(zip(blocks, tabular.pieces, tabular.formats, strict=True))
+        layout = _Layout(names, parsed.columns, parsed.commas, None)
+        if is_text and not to_text:
+            found = tasks.submit_each("find-types", _types, ((*own, layout) for own in pieces))
+            layout = replace(layout, types=tasks.reduce(found, np.maximum.reduce))
+        draw_column = next(own for n in range(len(names) + 1) if (own := "draw" + "_" * n) not in names)
 
         def slices() -> Iterator[pa.Table]:
             for draw in range(draws) if draws else [None]:
-                shared = tasks.broadcast(
-                    (filler_of(imputer, draw), parsed.columns, parsed.commas, layout, draw)
-                )
-                yield from tasks.stream(
-                    "fill-gaps", _filled, [(n, *own, shared) for n, own in enumerate(pieces)]
-                )
+                shared = tasks.broadcast((filler_of(imputer, draw), layout))
+                calls = [(number, *own, shared) for number, own in enumerate(pieces)]
+                for own in tasks.stream("fill-gaps", _filled, calls):
+                    own = own if is_text else _as_stored(own, tabular)
+                    yield (
+                        own if draw is None else own.append_column(draw_column, pa.repeat(draw + 1, len(own)))
+                    )
 
+        header = [*(tabular.header or names)[: len(names)], *[draw_column] * bool(draws)]
+        # A file that is called .csv may have these separators, but hardly a tab or a space.
+        separator = tabular.separator if tabular.separator in (";", "|") else ","
         with progress.stage("fill"):
-            count = write_slices(
-                slices(),
-                None,
-                file,
-                as_given=layout.is_text,
-                header=tabular.header is not None or bool(draws),
-            )
+            has_header = tabular.header is not None or bool(draws)
+            count = write_slices(slices(), None, file, is_text, header if has_header else False, separator)
         Location.of(file).copy_to(out)
     progress.note(f"Wrote {count:,} rows to {out}")
 
@@ -115,19 +125,47 @@ def _added(parts: list[dict[Any, Any]]) -> dict[Any, Any]:
     return {key: reduce(add, (own[key] for own in parts)) for key in parts[0]}
 
 
-def _filled(
-    number: int, block: Block, piece: Any, form: Any, shared: tuple[Filler, Any, Any, _Layout, int | None]
-) -> pa.Table:
-    filler, columns, commas, layout, draw = shared
+def _as_stored(table: pa.Table, source: Tabular) -> pa.Table:
+    """With the Parquet file's own names and metadata, by which pandas finds its index and its types."""
+    schema = stored_schema(source.sample)
+    names = [*schema.names, *table.column_names[len(schema) :]]
+    return table.rename_columns(names).replace_schema_metadata(schema.metadata)
+
+
+def _cells(piece: Any, form: Any, layout: _Layout) -> pa.Table:
     rows = form.read(piece)
-    cells = [stored_column(rows, place) for place in form.order[: len(layout.names)]]
-    frame = pa.table(cells, layout.names).to_pandas(types_mapper=pd.ArrowDtype)
-    if layout.is_text and not layout.to_text:
-        for place, name in enumerate(columns.names):
-            own = natural(block.column(place), columns, place)
-            kind = pa.string() if place in columns.categories else None
-            frame[name] = pd.arrays.ArrowExtensionArray(pa.array(own, kind, from_pandas=True))
-    if block.n_rows:
-        frame = filler.frame(frame, Table.of_block(block, columns), number, commas)
-    table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-    return table if draw is None else table.append_column(layout.draw_column, pa.repeat(draw + 1, len(table)))
+    return pa.table([stored_column(rows, place) for place in form.order[: len(layout.names)]], layout.names)
+
+
+def _types(block: Block, piece: Any, form: Any, layout: _Layout) -> np.ndarray:
+    cells, types = _cells(piece, form, layout), np.full(layout.columns.count, _INTEGERS)
+    for place, name in enumerate(layout.columns.names or ()):
+        values = block.column(place)
+        texts, values = cells[name].filter(~np.isnan(values)), values[~np.isnan(values)]
+        if pc.any(pc.match_substring_regex(texts, _ONLY_AS_TEXT)).as_py():
+            types[place] = _TEXT
+        elif np.any(values % 1) or pc.any(pc.match_substring_regex(texts, r"[.,eE%]")).as_py():
+            types[place] = _FLOATS
+    return types
+
+
+def _typed(texts: pa.ChunkedArray, values: np.ndarray, layout: _Layout, place: int) -> pa.Array:
+    assert layout.types is not None
+    kind, own = layout.columns.kind(place), layout.types[place]
+    if kind == Kind.CATEGORIES or (kind == Kind.NUMBERS and own == _TEXT):
+        return pc.if_else(np.isnan(values), None, texts)
+    is_whole = kind == Kind.NUMBERS and own == _INTEGERS
+    return pa.array(
+        natural(values, layout.columns, place), pa.int64() if is_whole else None, from_pandas=True
+    )
+
+
+def _filled(number: int, block: Block, piece: Any, form: Any, shared: tuple[Filler, _Layout]) -> pa.Table:
+    filler, layout = shared
+    cells = _cells(piece, form, layout)
+    for place, name in enumerate(layout.columns.names or ()) if layout.types is not None else ():
+        typed = _typed(cells[name], block.column(place), layout, place)
+        cells = cells.set_column(layout.names.index(name), name, typed)
+    if not block.n_rows:
+        return cells
+    return filler.arrow(cells, Table.of_block(block, layout.columns), number, layout.commas)

@@ -83,6 +83,34 @@ def test_arrow_and_dask_come_back_as_they_went():
     pd.testing.assert_frame_equal(lazy.compute(), expected)
 
 
+def test_an_arrow_table_keeps_its_dictionaries_and_its_index():
+    given = GIVEN[["skewed", "word"]].astype({"word": "category"})
+    imputer, table = Imputer().fit(given), pa.Table.from_pandas(given)
+    assert imputer.transform(table).schema == table.schema
+    pd.testing.assert_frame_equal(imputer.transform(table).to_pandas(), imputer.transform(given))
+
+
+def test_times_are_filled_to_their_columns_own_precision():
+    order = np.arange(300)
+    whole = pd.DataFrame(
+        {
+            "order": order,
+            "lap": pd.to_timedelta(20 + 2 * order, "ms"),
+            "at": pd.Timestamp("2024-03-01") + pd.to_timedelta(5 * order, "ms"),
+            "month": pd.period_range("2000-01", periods=300, freq="M"),
+            "reading": 1e8 + order / 100,
+        }
+    )
+    given = whole.mask(np.outer(order % 10 == 5, whole.columns != "order"))
+    filled = Imputer().fit_transform(given)
+    assert_is_filled(filled, given)
+    for name, step in (("lap", "2ms"), ("at", "5ms")):
+        assert (filled[name] - whole[name]).abs().max() <= 3 * pd.Timedelta(step)
+        assert filled[name].dt.round("ms").equals(filled[name])
+    assert (filled.month.astype(int) - whole.month.astype(int)).abs().max() <= 3
+    assert (filled.reading - whole.reading).abs().max() <= 0.035
+
+
 def test_new_categories_stay_and_hopeless_columns_warn():
     given = GIVEN[["skewed", "word"]].assign(empty=np.nan)
     with pytest.warns(PvdaskWarning, match="'empty' has no value"):
@@ -125,7 +153,9 @@ def test_it_is_a_scikit_learn_transformer():
 
 
 def test_a_parquet_file_keeps_its_types(shared_cluster, tmp_path):
-    GIVEN.reset_index(drop=True).to_parquet(tmp_path / "in.parquet")
+    GIVEN.set_index(pd.Index(range(len(GIVEN)), name="patient").astype(str), append=True).to_parquet(
+        tmp_path / "in.parquet"
+    )
     invoke(shared_cluster, "impute", tmp_path / "in.parquet", "--out", tmp_path / "out.parquet")
     given, filled = (
         pd.read_parquet(tmp_path / name, dtype_backend="pyarrow") for name in ("in.parquet", "out.parquet")
@@ -142,7 +172,10 @@ def test_a_text_file_keeps_its_spelling(shared_cluster, tmp_path):
     source.write_text("\n".join(["id;dose;age;ward;note", *lines]))
     flags = "--id", "id", "--missing", "-99", "--drop", "note"
     invoke(shared_cluster, "impute", source, *flags, "--draws", 2, "--out", out)
-    filled, given = pd.read_csv(out, dtype=str), pd.read_csv(source, sep=";", dtype=str, na_values="-99")
+    filled, given = (
+        pd.read_csv(out, sep=";", dtype=str),
+        pd.read_csv(source, sep=";", dtype=str, na_values="-99"),
+    )
     assert filled.pop("draw").tolist() == ["1"] * 90 + ["2"] * 90
     assert_is_filled(filled[:90], given)
     assert (filled.age == filled.dose.str[0]).mean() > 0.95
@@ -151,3 +184,43 @@ def test_a_text_file_keeps_its_spelling(shared_cluster, tmp_path):
             invoke(shared_cluster, "impute", source, *flags, "--out", destination)
     invoke(shared_cluster, "impute", source, *flags, "--out", tmp_path / "out.parquet")
     assert pd.read_parquet(tmp_path / "out.parquet").loc[7, ["id", "dose", "age"]].tolist() == ["007", 7.5, 7]
+
+
+SPELLINGS = {
+    "share": (lambda n: f"{n / 2:.1f}%", r"\d+(\.\d)?%"),
+    "price": (lambda n: f"${n + 0.25}", r"\$\d+(\.\d\d?)?"),
+    "zip": (lambda n: f"{500 + n:05}", r"00[56]\d\d"),
+    "count": (str, r"\d+"),
+    "seen": (lambda n: f"{pd.Timestamp('2023-01-01') + pd.Timedelta(days=n):%d/%m/%Y}", r"\d\d/0[1-4]/2023"),
+    "at": (lambda n: f"2024-03-01 00:00:{n / 4:09.6f}", r"2024-03-01 00:00:\d\d\.\d{3}000"),
+    "lap": (lambda n: f"00:01:{n / 4:06.3f}", r"00:01:\d\d(\.\d{1,3})?"),
+}
+
+
+@pytest.fixture
+def spelt(tmp_path):
+    cells = pd.DataFrame({name: list(map(spell, range(120))) for name, (spell, _) in SPELLINGS.items()})
+    cells = cells.mask(np.random.default_rng(0).random(cells.shape) < 0.15)
+    cells.assign(account=[str(10**17 + 3 * n) for n in range(120)]).to_csv(tmp_path / "in.csv")
+    return tmp_path / "in.csv"
+
+
+def test_filled_cells_are_spelt_as_their_column_is(spelt, shared_cluster, tmp_path):
+    invoke(shared_cluster, "impute", spelt, "--out", tmp_path / "out.csv")
+    given, filled = (pd.read_csv(own, dtype=str) for own in (spelt, tmp_path / "out.csv"))
+    assert_is_filled(filled, given)
+    for name, (_, pattern) in SPELLINGS.items():
+        assert filled[name].str.fullmatch(pattern).all(), name
+    assert (filled.share.str[:-1].astype(float) - np.arange(120) / 2).abs().max() < 3
+
+
+def test_text_loses_nothing_on_its_way_to_parquet(spelt, shared_cluster, tmp_path):
+    invoke(shared_cluster, "impute", spelt, "--out", tmp_path / "out.parquet")
+    given, filled = pd.read_csv(spelt, dtype=str), pd.read_parquet(tmp_path / "out.parquet")
+    expected = given[["zip", "account"]].assign(
+        count=given["count"].astype("Int64"), at=pd.to_datetime(given["at"]), lap=pd.to_timedelta(given.lap)
+    )
+    assert filled.notna().all(axis=None)
+    assert filled["count"].dtype == np.int64
+    for name, known in expected.items():
+        assert filled[name][known.notna()].tolist() == known.dropna().tolist(), name

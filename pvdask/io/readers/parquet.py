@@ -54,6 +54,10 @@ class ParquetRows:
         file = _open(self.span.file)
         return file, file.schema_arrow.names
 
+    @property
+    def schema(self) -> pa.Schema:
+        return self._opened[0].schema_arrow
+
     def stored(self, position: int) -> pa.Array:
         """In the file's own type."""
         start, stop, parts = self.span.start - self.span.base, self.span.stop - self.span.base, []

@@ -55,6 +55,11 @@ def stored_column(rows: Rows, position: int) -> pa.Array:
     return rows.stored(position) if isinstance(rows, ParquetRows) else rows.column(position)
 
 
+def stored_schema(rows: Rows) -> pa.Schema:
+    """Of a Parquet file's own columns."""
+    return cast(ParquetRows, rows.rows if isinstance(rows, WidenedRows) else rows).schema
+
+
 PIECE_BYTES = 2**24
 _PLANNED_AT_ONCE = 16
 _ID_COLUMNS = 32
