@@ -51,7 +51,7 @@ def evaluate(shared_cluster, tmp_path, capsys):
 
 def test_the_manuals_example(shared_cluster, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs/deciding.md"
+    page = ROOT / "docs/judging.md"
     exec(blocks(page, "python")[0], {})
     for command in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         # The kernel search is tested elsewhere.
