@@ -39,9 +39,11 @@ _OUTLYING, _UNKNOWN, _UNKNOWN_ITEMS = 0.1, 0.5, 0.9
 _MOST_LEVELS, _MOST_GROWTH = 60, 5
 # Known categories in this share of the new rows show that the others are new, and not spelt anew.
 _FEWEST_KNOWN = 0.01
+# The share of the commonest number in a column that varies, and in one that is stuck.
+_VARIED_SHARE, _STUCK_SHARE = 0.1, 0.95
 
 _OUT_OF_RANGE, _UNKNOWN_LABELS = "values far outside the store's range", "mostly unknown categories"
-_EMPTIED, _SHIFTED = "hardly any values", "another distribution"
+_EMPTIED, _SHIFTED, _STUCK = "hardly any values", "another distribution", "one value throughout"
 
 
 def check_data(earlier: Store, staged: Store, current: object, targets: Collection[str]) -> list[str]:
@@ -53,7 +55,7 @@ def check_data(earlier: Store, staged: Store, current: object, targets: Collecti
     if absent := sorted(set(expected) - set(match_names(expected, [*names, *staged.options.drop]))):
         return [f"The source has no column {name_some(absent)}, which the store has."]
     changes = Changes.between(earlier, staged)
-    reasons = list(_volume(earlier, staged, changes))
+    reasons = list(_volume(earlier, staged, changes)) or list(_lost_labels(earlier, staged, targets))
     if len(changes.rows):
         with fewer_warnings(silent=True):
             old = _sample(earlier.table(), earlier.n_rows)
@@ -96,6 +98,30 @@ def _volume(earlier: Store, staged: Store, changes: Changes) -> Iterator[str]:
         )
 
 
+def _lost_labels(earlier: Store, staged: Store, targets: Collection[str]) -> Iterator[str]:
+    old, new = (match_names(targets, own.columns.names or ()) for own in (earlier, staged))
+    for name, place in old.items():
+        before, now = earlier.column_counts[place], staged.column_counts[new[name]] if name in new else 0
+        if before - now > max(_MOST_SHRINKAGE * before, _FEWEST):
+            yield f"It would leave {now:,} of the store's {before:,} labels of {name!r}."
+
+
+def _stuck(old: Table, new: Table) -> list[str]:
+    """Columns of many numbers that now have one, as when a sensor freezes or gaps are exported as 0."""
+    names, places = new.columns.names or (), positions(new.columns.names or (), old.columns.names or ())
+    before, now, found = old.collect(), new.collect(), []
+    for j in np.flatnonzero(places >= 0).tolist():
+        if j not in new.columns.categories and _commonest_share(now.column(j)) > _STUCK_SHARE:
+            found += [names[j]] * (_commonest_share(before.column(places[j])) < _VARIED_SHARE)
+    return found
+
+
+def _commonest_share(values: np.ndarray) -> float:
+    """NaN if there are too few to tell."""
+    counts = np.unique(values[~np.isnan(values)], return_counts=True)[1]
+    return float(counts.max() / counts.sum()) if counts.sum() >= 2 * _FEWEST else np.nan
+
+
 def _faults(old: Table, new: Table, targets: Collection[str], shift: float) -> set[tuple[str, str]]:
     """Pairs of a fault and a column."""
     drift, count = Profile.of(old, is_sample=True).compare(new, shift), new.n_rows
@@ -109,6 +135,7 @@ def _faults(old: Table, new: Table, targets: Collection[str], shift: float) -> s
             n for n, (was, now) in drift.gaps.items() if was < 0.5 and now > 0.95 and n not in targets
         ],
         _SHIFTED: list(drift.shifted),
+        _STUCK: [n for n in _stuck(old, new) if n not in drift.shifted],
     }
     return {(fault, name) for fault, names in found.items() for name in names}
 

@@ -68,17 +68,21 @@ def forget(location: Location, row_ids: Sequence[str]) -> Forgotten:
         return None if noted is None else bool(np.isin(wanted, np.frombuffer(noted, _HASH)).any())
 
     held = {version.name: holds(version) for version in registry.versions()}
-    # A mistyped id must not cost every version that has no list of its rows.
+    # A mistyped id must not cost every version that has no list of its rows, nor the chance to undo.
     if not erased and not any(held.values()):
-        registry.remove_copies()
-        raise _unknown(location, row_ids, [name for name, own in held.items() if own is None])
+        copies = [str(own) for own in (registry.undo, registry.rejected) if any(own.files())]
+        raise _unknown(location, row_ids, [name for name, own in held.items() if own is None], copies)
     return Forgotten(erased, registry.erase(spared=[name for name, own in held.items() if own is False]))
 
 
-def _unknown(location: Location, row_ids: Sequence[str], unlisted: Sequence[str] = ()) -> InputError:
+def _unknown(
+    location: Location, row_ids: Sequence[str], unlisted: Sequence[str] = (), copies: Sequence[str] = ()
+) -> InputError:
     doubt = (
         f" Versions {name_some(unlisted)} do not list their rows: prune them if need be." if unlisted else ""
     )
+    if copies:
+        doubt += f" The data in {' and '.join(copies)} was not searched: delete it if need be."
     return InputError(
         f"{location} has no row {name_some(row_ids)}. Give ids as the source spells them or, for a table "
         f"without --id, positions from 0.{doubt}"

@@ -220,13 +220,10 @@ class Registry:
                 index.erased_record = current.name, current.record
             return [name for name in index.published if name not in spared]
 
-        self.remove_copies()
-        return self._remove(choose)
-
-    def remove_copies(self) -> None:
-        """Whatever holds data but is neither the store nor a version."""
+        # These hold data too, though they are neither the store nor a version.
         for folder in (self.undo, self.rejected, self.location / CHECKPOINTS):
             folder.remove()
+        return self._remove(choose)
 
     def _remove(self, choose: Callable[[_Index], list[str]]) -> list[str]:
         def delist(index: _Index) -> tuple[list[str], _Index]:

@@ -164,8 +164,10 @@ def test_forgetting_removes_the_versions_that_hold_a_row(retrain, registry, caps
         ]
 
     assert traces()
-    with pytest.raises(InputError, match="no row 'typo'"):
+    before = set(registry.rglob("*"))
+    with pytest.raises(InputError, match=r"no row 'typo'.*undo was not searched"):
         commands.main(["forget", str(registry), "--row=typo"], standalone_mode=False)
+    assert set(registry.rglob("*")) == before
     commands.main(["forget", str(registry), "--row", "ada-1815", "00851"], standalone_mode=False)
     assert traces() == []
     assert [(own["version"], own["current"]) for own in models(capsys, registry)["versions"]] == [

@@ -44,6 +44,7 @@ def content(store):
 
 CASES = {
     "a counter and a month move on": (OLD, NEW, "append", None),
+    "a batch of one day": (OLD.assign(visit=OLD.visit // 10), NEW.assign(visit=270), "append", None),
     "a mild drift": (OLD, NEW.assign(a=NEW.a + NEW.a.std()), "append", None),
     "rows come before their labels": (OLD, NEW.assign(level=None), "append", None),
     "a window moves on, in another order": (OLD, TABLE[300:].sample(frac=1, random_state=0), "replace", None),
@@ -56,6 +57,9 @@ CASES = {
     "more ratings": (RATINGS, LATER, "append", None),
     "another unit": (OLD, NEW.assign(a=100 * NEW.a), "append", "outside the store's range in column 'a'"),
     "a stuck sensor": (OLD, NEW.assign(a=OLD.a.quantile(0.95)), "append", "distribution in column 'a'"),
+    "gaps exported as 0": (OLD, NEW.assign(a=0), "append", "one value throughout in column 'a'"),
+    "labels wiped": (OLD, OLD.assign(level=OLD.level.where(OLD.visit < 300)), "replace", "labels of 'level'"),
+    "rows resent without labels": (OLD, OLD[:2000].assign(level=None), "append", "labels of 'level'"),
     "an emptied column": (OLD, NEW.assign(ward=None), "append", "hardly any values in column 'ward'"),
     "other codes": (OLD, NEW.assign(ward="w-" + NEW.ward), "append", "unknown categories in column 'ward'"),
     "one absurd label": (OLD, NEW.assign(level=NEW.level.mask(NEW.visit == 2800, 1e9)), "append", "'level'"),
