@@ -1,7 +1,7 @@
 """What trees split on: a row's entries, its categories' target statistics, and its gaps' likely values."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy.special import ndtri
@@ -16,6 +16,8 @@ _KNOTS = 64
 _FEWEST_VALUES = 10
 # A column with a smaller share of gaps gains too little from a second, filled copy.
 _OFTEN_MISSING = 0.1
+# With a smaller share, trees cannot learn where a gap belongs. With none, LightGBM reads it as 0.
+_SELDOM_MISSING = 0.003
 
 
 @saved_as("tree-features")
@@ -30,27 +32,44 @@ class TreeFeatures:
     # The numeric columns that often have gaps in training.
     gappy: tuple[int, ...]
     imputer: GaussianImputer | None = None
+    # The median or the commonest category, of the columns that seldom have gaps in training. Else NaN.
+    usual: np.ndarray = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def fit(cls, X: np.ndarray, categories: Collection[int], statistics: TargetStatistics) -> "TreeFeatures":
         """X holds numbers, categories' codes and then their statistics. Its rows are in a random order."""
         knots, levels, missing = {}, [], np.isnan(X)
+        usual = np.full(X.shape[1], np.nan)
         for column, entries in enumerate(X.T):
             values = entries[~missing[:, column]]
             if len(values) < _FEWEST_VALUES or not np.ptp(values):
                 continue
             if column in categories:
                 codes, counts = np.unique(values, return_counts=True)
-                first = int(len(codes) == 2)
+                first, typical = int(len(codes) == 2), codes[counts.argmax()]
                 levels += [(column, *own) for own in zip(codes, counts / len(values), strict=True)][first:]
             else:
-                knots[column] = _normal_scores(np.sort(values))
+                knots[column], typical = _normal_scores(np.sort(values)), np.median(values)
+            usual[column] = typical if missing[:, column].mean() < _SELDOM_MISSING else np.nan
         knots = knots if len(knots) <= _MOST_NUMBERS else {}
         balanced = np.reshape(sorted(levels, key=lambda level: abs(level[2] - 0.5))[:_MOST_LEVELS], (-1, 3))
         gappy = tuple(column for column in knots if missing[:, column].mean() >= _OFTEN_MISSING)
         gaps = GapMixture.fit(missing[:, : X.shape[1] - len(statistics.sources)])
-        features = cls(statistics, gaps, knots, balanced, gappy)
+        features = cls(statistics, gaps, knots, balanced, gappy, usual=usual)
         return replace(features, imputer=GaussianImputer.fit(features._scores(X))) if knots else features
+
+    def completed(self, X: np.ndarray) -> np.ndarray:
+        """X with likely values in the gaps that training did not have."""
+        strange = np.isnan(X) & ~np.isnan(self.usual) if len(self.usual) else np.zeros(X.shape, bool)
+        if not len(rows := np.flatnonzero(strange.any(axis=1))):
+            return X
+        X, guesses = X.copy(), np.tile(self.usual, (len(rows), 1))
+        if self.imputer:
+            means = self.imputer.fill(self._scores(X[rows]))[0]
+            for scores, (column, (values, known)) in zip(means.T, self.knots.items(), strict=False):
+                guesses[:, column] = np.interp(scores, known, values)
+        X[strange] = guesses[strange[rows]]
+        return X
 
     def filled(self, X: np.ndarray, columns: tuple[int, ...]) -> np.ndarray:
         """X, then the normal scores of these columns with conditional means in their gaps."""

@@ -63,7 +63,8 @@ class Forest:
             X, share = self.features.statistics.extend(X), share.round(2)
             for boosters, weights in ((self.bag, 1 - share), ((self.masked,), share)):
                 if len(rows := np.flatnonzero(weights)):
-                    own = self.features.filled(X[rows], boosters[0].filled)
+                    own = self.features.completed(X[rows]) if boosters is self.bag else X[rows]
+                    own = self.features.filled(own, boosters[0].filled)
                     mean = np.mean([booster.predict(own) for booster in boosters], axis=0)
                     found[start + rows] += weights[rows, None] * mean
         found[block.row_counts == 0] = self.baseline

@@ -63,6 +63,20 @@ def test_saved_pickled_and_on_workers_they_are_the_same(fitted, shared_cluster, 
         np.testing.assert_array_equal(TreesRegressor().fit(X, y).predict(X_NEW), expected)
 
 
+@pytest.mark.parametrize("n_columns", [60, 120])
+def test_one_gap_among_many_columns_is_not_read_as_zero(n_columns):
+    """Past 96 columns there is no conditional mean, and the median stands in."""
+    need_trees()
+    random = np.random.default_rng(0)
+    wide = 10 + random.normal(size=(900, n_columns))
+    wide[:, 1] = wide[:, 0] + 0.5 * random.normal(size=900)
+    target = wide[:, 0] + wide[:, 2]
+    rows = np.where(np.arange(n_columns) == 0, np.nan, wide[600:])
+    errors = TreesRegressor(effort=0.3).fit(wide[:600], target[:600]).predict(rows) - target[600:]
+    assert abs(errors.mean()) < 0.2
+    assert errors.std() < (0.7 if n_columns == 60 else 1.1)
+
+
 def test_gaps_that_training_lacked_leave_them_better_than_the_mean(fitted):
     thinned = X_NEW.mask(np.random.default_rng(0).random(X_NEW.shape) < 0.5)
     assert rmse(fitted.predict(thinned), Y_NEW) < 0.9 * Y_NEW.std()
