@@ -13,6 +13,7 @@ from scipy.special import ndtr, ndtri
 
 from pvdask.explain.bins import MISSING, N_BINS
 from pvdask.io.serialization import saved_as
+from pvdask.preprocessing.imputation import GaussianImputer
 
 # How many of the most important columns may change a width.
 N_COLUMNS = 24
@@ -36,6 +37,35 @@ class Rows(NamedTuple):
     counts: np.ndarray
 
 
+@saved_as("unexplained-spread")
+@dataclass(frozen=True, eq=False)
+class Unexplained:
+    """How much of the target a row's main entries leave open, under a normal model of both.
+
+    Unlike a slope for each gap, it knows which columns stand in for one another, and it is bounded.
+    """
+
+    # The columns' scores, and last the target.
+    normal: GaussianImputer
+
+    @classmethod
+    def fit(cls, codes: np.ndarray, predictions: np.ndarray, truth: np.ndarray) -> "Unexplained":
+        """A value's score is the mean prediction in its bin, which serves categories and curves alike."""
+        scores, centred = np.full((len(truth), codes.shape[1] + 1), np.nan), predictions - predictions.mean()
+        for own, column in zip(scores.T, codes.T, strict=False):
+            bins = column[known := column != MISSING]
+            own[known] = (np.bincount(bins, centred[known]) / (np.bincount(bins) + 5))[bins]
+        scores[:, -1] = truth
+        masked = np.ma.masked_invalid(scores)
+        scores = ((masked - masked.mean(axis=0)) / masked.std(axis=0)).filled(np.nan)
+        return cls(GaussianImputer.fit(np.random.default_rng(0).permutation(scores)))
+
+    def log_spread(self, codes: np.ndarray) -> np.ndarray:
+        """As a share of the target's own."""
+        gaps = np.column_stack([np.where(codes == MISSING, np.nan, 0), np.full(len(codes), np.nan)])
+        return np.log(self.normal.fill(gaps, skipped=codes.shape[1])[1][:, -1], dtype=float) / 2
+
+
 @saved_as("interval-model")
 @dataclass(frozen=True, eq=False)
 class IntervalModel:
@@ -48,6 +78,9 @@ class IntervalModel:
     usual_counts: np.ndarray
     # Columns × (bins + missing) × 3: whether a value is low or common, high or less common, or missing.
     indicators: np.ndarray
+    unexplained: Unexplained
+    # The target's own quantiles at _SCORES, for rows with no entries.
+    marginal: np.ndarray
     slopes: np.ndarray
     # Levels × knots × _SCORES.
     quantiles: np.ndarray
@@ -69,8 +102,11 @@ class IntervalModel:
         knots = np.unique(np.quantile(rows.predictions[plain], np.linspace(0.03, 0.97, _KNOTS)))
         counts = np.quantile(rows.counts, [0.02, 0.98])
         indicators, nothing = _indicators(rows.codes[plain], is_category), np.empty(0)
-        model = cls(shift, *ends, knots, counts, indicators, nothing, nothing)
-        residuals = model._scaled(truth) - model._scaled(rows.predictions)
+        predicted, actual = (_scaled(own, shift, ends[0]) for own in (rows.predictions, truth))
+        unexplained = Unexplained.fit(rows.codes[plain], predicted[plain], actual[plain])
+        marginal = _quantiles(truth[plain], weights[plain], np.ones((n_plain, 1)))[0]
+        model = cls(shift, *ends, knots, counts, indicators, unexplained, marginal, nothing, nothing)
+        residuals = actual - predicted
         unit = float(np.average(np.abs(residuals), weights=weights)) or 1e-300
         slopes, sizes = _fit_sizes(model._features(rows), np.abs(residuals) / unit, weights, units % _PARTS)
         slopes[0] += np.log(unit)
@@ -83,20 +119,17 @@ class IntervalModel:
         wanted = ndtri((1 + coverage) / 2) * np.array([-1, 1])
         ends = np.apply_along_axis(lambda own: np.interp(wanted, _SCORES, own), -1, self.quantiles)
         sizes = np.exp(self._features(rows) @ self.slopes)[:, None]
-        found = self._scaled(rows.predictions)[:, None] + sizes * np.tensordot(self._groups(rows), ends)
+        found = sizes * np.tensordot(self._groups(rows), ends)
+        found += _scaled(rows.predictions, self.shift, self.low)[:, None]
         if self.shift is not None:
             found = np.exp(np.minimum(found, 700)) - self.shift
+        found[rows.counts == 0] = np.interp(wanted, _SCORES, self.marginal)
         lower, upper = found.T
         # Beyond the range, a model is extrapolating, and the range says nothing. A sign still holds.
         floor = np.where(rows.predictions >= self.low, self.low, 0 if self.low >= 0 else -np.inf)
         ceiling = np.where(rows.predictions <= self.high, self.high, np.inf)
         lower, upper = np.maximum(lower, floor), np.minimum(upper, ceiling)
         return np.column_stack([np.minimum(lower, rows.predictions), np.maximum(upper, rows.predictions)])
-
-    def _scaled(self, values: np.ndarray) -> np.ndarray:
-        if self.shift is None:
-            return values
-        return np.log(np.maximum(values + self.shift, max(self.low + self.shift, self.shift, 1e-300) / 2))
 
     def _groups(self, rows: Rows) -> np.ndarray:
         """Rows × levels × knots, with a sum of 1 in each row. An empty row counts as the thinnest."""
@@ -110,11 +143,19 @@ class IntervalModel:
         groups, (fewest, most) = self._groups(rows), np.log1p(self.usual_counts)
         fullness = (np.log1p(rows.counts).clip(fewest, most) - most) / max(most - fewest, 0.5)
         columns = self.indicators[np.arange(rows.codes.shape[1]), rows.codes].reshape(len(groups), -1)
+        spread = self.unexplained.log_spread(rows.codes)
         # Larger features are shrunk less, and these few are nearly sure to matter.
-        main = 4 * np.column_stack([groups.sum(axis=2), groups.sum(axis=1), fullness])
-        # Gaps add their own errors, beside which a value's noise counts for less.
-        intact = columns * (rows.nearness @ np.geomspace(1, 0.02, rows.nearness.shape[1]))[:, None]
-        return np.column_stack([np.ones(len(groups)), main, groups.reshape(len(groups), -1), columns, intact])
+        main = 4 * np.column_stack([groups.sum(axis=2), groups.sum(axis=1), fullness, 3 * spread])
+        # What the gaps leave open adds to the variance, and a value's own noise then counts for less.
+        intact = np.exp(2 * (self.unexplained.log_spread(np.zeros_like(rows.codes[:1])) - spread))[:, None]
+        flat = groups.reshape(len(groups), -1)
+        return np.column_stack([np.ones(len(groups)), main, flat, columns / 2, 2 * columns * intact])
+
+
+def _scaled(values: np.ndarray, shift: float | None, low: float) -> np.ndarray:
+    return (
+        values if shift is None else np.log(np.maximum(values + shift, max(low + shift, shift, 1e-300) / 2))
+    )
 
 
 def _indicators(codes: np.ndarray, is_category: np.ndarray) -> np.ndarray:

@@ -26,7 +26,7 @@ def natural(values: np.ndarray, columns: Columns, place: int) -> pd.Series:
     return series.astype("boolean") if kind == Kind.BOOLEANS else series
 
 
-def in_steps_of(values: np.ndarray, usual: np.ndarray, kind: Kind) -> np.ndarray:
+def in_steps_of(values: np.ndarray, usual: np.ndarray, kind: str) -> np.ndarray:
     """Dates and durations, rounded to the coarsest unit of which the `usual` ones are whole multiples."""
     if not (unit := _MICROSECONDS.get(kind)):
         return values
