@@ -1,7 +1,7 @@
 """What an ensemble learns about itself on held-out rows: importances, interval widths, and what to ask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,9 @@ from pvdask.parallel import tasks
 _PREDICTIONS_A_ROW, _FEWEST_PREDICTIONS, _MOST_PREDICTIONS = 2, 2500, 8000
 _MOST_FLIPPED, _MOST_BINNED, _MOST_RATED = 64, 1000, 200
 _REFERENCE_ROWS, _REFERENCE_CELLS, _CALIBRATION_ROWS = 8192, 2**22, 10_000
+_LABELLED_CELLS = 2**24
+# Below this share of the constant's loss, labels have little more noise than the model's outputs.
+_CLEAN_LOSS = 0.25
 _ROWS_A_TASK = 4096
 _COLUMNS_NAMED, _COLUMNS_DRAWN, _ENTRIES_NAMED = 20, 6, 6
 _EXAMPLE_EVALUATIONS, _MOST_EXAMPLE_ENTRIES = 512, 160
@@ -44,6 +47,8 @@ class Unseen:
     # Each of those models, and the positions of its rows.
     folds: Sequence[tuple[Ensemble, np.ndarray]]
     masked: MaskedRows | None = None
+    # Among the model's labelled rows, if they are of those.
+    positions: np.ndarray = field(default_factory=lambda: np.empty(0, int))
 
     @classmethod
     def of_model(cls, model: Ensemble, data: Dataset) -> "Unseen":
@@ -102,13 +107,36 @@ def with_reference(model: Ensemble, unseen: Unseen, labelled: Dataset, sees_rows
         own = replace(model, measured_importances=None).importances(columns.count)
         order = np.lexsort((-own, -model.importances(columns.count), ~schema.seen))
         places = order[: _MOST_RATED if columns.ratings else _MOST_BINNED]
-        kept = draw_rows(len(data), min(_REFERENCE_ROWS, _REFERENCE_CELLS // len(places)), 0)
+        kept = _reference_rows(data, places)
         bins = Bins.fit(schema, data.table.take(kept), places)
         loss = float(np.average(importance.losses(unseen.outputs, data.truth), weights=data.row_weights))
         rows = bins.codes(data.table.take(kept)), bins.is_category, unseen.outputs[kept]
         reference = Reference(*rows, data.row_weights[kept], loss)
+        if _is_wide(model):
+            reference = _with_labelled_rows(reference, bins, unseen, labelled)
     model = replace(model, bins=bins, reference=reference)
     return model if data.n_classes else replace(model, widths=_fit_intervals(model, unseen, labelled))
+
+
+def _reference_rows(held_out: Dataset, places: np.ndarray) -> np.ndarray:
+    return draw_rows(len(held_out), min(_REFERENCE_ROWS, _REFERENCE_CELLS // len(places)), 0)
+
+
+def _is_wide(model: Ensemble) -> bool:
+    return model.levels is not None and model.levels.gauge.entries >= FEWEST_ENTRIES
+
+
+def _with_labelled_rows(reference: Reference, bins: Bins, unseen: Unseen, labelled: Dataset) -> Reference:
+    """Few held-out rows of a wide table are alike, so training rows join them if their labels are clean."""
+    truth, weights = unseen.data.truth, unseen.data.row_weights
+    constant = np.tile(np.average(truth, axis=0, weights=weights), (len(truth), 1))
+    if reference.loss >= _CLEAN_LOSS * np.average(importance.losses(constant, truth), weights=weights):
+        return reference
+    chosen = ~np.isin(np.arange(len(labelled)), unseen.positions)
+    room = min(_LABELLED_CELLS // len(bins.places), 4 * _REFERENCE_ROWS) - len(reference.codes)
+    chosen[chosen] = draw_rows(int(chosen.sum()), room, 0)
+    codes = bins.codes(labelled.table.take(chosen))
+    return reference.with_rows(codes, labelled.truth[chosen], labelled.row_weights[chosen])
 
 
 def _fit_intervals(model: Ensemble, unseen: Unseen, labelled: Dataset) -> IntervalModel:
@@ -139,8 +167,8 @@ def with_asking_curve(model: Ensemble, unseen: Unseen, effort: float) -> Ensembl
         return model
     chosen = positions[draw_rows(len(positions), count, 0)]
     rows, columns = unseen.rows(chosen), data.table.columns
-    kept = np.flatnonzero(draw_rows(len(data), len(model.reference.codes), 0))
-    others = model.reference.take(~np.isin(kept, chosen))
+    own_rows = np.flatnonzero(np.isin(np.flatnonzero(_reference_rows(data, model.bins.places)), chosen))
+    others = model.reference.take(np.delete(np.arange(len(model.reference.codes)), own_rows))
     codes, places = model.bins.codes(Table.of_block(rows, columns)), model.bins.places
     orders, fixed = tasks.run("order-entries", _orders, others, codes)
     steps, turns = [own for own in _ASKED if own <= codes.shape[1]], np.full((count, columns.count), np.inf)
@@ -149,7 +177,7 @@ def with_asking_curve(model: Ensemble, unseen: Unseen, effort: float) -> Ensembl
         turns[:, places] = own
         copies += [rows.keep(turns[rows.entry_rows, rows.indices] < step) for step in steps]
     outputs = _outputs(fitted, Block.stack(copies), columns).reshape(len(copies), count, -1)
-    if model.levels and model.levels.gauge.entries >= FEWEST_ENTRIES:
+    if _is_wide(model):
         views = np.array(
             [np.where(own < step, codes, MISSING) for own in orders.values() for step in steps], np.uint8
         )

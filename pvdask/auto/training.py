@@ -149,7 +149,8 @@ def _unseen(
     if masked:
         masked = replace(masked, originals=np.searchsorted(ascending, rows[masked.originals]))
     data = validation.data.take(np.isin(np.arange(len(validation.data)), rows)).persist()
-    return Unseen(data, comparison.outputs[comparison.chosen][np.argsort(rows)], folds, masked)
+    outputs = comparison.outputs[comparison.chosen][np.argsort(rows)]
+    return Unseen(data, outputs, folds, masked, validation.positions[ascending])
 
 
 def _explained(

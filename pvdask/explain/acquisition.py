@@ -30,6 +30,8 @@ _WIDTH = 3
 # Below this share of the model's loss, a gain is none.
 _NEGLIGIBLE = 1e-3
 _MOST_CONDITIONS = 64
+# What holds for all rows is taken from the first, since every task computes it.
+_MOMENT_CELLS = 2**22
 
 Panels = Sequence[np.ndarray]
 
@@ -47,6 +49,11 @@ class Reference:
 
     def __getstate__(self) -> dict[str, Any]:
         return {own.name: getattr(self, own.name) for own in fields(self)}
+
+    def with_rows(self, codes: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> "Reference":
+        pairs = zip((self.codes, self.outputs, self.weights), (codes, outputs, weights), strict=True)
+        codes, outputs, weights = map(np.concatenate, pairs)
+        return replace(self, codes=codes, outputs=outputs, weights=weights)
 
     def take(self, rows: np.ndarray) -> "Reference":
         return replace(self, codes=self.codes[rows], outputs=self.outputs[rows], weights=self.weights[rows])
@@ -158,7 +165,8 @@ class Reference:
 
     @cached_property
     def _all_moments(self) -> tuple[Any, ...]:
-        return self._weighted_moments(slice(None), slice(None), self.weights)
+        rows = slice(_MOMENT_CELLS // self.codes.shape[1])
+        return self._weighted_moments(slice(None), rows, self.weights[rows])
 
     def _weighted_moments(self, wanted: Any, rows: Any, weights: np.ndarray) -> tuple[Any, ...]:
         features, weights = self._features[rows], (weights / weights.sum()).astype(np.float32)
@@ -240,7 +248,7 @@ class Reference:
     @cached_property
     def _features(self) -> np.ndarray:
         """A constant, the outputs, each column's features, and then those of the gappy ones, filled."""
-        scores = self._scores[np.arange(self.codes.shape[1]), self.codes].astype(np.float32)
+        scores = self._scores.astype(np.float32)[np.arange(self.codes.shape[1]), self.codes]
         filled = scores[:, self._gappy]
         if len(self._gappy):
             ranks = np.where(self.codes == MISSING, np.nan, scores[:, :, 0])[:, : 2 * _MOST_CONDITIONS]
