@@ -201,8 +201,10 @@ class _Auto(Model):
         check_is_fitted(self)
         answers.check_can_ask(self._ensemble_)
         priced = Costs.of(costs, self._schema_.columns)
-        # Rows that are still being asked have few entries as a matter of course, so no drift is reported.
-        shared = self._features(X), answers.ASKED_AT_ONCE, self._ensemble_, priced
+        features = self._features(X).persist()
+        if drift := self._ensemble_.drift(features):
+            warn_of_drift([drift.of_strays])
+        shared = features, answers.ASKED_AT_ONCE, self._ensemble_, priced
         return self._frame(answers.by_rows("estimate-gains", answers.gains, *shared) / priced.prices, X)
 
     @property

@@ -122,6 +122,10 @@ def make_learners(models: Any, data: Dataset, effort: float, seed: int) -> list[
             raise InputError(
                 f"The model {name!r} {refusal}.", "Leave it out of models.", "Leave out its flag."
             )
+    if [own.name for own in learners] == [CONSTANT]:
+        raise InputError(
+            "The model 'constant' is only what others must beat. Add 'auto' or a name to models."
+        )
     if len(learners) > 1 and (once := [own.name for own in learners if not own.can_refit]):
         raise InputError(
             f"The model {once[0]!r} limits what is read, and others would read more. Give it alone."

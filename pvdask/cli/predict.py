@@ -56,7 +56,7 @@ def predict(
 ) -> None:
     """Predict every row of SOURCE with a saved model.
 
-    MODEL is a model folder or a registry. Columns are matched by name, and the --missing and --id of the
+    MODEL is a model, a run or a registry. Columns are matched by name, and the --missing and --id of the
     fit still hold. For a model fitted with --target all, SOURCE holds users' ratings.
 
     \b

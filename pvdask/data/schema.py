@@ -190,9 +190,15 @@ def align(table: Table, known: Columns, owner: str, *, exact: bool = False) -> T
             numbers[spare[place]] = left[name]
     absent = np.setdiff1d(np.arange(known.count), numbers)
     if len(absent) and not (given.ratings or known.ratings):
+        remedy = "Add it, empty if its values are unknown."
+        if given.names and all(name.isdecimal() and name != "0" for name in (*known.names, *given.names)):
+            remedy = (
+                "Without a header, columns go by position: put each column of the training file in its "
+                "place, the target too, and leave empty what is unknown."
+            )
         raise InputError(
             f"The data has no column {name_some(map(known.name, absent))}, which the model was fitted on. "
-            "Add it, empty if its values are unknown."
+            f"{remedy}"
         )
     categories = {int(numbers[old]): labels for old, labels in given.categories.items() if numbers[old] >= 0}
     moved = dict(zip(numbers.tolist(), given.kinds, strict=False))

@@ -157,8 +157,11 @@ class Filler:
         places = match_names(names, list(map(str, frame.columns)))
         for j in np.flatnonzero(filled.any(axis=0)).tolist():
             rows, place = np.flatnonzero(filled[:, j]), places[names[j]] if len(places) == len(names) else j
+            if (column := frame.iloc[:, place]).dtype == "category" and column.iloc[rows].notna().any():
+                words = name_some(column.iloc[rows].dropna().unique())
+                warn(f"The category {words} of column {names[j]!r} counts as a gap. Rename it to keep it.")
             cells, decimal = natural(values[:, j], columns, j), "," if names[j] in commas else "."
-            frame.isetitem(place, with_cells(frame.iloc[:, place], rows, cells, decimal))
+            frame.isetitem(place, with_cells(column, rows, cells, decimal))
         return frame
 
 

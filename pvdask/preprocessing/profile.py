@@ -148,6 +148,11 @@ class Drift:
         return bool(self.unknown or self.outlying or self.gaps or self.shifted)
 
     @property
+    def of_strays(self) -> "Drift":
+        """For rows that are still being asked, which have few entries, and not a random few."""
+        return replace(self, gaps={}, shifted=())
+
+    @property
     def sentences(self) -> list[str]:
         """One for each kind of difference."""
         sentences = []

@@ -28,7 +28,7 @@ from pvdask.workflow.models import FittedRun
 from pvdask.workflow.targets import StoredTable
 
 _SAMPLE_ROWS, _SAMPLE_USERS, _SAMPLE_CELLS = 20_000, 2_000, 2**22
-_FEWEST = 20
+_FEWEST, _FEWEST_STRANGE = 20, 3
 # A snapshot may be this much smaller than the store, and lack this share of what the store holds.
 _MOST_SHRINKAGE, _MOST_LOST = 0.25, 0.5
 # Kolmogorov-Smirnov distances: one that is a fault, and one that shows that a column moves with time.
@@ -158,15 +158,31 @@ def _columns(earlier: Store, old: Table, new: Table, changes: Changes, targets: 
     return [
         f"The new rows have {fault} in column {name_some(name for _, name in own)}."
         for fault, own in groupby(sorted(found), itemgetter(0))
-    ]
+    ] or [reason for name in targets for reason in _new_classes(name, old, new)]
+
+
+def _values(name: str, *tables: Table) -> Iterator[pd.Series]:
+    for own in tables:
+        yield pd.Series(column_values(own, match_names([name], own.columns.names or ())[name])).dropna()
+
+
+def _new_classes(name: str, old: Table, new: Table) -> Iterator[str]:
+    """A class may well appear, but not in most rows, nor as another spelling of an old one."""
+    if not (known := old.columns.categories.get((old.columns.names or ()).index(name))):
+        return
+    [now] = _values(name, new)
+    if is_numeric_dtype(now):
+        return
+    strange = now[~now.isin(known)]
+    if respelt := sorted(match_names(strange.unique().tolist(), known)):
+        yield f"The new rows spell classes of {name!r} in another way: {name_some(respelt)}."
+    elif len(strange) > max(_UNKNOWN * len(now), _FEWEST_STRANGE):
+        yield f"Most new labels of {name!r} are classes that the store lacks: {name_some(strange.unique())}."
 
 
 def _is_ordinary(fault: str, name: str, old: Table, new: Table) -> bool:
     """Whether a feature merely has new sites beside the old, counts on as years do, or has few values."""
-    before, now = (
-        pd.Series(column_values(own, match_names([name], own.columns.names or ())[name])).dropna()
-        for own in (old, new)
-    )
+    before, now = _values(name, old, new)
     if fault == _EMPTIED:
         return False
     if not is_numeric_dtype(before) or not is_numeric_dtype(now):

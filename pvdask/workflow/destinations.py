@@ -91,7 +91,7 @@ class Destinations:
         """A rejection stands on later nights, until the data or the settings change or it is overruled."""
         if not version.record.get("passed_gate", True) and not registry.was_ever_current(version):
             outcome = monitoring.MODEL_REJECTED
-            undo = f"If the last data is at fault, `pvdask models {registry.location} --undo-data` takes it back. "
+            undo = f"If the last data is at fault, use `pvdask models {registry.location} --undo-data`. "
             self.ending.rejection = (
                 f"Version {version.name} failed the gate and was not promoted: {why_rejected(version)}. "
                 f"{undo if any(registry.undo.files()) else ''}"

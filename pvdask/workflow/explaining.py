@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pvdask.auto import answers
 from pvdask.auto.ensemble import Ensemble
+from pvdask.base import warn_of_drift
 from pvdask.data.block import Block
 from pvdask.data.names import label_text, match_names
 from pvdask.data.table import Columns
@@ -26,7 +27,6 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 from pvdask.recommender.lines import load_ids
 from pvdask.workflow.applying import as_run_model, asked_rows, check_destination, ingested, reading_for
 from pvdask.workflow.models import FittedRun, load_saved
-from pvdask.workflow.predicting import drifts_of
 from pvdask.workflow.sources import with_defaults
 
 _TEXT, _NUMBER = pa.string(), pa.float64()
@@ -119,8 +119,8 @@ def _answer(
         progress.stage(name.replace("-", " ")),
     ):
         rows, file = asked_rows(run, store), scratch / f"lines{Path(out.name).suffix}"
-        if schema is EXPLANATION_SCHEMA:
-            drifts_of(models, [rows] * len(models), flagged=False)
+        drifts = [model.drift(model.features(rows.table)) for model in models]
+        warn_of_drift([own and own.of_strays for own in drifts] if schema is QUESTION_SCHEMA else drifts)
         size, ids = (
             min(answers.rows_a_task(store.n_rows, fewest), _MOST_ROWS_A_TASK),
             load_ids(rows.id_loaders),

@@ -59,12 +59,12 @@ class Asked:
         return Table((Part(block, block.n_rows),), self.table.columns), pa.concat_arrays(ids)
 
 
-def drifts_of(models: Sequence[Ensemble], asked: Sequence[Asked], flagged: bool = True) -> list[Drift | None]:
+def drifts_of(models: Sequence[Ensemble], asked: Sequence[Asked]) -> list[Drift | None]:
     """Of each model's rows from its training data, with one warning for them all."""
     # The comparison counts the rows that it is given, so this step may leave some out.
     tables = (rows.table.then(partial(_only_lacking, position=rows.lacking)) for rows in asked)
     drifts = [model.drift(model.features(table)) for model, table in zip(models, tables, strict=True)]
-    warn_of_drift(drifts, flagged)
+    warn_of_drift(drifts, flagged=True)
     return drifts
 
 

@@ -54,6 +54,17 @@ def test_intervals_cover_each_kind_of_row_and_follow_its_noise(model):
     assert widths[0].south < widths[1].south < widths[2].south
 
 
+def test_intervals_widen_by_what_is_missing_up_to_the_targets_own_spread(model):
+    widths = []
+    for hidden in (["idle"], ["area"], ["area", "rooms"], ["area", "rooms", "age", "view"], list(X)):
+        lower, upper = model.predict_interval(NEW.mask(np.broadcast_to(X.columns.isin(hidden), NEW.shape))).T
+        # Coverage is calibrated over random gaps, so that of one pattern is only near it.
+        assert 0.8 < TRUTH.between(lower, upper).mean() < 0.96, hidden
+        widths.append(np.mean(upper - lower))
+    assert widths[1] < 1.3 * widths[0] < 0.8 * widths[2] < 0.8 * widths[3]
+    assert widths[4] == pytest.approx(np.diff(y.quantile([0.05, 0.95]))[0], rel=0.1)
+
+
 @pytest.mark.parametrize("coverage", [0, 1, 90, "0.9", np.nan])
 def test_a_coverage_must_be_a_share(model, coverage):
     with pytest.raises(InputError, match="between 0 and 1"):
@@ -114,6 +125,14 @@ def test_gains_are_the_variance_that_an_entry_would_remove(model):
     priced = model.expected_gain(rows, {("area", "age"): 2, "rooms": 10})
     assert priced.area.a == priced.age.a == pytest.approx((gains.area.a + gains.age.a) / 2, rel=0.1)
     assert (priced.rooms.a, priced.age.b) == pytest.approx((gains.rooms.a / 10, gains.age.b / 2), rel=0.02)
+
+
+@pytest.mark.filterwarnings("error::pvdask.PvdaskWarning")
+def test_asking_warns_of_strange_values_but_not_of_gaps(model):
+    rows = NEW[:30].assign(age=np.nan, view=np.nan, noise=None)
+    model.expected_gain(rows)
+    with pytest.warns(pvdask.PvdaskWarning, match="far outside the training range, in column 'area'"):
+        model.expected_gain(rows.assign(area=100 * rows.area))
 
 
 @pytest.mark.parametrize(
@@ -183,6 +202,7 @@ def test_a_thin_row_of_a_wide_table_is_predicted_by_rows_like_it():
     kinds, patterns = rng.integers(8, size=1300), rng.random((8, 110)) < 0.5
     wide = pd.DataFrame(patterns[kinds] + rng.normal(0, 0.1, (1300, 110)))
     model = pvdask.AutoRegressor(models=["sgd", "constant"]).fit(wide[:1000], kinds[:1000] % 3)
+    assert len(model._ensemble_.reference.codes) == 1000
     rows, known = wide[1000:1100], np.zeros((100, 110), bool)
     for _ in range(4):
         known[np.arange(100), model.expected_gain(rows.where(known)).fillna(-1).to_numpy().argmax(axis=1)] = (

@@ -108,6 +108,7 @@ def test_a_new_learner_is_one_class_and_one_entry(monkeypatch):
     [
         (AutoRegressor(models="forest"), "'forest'. It must be one of 'auto'"),
         (AutoRegressor(models=[]), "models is"),
+        (AutoRegressor(models=["constant"]), "what others must beat"),
         (AutoRegressor(models={"sgd": {"C": 1}}), "no hyperparameter 'C'"),
         (AutoRegressor(models=["karma-svc"]), "predicts classes.* Leave it out of models"),
         (AutoRegressor(models=["auto", "budgeted"]), "Give it alone"),

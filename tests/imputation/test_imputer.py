@@ -121,6 +121,12 @@ def test_new_categories_stay_and_hopeless_columns_warn():
     assert (filled.word.tolist(), filled.isna().sum().tolist()) == (["new", "=high"], [0, 0, 2])
 
 
+def test_a_category_that_is_spelt_like_a_gap_is_not_filled_in_silence():
+    given = GIVEN[["skewed"]].assign(word=pd.Categorical(GIVEN.word.fillna("N/A")))
+    with pytest.warns(PvdaskWarning, match="'N/A' of column 'word' counts as a gap"):
+        assert set(Imputer().fit_transform(given).word) == {"=high", "low"}
+
+
 def test_rubins_rules_cover_a_known_coefficient():
     """Half of x is missing, mostly where y is high. A single imputation is too sure, and biased."""
 

@@ -248,6 +248,23 @@ def test_zeros_that_training_had_are_not_warned_of_again(tmp_path):
     assert not found.shifted.any()
 
 
+def test_a_file_with_no_header_is_told_to_keep_the_targets_place(shared_cluster, tmp_path):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)))
+    rows.to_csv(tmp_path / "data.csv", header=False, index=False)
+    rows[[1, 2]].to_csv(tmp_path / "new.csv", header=False, index=False)
+    invoke(
+        shared_cluster, "fit", tmp_path / "data.csv", "--target=1", "--model=sgd", "--out", tmp_path / "out"
+    )
+    with pytest.raises(InputError, match=r"columns go by position.*the target too"):
+        predict(tmp_path / "out", tmp_path / "new.csv")
+
+
+def test_a_batch_cannot_turn_numbers_into_categories(tmp_path):
+    read(write(tmp_path / "data.csv", "a,b\n1.5,2\n2.5,3\n"))
+    with pytest.raises(InputError, match="replace the store instead"):
+        read(write(tmp_path / "data.csv", "a,b\n1.5,2\nlow,3\n"), mode="append", categorical=("a",))
+
+
 def test_predict_never_replaces_its_input(models, tmp_path):
     source = write(tmp_path / "parts/new.csv", NEW.to_csv(index=False))
     for given in source, source.parent:

@@ -79,6 +79,22 @@ def test_gross_faults_are_named_and_ordinary_change_passes(load, case):
     assert fault in " ".join(reasons) if fault else reasons == []
 
 
+@pytest.mark.parametrize(
+    ("labels", "fault"),
+    [
+        (["ill", "well"] * 7 + ["dead"], None),
+        (["0", "1"] * 7 + ["well"], "classes that the store lacks: '0', '1'"),
+        (["ill", "well"] * 7 + ["ILL"], "in another way: 'ILL'"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::pvdask.PvdaskWarning")
+def test_a_class_may_appear_but_not_take_over(load, labels, fault):
+    earlier, reasons = load(OLD.assign(state=np.resize(["ill", "well"], len(OLD)))), []
+    batch = NEW[:15].assign(state=labels)
+    load(batch, mode="append", review=lambda own: reasons.extend(check_data(earlier, own, None, ["state"])))
+    assert fault in " ".join(reasons) if fault else reasons == []
+
+
 def test_of_a_large_store_a_sample_shows_what_changed(load, tmp_path, monkeypatch):
     monkeypatch.setattr(changes, "_MOST_COMPARED", 2000)
     earlier = load(RATINGS, Location.of(tmp_path / "earlier"))

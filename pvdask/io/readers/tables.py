@@ -143,6 +143,12 @@ def read_table(
             selection, read=_without_spare(selection.read, spare, table), labelled=declared | worded
         )
         declared = declared | table.labelled | {j for j in worded & table.texts if stats[j].is_plainly_text()}
+    for name, j in match_names(options.categorical, names).items() if earlier else ():
+        if j in stats and j not in selection.labelled and stats[j].counts[WORD]:
+            raise InputError(
+                f"Column {name!r} holds values in the store, so a batch cannot make it categories. Correct "
+                f"its words in {table.name}, or replace the store instead of appending."
+            )
     if not selection.read and options.only:
         hint = _hint(table, names, options.only[0])
         raise InputError(f"{table.name} has no column {name_some(options.only)}. {hint}")
