@@ -1,5 +1,5 @@
 # One image for driver, scheduler and workers. From the project's root:
-#   docker build -f deploy/Dockerfile -t REGISTRY/pvdask:0.1.0 .
+#   docker build -f deploy/Dockerfile -t REGISTRY/pvdask:0.2.0 .
 ARG PYTHON_IMAGE=python:3.11.13-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build

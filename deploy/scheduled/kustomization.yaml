@@ -7,4 +7,4 @@ resources:
 images:
   - name: pvdask
     newName: registry.example.com/pvdask
-    newTag: 0.1.0
+    newTag: 0.2.0

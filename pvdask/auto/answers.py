@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from pvdask.exceptions import InputError, name_some
 from pvdask.explain.costs import Costs
 from pvdask.explain.shapley import EVALUATIONS, shapley_values
 from pvdask.parallel import tasks
+from pvdask.validation import check_number
 
 # Each task loads the model anew, so there are at most about this many.
 _TASKS = 64
@@ -47,8 +47,7 @@ def explained_output(model: Ensemble, label: Any) -> int:
 
 
 def evaluations_at(effort: Any) -> int:
-    if isinstance(effort, bool) or not isinstance(effort, Real) or not 0 < float(effort) < np.inf:
-        raise InputError(f"effort is {effort!r}. Give a number above 0.")
+    check_number("effort", effort or 0, 0, strict=True)
     return round(EVALUATIONS * float(effort))
 
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from pvdask.recommender.predictor import UNKNOWN
 from pvdask.recommender.queries import event_columns, lists_for, predictions_for, similar_to, users_in
 from pvdask.recommender.ranking import SCORE
 from pvdask.recommender.training import splitter_of, train
+from pvdask.validation import check_choice, check_number
 
 
 @saved_as("items-view")
@@ -267,18 +267,11 @@ class Recommender(BaseEstimator):
         )
 
     def _check_parameters(self) -> None:
-        choices = {
-            "feedback": ("auto", "explicit", "implicit"),
-            "holdout": ("auto", "latest", "random"),
-            "metric": LIST_METRICS,
-        }
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise InputError(f"{name} is {getattr(self, name)!r}. Give one of {name_some(allowed)}.")
-        if not isinstance(self.effort, Real) or not 0 < float(self.effort) < np.inf:
-            raise InputError(f"effort is {self.effort!r}. Give a number above 0.")
-        if not isinstance(self.random_state or 0, Integral) or (self.random_state or 0) < 0:
-            raise InputError(f"random_state is {self.random_state!r}. Give a whole number from 0.")
+        check_choice("feedback", self.feedback, ("auto", "explicit", "implicit"))
+        check_choice("holdout", self.holdout, ("auto", "latest", "random"))
+        check_choice("metric", self.metric, LIST_METRICS)
+        check_number("effort", self.effort or 0, 0, strict=True)
+        check_number("random_state", self.random_state, 0, whole=True)
 
 
 def unwrapped(model: Any) -> Any:

@@ -33,17 +33,21 @@ def test_every_flag_and_choice_is_still_taken(release):
             assert set(choices) <= set(found[command][flag]), (command, flag)
 
 
-@pytest.mark.parametrize("name", record.RUNS)
-def test_a_run_writes_what_it_did(release, name, shared_cluster, tmp_path):
-    expected, found = promised(release, "runs")[name], record.outputs(shared_cluster, name, tmp_path)
+@pytest.fixture(scope="module", params=record.RUNS)
+def run(request, shared_cluster, tmp_path_factory):
+    return request.param, record.outputs(shared_cluster, request.param, tmp_path_factory.mktemp("run"))
+
+
+def test_a_run_writes_what_it_did(release, run):
+    name, found = run
+    expected = promised(release, "runs")[name]
     assert set(expected["keys"]) <= set(found["keys"])
     assert found["measure"] == expected["measure"]
     assert found["scores"] == pytest.approx(expected["scores"], abs=1e-4)
     for file, columns in expected["files"].items():
-        # The intervals of a named target follow the row, so the recorded ones of one width are not promised.
-        columns = {
-            key: own for key, own in columns.items() if name == "every item" or key not in ("lower", "upper")
-        }
+        if release.name == "release-0.1.0" and name != "every item":
+            # Its intervals had one width for all rows, and so covered some kinds of row far too seldom.
+            columns = {key: own for key, own in columns.items() if key not in ("lower", "upper")}
         assert set(expected["files"][file]) <= set(found["files"][file])
         frame = pd.DataFrame(found["files"][file])
         assert list(frame.columns[:3]) == ["row", "target", "prediction"]

@@ -105,6 +105,15 @@ def test_ratings_in_batches_keep_the_blocks_that_they_do_not_touch(layout, tmp_p
         assert blocks_kept(store) == kept
 
 
+@pytest.mark.parametrize(("duplicates", "plays"), [("error", 7), ("last", 4)])
+def test_counts_add_up_across_batches_unless_they_are_running_totals(duplicates, plays, tmp_path):
+    read(write(tmp_path / "all.csv", "user,item,plays\n1,1,3\n2,1,5\n"), tmp_path / "store")
+    batch = write(tmp_path / "batch.csv", "user,item,plays\n1,1,4\n1,2,1\n")
+    for _ in range(2):
+        store = read(batch, tmp_path / "store", mode="append", duplicates=duplicates)
+        assert columns_of(store) == {"1": [plays, 5], "2": [1, None]}
+
+
 def test_a_batch_may_not_mix_dates_with_numbers(tmp_path):
     def append(name, line):
         return read(write(tmp_path / name, f"n,seen,later\n{line}\n"), tmp_path / "store", mode="append")

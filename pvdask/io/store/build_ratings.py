@@ -103,7 +103,7 @@ def shuffle_store(
 def build_ratings(
     ratings: Ratings, earlier: Store | None, draft: Draft, layout: str | None, origin: Origin
 ) -> Manifest:
-    """The entries of the `earlier` store give way to the source's. Blocks that do not change are kept."""
+    """The `earlier` store's entries give way to the source's, or add up. Unchanged blocks are kept."""
     n_rows, n_columns, folder = ratings.n_users, ratings.columns.count, draft.folder
     size, duplicates = rows_per_block(n_rows, n_columns), origin.options["duplicates"]
 

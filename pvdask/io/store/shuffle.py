@@ -125,7 +125,7 @@ def route(piece: Partition, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: in
 def gather_block(
     routes: Sequence[Route], n_earlier: int, grid: Grid, number: int, duplicates: str
 ) -> tuple[Block, np.ndarray]:
-    """A block and its entries' days. Entries of the first `n_earlier` routes give way to the others'."""
+    """A block and its days. Unless they add up, entries of the first `n_earlier` routes give way."""
     span = grid.rows(number)
     present = [
         (place < n_earlier, piece, _read_runs(piece, number))
@@ -166,7 +166,7 @@ def _sort_and_merge(
     repeats = np.append((indices[1:] == indices[:-1]) & (rows[1:] == rows[:-1]), False)
     if not repeats.any():
         return Block(block.indptr, indices, block.values[order], block.n_columns), days[order]
-    kept = ~(repeats & (order - block.indptr[rows] < earlier_counts[rows]))
+    kept = ~(repeats & (order - block.indptr[rows] < earlier_counts[rows]) & (duplicates != "sum"))
     order, rows, indices, repeats = order[kept], rows[kept], indices[kept], repeats[kept]
     if duplicates == "error" and repeats.any():
         raise RepeatedEntryError(first_row + int(rows[repeats][0]), int(indices[repeats][0]))

@@ -19,7 +19,7 @@ from aiohttp import web
 
 from tests.rigs.programs import ROOT
 
-IMAGE = "registry.example.com/pvdask:0.1.0"
+IMAGE = "registry.example.com/pvdask:0.2.0"
 API_PORT = 6443
 
 _PORT = 10250
