@@ -189,7 +189,9 @@ def test_bad_input_is_refused_before_any_fit(fit, frame, flags, message, monkeyp
         fit(frame, "--target=level", *flags)
 
 
-def test_only_a_setting_that_is_given_changes_the_run_key():
+def test_only_a_setting_that_is_given_changes_the_run_key(monkeypatch):
     settings = RunSettings("title", "source", ("y",))
+    assert settings.key != "a3c6b736d9010559", "a later version may fit another model to the same data"
+    monkeypatch.setattr("pvdask.workflow.settings.__version__", "0.1.0")
     assert settings.key == "a3c6b736d9010559"
     assert replace(settings, judging=JudgingSettings(metric="mae")).key != settings.key
