@@ -9,7 +9,7 @@ run: $(VENV)/.run-ready
 	$(BIN)/python -m pipelines.netflix --out runs/netflix
 
 test: $(VENV)/.test-ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.test-ready
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 from pvdask.parallel.cluster.local import LOCAL_CONFIG
 from tests.support import need, worker_cluster
+
+_SLOW = {"auto", "cluster", "faults", "karma", "recommender", "workflow", "test_installed.py"}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -51,6 +54,17 @@ def client(shared_cluster):
     """An active client on two worker processes that tests share, so do not kill them."""
     with shared_cluster.get_client() as client:
         yield client
+
+
+def pytest_collection_modifyitems(items):
+    """Quick files come last, so that parallel runners end together."""
+    items.sort(key=lambda item: item.path.relative_to(Path(__file__).parent).parts[0] not in _SLOW)
+
+
+def pytest_collection_finish():
+    """The libraries' objects last to the end, and need not be searched for garbage again and again."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 def pytest_make_parametrize_id(val, argname):

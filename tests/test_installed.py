@@ -1,5 +1,6 @@
 """pvdask as a user installs it, away from this checkout."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -12,13 +13,12 @@ import pytest
 from pvdask import InputError
 from pvdask.exceptions import import_extra
 from tests.rigs.runs import assert_same_predictions
-from tests.support import quick_compiling
 
 ROOT = Path(__file__).parents[1]
 
 
 def run(*command, cwd):
-    words, environment = list(map(str, command)), quick_compiling(cwd / "compiled")
+    words, environment = list(map(str, command)), os.environ | {"NUMBA_CACHE_DIR": str(cwd / "compiled")}
     result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
