@@ -17,7 +17,7 @@ from pvdask.data.block import Block
 from pvdask.data.names import match_names, positions
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, fewer_warnings, name_some
-from pvdask.io.store.changes import Changes
+from pvdask.io.store.changes import Changes, repeated_rows
 from pvdask.io.store.store import Store
 from pvdask.model_selection.metrics import BRIER, RMSE, Scorer
 from pvdask.preprocessing.profile import Profile
@@ -31,6 +31,8 @@ _SAMPLE_ROWS, _SAMPLE_USERS, _SAMPLE_CELLS = 20_000, 2_000, 2**22
 _FEWEST, _FEWEST_STRANGE = 20, 3
 # A snapshot may be this much smaller than the store, and lack this share of what the store holds.
 _MOST_SHRINKAGE, _MOST_LOST = 0.25, 0.5
+# The share of the added rows that may repeat stored ones, beyond twice what chance gives.
+_MOST_REPEATED = 0.25
 # Kolmogorov-Smirnov distances: one that is a fault, and one that shows that a column moves with time.
 _SHIFT, _USUAL_SHIFT = 0.75, 0.4
 # Shares of the new rows: with a feature out of range, with an unknown category, and with an unknown item.
@@ -56,6 +58,7 @@ def check_data(earlier: Store, staged: Store, current: object, targets: Collecti
         return [f"The source has no column {name_some(absent)}, which the store has."]
     changes = Changes.between(earlier, staged)
     reasons = list(_volume(earlier, staged, changes)) or list(_lost_labels(earlier, staged, targets))
+    reasons += _repeats(earlier, staged)
     if len(changes.rows):
         with fewer_warnings(silent=True):
             old = _sample(earlier.table(), earlier.n_rows)
@@ -95,6 +98,19 @@ def _volume(earlier: Store, staged: Store, changes: Changes) -> Iterator[str]:
         yield (
             f"It would erase {lost:.0%} of the store's {before:,} "
             f"{'ratings' if ratings else 'rows'}, and leave {now:,}. If it is a batch, give --ingest append."
+        )
+
+
+def _repeats(earlier: Store, staged: Store) -> Iterator[str]:
+    """Without ids, a row that is sent again would count twice."""
+    added = staged.n_rows - earlier.n_rows
+    if staged.columns.ratings or staged.has_ids or added <= _FEWEST:
+        return
+    repeated, chance = repeated_rows(earlier, staged)
+    if repeated > max((_MOST_REPEATED + 2 * chance) * added, _FEWEST):
+        yield (
+            f"It would hold {repeated:,} of the store's {earlier.n_rows:,} rows a second time. If it is a "
+            "snapshot, give --ingest replace. Otherwise remove the repeats."
         )
 
 

@@ -18,6 +18,9 @@ from tests.rigs.tastes import tastes
 
 TABLE = patients(3000).assign(visit=np.arange(3000), month=np.arange(3000) // 300 + 1)
 OLD, NEW = TABLE[:2700], TABLE[2700:]
+NAMELESS = TABLE.drop(columns="id")
+# So few values that many rows are equal by chance.
+COARSE = pd.DataFrame(np.random.default_rng(0).integers(12, size=(3000, 3)), columns=["a", "b", "level"])
 RATINGS, LATER = tastes(1500, 10), tastes(100, 10, seed=2)
 
 
@@ -54,6 +57,13 @@ CASES = {
         "append",
         None,
     ),
+    "more rows without ids": (NAMELESS[:2700], NAMELESS[2700:], "append", None),
+    "a snapshot without ids grows": (NAMELESS[:2700], NAMELESS[::-1], "replace", None),
+    "rows with ids are sent again": (OLD, TABLE, "append", None),
+    "rows that are equal by chance": (COARSE[:1500], COARSE[1500:], "append", None),
+    "a snapshot as a batch": (NAMELESS[:2700], NAMELESS[::-1], "append", "2,700 of the store's 2,700 rows"),
+    "overlapping batches": (NAMELESS[:2700], NAMELESS[2400:], "append", "300 of the store's 2,700 rows"),
+    "a join doubles the rows": (NAMELESS, pd.concat([NAMELESS] * 2), "replace", "a second time"),
     "more ratings": (RATINGS, LATER, "append", None),
     "another unit": (OLD, NEW.assign(a=100 * NEW.a), "append", "outside the store's range in column 'a'"),
     "a stuck sensor": (OLD, NEW.assign(a=OLD.a.quantile(0.95)), "append", "distribution in column 'a'"),
@@ -102,6 +112,13 @@ def test_of_a_large_store_a_sample_shows_what_changed(load, tmp_path, monkeypatc
     assert set(found.values) == {9}
     assert len(found.values) < len(LATER) / 2
     assert (found.count, found.lost_share) == pytest.approx((len(LATER), 1500 / len(RATINGS)), rel=0.25)
+
+
+def test_of_a_large_store_a_sample_shows_the_repeats(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "_MOST_COMPARED", 1000)
+    earlier = load(pd.concat([NAMELESS[:2000], NAMELESS[:500]]), Location.of(tmp_path / "earlier"))
+    later = load(pd.concat([NAMELESS, NAMELESS[:1500]]))
+    assert changes.repeated_rows(earlier, later) == pytest.approx((1000, 0.4), rel=0.2)
 
 
 @pytest.mark.parametrize(("old", "new", "column"), [(OLD, NEW, "level"), (RATINGS, LATER, "rating")])

@@ -111,6 +111,22 @@ class Changes:
         return cls(new["row"], new["column"], new["value"], round(len(new) / share), lost / share / sizes[0])
 
 
+def repeated_rows(earlier: Store, later: Store) -> tuple[int, float]:
+    """How many distinct rows `later` has more copies of, and the share of `earlier`'s rows that have a copy.
+
+    The second is also the chance that a fresh row equals a stored one. Both ignore ids, and may be estimates.
+    """
+    share = min(_MOST_COMPARED / max(earlier.n_rows, later.n_rows), 1)
+    among = set(earlier.columns.names or ()) & set(later.columns.names or ())
+    old, new = (
+        np.sort(_records(own, set(), _Hasher.of(own.columns, among), False, share)["content"])
+        for own in (earlier, later)
+    )
+    distinct, before = np.unique(old, return_counts=True)
+    now = np.searchsorted(new, distinct, "right") - np.searchsorted(new, distinct)
+    return round(np.count_nonzero(now > before) / share), 1 - np.count_nonzero(before == 1) / max(len(old), 1)
+
+
 def _records(store: Store, skipped: set[int], hasher: _Hasher, has_ids: bool, share: float) -> np.ndarray:
     whole, loaders = store.table(), store.id_loaders()
     numbers = [number for number in range(store.grid.n_blocks) if number not in skipped]
