@@ -94,18 +94,14 @@ class Changes:
     @classmethod
     def between(cls, earlier: Store, later: Store) -> "Changes":
         stores, ratings = (earlier, later), later.columns.ratings
-        same: set[int] = set()
-        if earlier.columns.names == later.columns.names:
-            pairs = enumerate(zip(earlier.manifest.blocks, later.manifest.blocks, strict=False))
-            same = {number for number, (old, new) in pairs if old["digest"] == new["digest"]}
+        same = _same_blocks(earlier, later)
         sizes = [own.n_entries if ratings else own.n_rows for own in stores]
         most = max(
             size * (1 - len(same) / own.grid.n_blocks) for size, own in zip(sizes, stores, strict=True)
         )
         share = min(_MOST_COMPARED / max(most, 1), 1)
-        among = None if ratings else set(earlier.columns.names or ()) & set(later.columns.names or ())
         has_ids = all(own.has_ids for own in stores)
-        old, new = (_records(own, same, _Hasher.of(own.columns, among), has_ids, share) for own in stores)
+        old, new = (_records(own, other, same, has_ids, share) for own, other in (stores, stores[::-1]))
         lost = np.count_nonzero(~np.isin(old["key"], new["key"]))
         new = new[~np.isin(new["content"], old["content"])]
         return cls(new["row"], new["column"], new["value"], round(len(new) / share), lost / share / sizes[0])
@@ -117,17 +113,30 @@ def repeated_rows(earlier: Store, later: Store) -> tuple[int, float]:
     The second is also the chance that a fresh row equals a stored one. Both ignore ids, and may be estimates.
     """
     share = min(_MOST_COMPARED / max(earlier.n_rows, later.n_rows), 1)
-    among = set(earlier.columns.names or ()) & set(later.columns.names or ())
-    old, new = (
-        np.sort(_records(own, set(), _Hasher.of(own.columns, among), False, share)["content"])
-        for own in (earlier, later)
-    )
+    same = _same_blocks(earlier, later)
+
+    def contents(store: Store, other: Store, skipped: set[int]) -> np.ndarray:
+        return _records(store, other, skipped, has_ids=False, share=share)["content"]
+
+    # After an append, nearly all blocks are in both versions, and they are read once.
+    common = contents(earlier, later, set(range(earlier.grid.n_blocks)) - same)
+    old = np.append(common, contents(earlier, later, same))
+    new = np.sort(np.append(common, contents(later, earlier, same)))
     distinct, before = np.unique(old, return_counts=True)
     now = np.searchsorted(new, distinct, "right") - np.searchsorted(new, distinct)
     return round(np.count_nonzero(now > before) / share), 1 - np.count_nonzero(before == 1) / max(len(old), 1)
 
 
-def _records(store: Store, skipped: set[int], hasher: _Hasher, has_ids: bool, share: float) -> np.ndarray:
+def _same_blocks(earlier: Store, later: Store) -> set[int]:
+    if earlier.columns.names != later.columns.names:
+        return set()
+    pairs = enumerate(zip(earlier.manifest.blocks, later.manifest.blocks, strict=False))
+    return {number for number, (old, new) in pairs if old["digest"] == new["digest"]}
+
+
+def _records(store: Store, other: Store, skipped: set[int], has_ids: bool, share: float) -> np.ndarray:
+    """A table's rows are hashed by the columns that the other version has too."""
+    hasher = _Hasher.of(store.columns, None if store.columns.ratings else set(other.columns.names or ()))
     whole, loaders = store.table(), store.id_loaders()
     numbers = [number for number in range(store.grid.n_blocks) if number not in skipped]
     table = Table(tuple(whole.parts[number] for number in numbers), whole.columns)
