@@ -22,7 +22,7 @@ from pvdask.io.location import Location
 from pvdask.io.predictions import write_slices
 from pvdask.io.readers.ingest import open_table
 from pvdask.io.readers.pieces import LineError
-from pvdask.io.readers.tables import names_of
+from pvdask.io.readers.selection import names_of
 from pvdask.io.readers.tabular import Tabular, stored_column, stored_schema
 from pvdask.io.store.build_table import Segment
 from pvdask.io.store.options import ReadOptions

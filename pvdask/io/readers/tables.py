@@ -1,9 +1,6 @@
 """Tables: a row for each line, and columns of numbers, dates or categories. They keep their own order."""
 
-import re
-from collections import Counter
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from functools import partial, reduce
 from operator import add, itemgetter
 from typing import Any, cast
@@ -24,6 +21,7 @@ from pvdask.io.readers.files import changed
 from pvdask.io.readers.parquet import RowRange
 from pvdask.io.readers.pieces import hold_pieces
 from pvdask.io.readers.repeats import IdBuckets
+from pvdask.io.readers.selection import Selection, name_hint, names_of, select_columns, without_spare
 from pvdask.io.readers.tabular import Format, Piece, Rows, Tabular
 from pvdask.io.readers.type_inference import (
     MOST_CATEGORIES,
@@ -41,7 +39,6 @@ from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.parallel import progress, tasks
 
-_UNNAMED = re.compile(r"(Unnamed: \d+)?")
 _SAMPLED_COLUMNS = 256
 _ADDED_AT_ONCE = 16
 _PADDING = 16
@@ -51,20 +48,6 @@ _EMPTY_ROWS = "empty rows"
 _Readings = dict[int, Convention | Categories]
 # A piece's statistics by position in the source, its number of rows, and perhaps its ids.
 _PieceStats = tuple[dict[int, ColumnStats], int, pa.Array | None]
-
-
-@dataclass(frozen=True)
-class _Selection:
-    """Which columns to read, which of them hold categories and which is the id, by position."""
-
-    options: ReadOptions
-    read: list[int]
-    labelled: set[int]
-    identifier: int | None
-    # The columns that are declared as text.
-    texts: frozenset[int] = frozenset()
-    # Of the store that a batch is for, whose spelling its ids take.
-    first_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -108,7 +91,7 @@ def read_table(
     """A batch for a `store` gets its columns, and their categories' codes too."""
     earlier = None if store is None else replace(store.columns, categories=store.stored_categories)
     names, unnamed = names_of(table, options)
-    selection = _select_columns(table, names, unnamed, options, earlier)
+    selection = select_columns(table, names, unnamed, options, earlier)
     if store is not None and selection.identifier is not None:
         selection = replace(selection, first_id=store.id_loaders()[0]()[0].as_py())
     if options.only is not None and selection.identifier is None:
@@ -140,7 +123,7 @@ def read_table(
             )
         }
         selection = replace(
-            selection, read=_without_spare(selection.read, spare, table), labelled=declared | worded
+            selection, read=without_spare(selection.read, spare, table), labelled=declared | worded
         )
         declared = declared | table.labelled | {j for j in worded & table.texts if stats[j].is_plainly_text()}
     for name, j in match_names(options.categorical, names).items() if earlier else ():
@@ -150,7 +133,7 @@ def read_table(
                 f"its words in {table.name}, or replace the store instead of appending."
             )
     if not selection.read and options.only:
-        hint = _hint(table, names, options.only[0])
+        hint = name_hint(table, names, options.only[0])
         raise InputError(f"{table.name} has no column {name_some(options.only)}. {hint}")
     if not selection.read:
         raise InputError(f"{table.name} has no columns left to read. Check --drop and --id.")
@@ -250,86 +233,8 @@ def _block_of(columns: list[np.ndarray], start: int, stop: int) -> Block:
     return Block.from_dense(np.stack([c[start:stop] for c in columns], out=padded[:, :-_PADDING]).T)
 
 
-def names_of(table: Tabular, options: ReadOptions) -> tuple[list[str], set[int]]:
-    """Columns without a name are called by their position, from 1. A model's columns keep its spelling."""
-    if options.by_position:
-        blank = set(range(table.formats[0].least, table.width))
-        return [str(j) for j in range(table.width)], blank
-    given = table.header or (*[""] * (table.width - len(table.added)), *table.added)
-    header = [" ".join(name.splitlines()) for name in given][: table.width]
-    unnamed, taken = {j for j, name in enumerate(header) if _UNNAMED.fullmatch(name)}, set(header)
-    for j in unnamed:
-        header[j] = f"unnamed {j + 1}" if str(j + 1) in taken else str(j + 1)
-    for name, j in match_names(options.only or (), header).items():
-        if name not in taken and header[j] not in (options.only or ()):
-            header[j] = name
-    return header, unnamed
-
-
-def _select_columns(
-    table: Tabular, names: list[str], unnamed: set[int], options: ReadOptions, earlier: Columns | None
-) -> _Selection:
-    def positions(wanted: tuple[str, ...], flag: str) -> set[int]:
-        found = match_names(wanted, names)
-        # What is among `only` is optional, and so is what would not be read anyway.
-        optional = wanted if options.only is not None and flag != "--id" else options.only or ()
-        if absent := [name for name in wanted if name not in found and name not in optional]:
-            hint = _hint(table, names, absent[0])
-            raise InputError(f"{table.name} has no column {absent[0]!r}, which {flag} names. {hint}")
-        return set(found.values())
-
-    positions(options.numeric, "--numeric")
-    identifier = min(positions((options.id_column,) if options.id_column else (), "--id"), default=None)
-    dropped = {names[j] for j in positions(options.drop, "--drop")}
-    read = [j for j, name in enumerate(names) if name not in dropped and j != identifier]
-    if options.only is not None:
-        wanted = set(options.only)
-        read = [j for j in read if names[j] in wanted]
-    # pandas and R write their row numbers under an empty name.
-    is_first = table.header is not None and 0 in unnamed and len(unnamed) < len(names)
-    asked = match_names(options.named_columns, names).values()
-    for index in sorted((table.indexes | ({0} if is_first else set())).intersection(read).difference(asked)):
-        called, name = "unnamed index column" if index in unnamed else f"index {names[index]!r}", names[index]
-        if earlier is None or name not in (earlier.names or ()):
-            progress.note(
-                f"Left out the {called} of {table.name}. To use it, give --id {name!r}, or as a feature "
-                f"--numeric {name!r} or --categorical {name!r}"
-            )
-            read.remove(index)
-    if repeated := [name for name, count in Counter(names[j] for j in read).items() if count > 1]:
-        raise InputError(
-            f"{table.name} has several columns named {name_some(repeated)}. Rename or --drop them."
-        )
-    if earlier is None:
-        return _Selection(options, read, positions(options.categorical, "--categorical"), identifier)
-    places = match_names(earlier.names or (), names)
-    extra = [names[j] for j in sorted(set(read) - set(places.values()) - unnamed)]
-    if differing := [*(name for name in earlier.names or () if name not in places), *extra]:
-        raise InputError(
-            f"{table.name} and the store differ in the column {name_some(differing)}. Give a batch with the "
-            "store's columns, or replace the store instead of appending."
-        )
-    read = list(places.values())
-    return _Selection(options, read, {read[place] for place in earlier.categories}, identifier)
-
-
-def _hint(table: Tabular, names: list[str], wanted: str) -> str:
-    if table.header is None:
-        return f"Its columns are called {names[0]} to {names[-1]}, since no header was found. See --header."
-    close = get_close_matches(wanted, names)
-    return f"Close names: {name_some(close)}." if close else f"It has {name_some(names, 12)}."
-
-
-def _without_spare(read: list[int], spare: list[int], table: Tabular) -> list[int]:
-    """Leave out empty columns that have no name. Without a header, only the last ones are left-overs."""
-    if table.header is not None:
-        return sorted(set(read) - set(spare))
-    last = max(set(read) - set(spare), default=table.width)
-    return [j for j in read if j <= last]
-
-
 def _collect_stats(
-    table: Tabular, selection: _Selection, keep_ids: bool = False
+    table: Tabular, selection: Selection, keep_ids: bool = False
 ) -> tuple[dict[int, ColumnStats], list[int], tasks.Handle | None]:
     """The columns' statistics, each piece's number of rows and, if they are to be kept, all the ids."""
     ranges = [piece for piece in table.pieces if isinstance(piece, RowRange)]
@@ -354,7 +259,7 @@ def _join_ids(results: list[_PieceStats]) -> pa.Array:
     return pa.concat_arrays([row_ids for _, _, row_ids in results])
 
 
-def _piece_stats(piece: Piece, own: tuple[int, Format], selection: _Selection, keep_ids: bool) -> _PieceStats:
+def _piece_stats(piece: Piece, own: tuple[int, Format], selection: Selection, keep_ids: bool) -> _PieceStats:
     number, form = own
     rows = form.read(piece)
     row_ids = (
@@ -382,7 +287,7 @@ def _piece_stats(piece: Piece, own: tuple[int, Format], selection: _Selection, k
 
 def _infer_types(
     table: Tabular,
-    selection: _Selection,
+    selection: Selection,
     names: list[str],
     stats: dict[int, ColumnStats],
     declared: set[int],
