@@ -40,6 +40,34 @@ def netflix(target: str) -> Replay:
     return frame[["user", "item", "rating", "date"]], frame.date.str[:7], flags, spoils
 
 
+def groceries(target: str) -> Replay:
+    frame = pd.read_parquet(data_folder() / "raw/groceries.parquet")
+    frame = frame[["household_id", "product_id", "transaction_timestamp"]].set_axis(
+        ["user", "item", "time"], axis=1
+    )
+    days = frame.time.dt.floor("D")
+
+    def replayed(own: pd.DataFrame) -> pd.DataFrame:
+        return pd.concat([frame[days == own.time.min().floor("D") - pd.Timedelta(days=1)], own])
+
+    def pushed(own: pd.DataFrame) -> pd.DataFrame:
+        accounts = {
+            "user": [f"x{n}" for n in range(30)],
+            "item": own["item"].iloc[-1],
+            "time": own.time.max(),
+        }
+        return pd.concat([own, pd.DataFrame(accounts)])
+
+    spoils = {"users shuffled": shuffled("user"), "items shuffled": shuffled("item")}
+    weeks = frame.time.dt.to_period("W").dt.start_time.astype(str)
+    return (
+        frame,
+        weeks,
+        ["--target=all"],
+        spoils | {"the day before again": replayed, "30 new accounts": pushed},
+    )
+
+
 def weather(target: str) -> Replay:
     frame = pd.read_parquet(data_folder() / "tables/weather_aus.parquet")
     spoils = {"°F": lambda own: own.assign(MaxTemp=1.8 * own.MaxTemp + 32), "shuffled": shuffled("target")}
@@ -91,14 +119,16 @@ def nights(replay: Replay, mode: str, scheduler: str) -> Iterator[list[object]]:
 
 
 @click.command(help=__doc__)
-@click.argument("data", type=click.Choice(["netflix", "weather"]))
+@click.argument("data", type=click.Choice(["netflix", "weather", "groceries"]))
 @click.option("--ingest", "mode", type=click.Choice(["append", "replace"]), default="append")
 @click.option("--target", default="", help="Default: the most rated film, or rain tomorrow.")
-@click.option("--first", default="2003-12", help="The first run gets all up to this month or year.")
+@click.option("--first", default="2003-12", help="The first run gets all up to this period.")
 @click.option("--effort", default=1.0)
 @click.option("--workers", default=2)
 def main(data: str, mode: str, target: str, first: str, effort: float, workers: int) -> None:
-    frame, periods, flags, spoils = {"netflix": netflix, "weather": weather}[data](target)
+    frame, periods, flags, spoils = {"netflix": netflix, "weather": weather, "groceries": groceries}[data](
+        target
+    )
     replay = frame, periods.clip(lower=first), [*flags, f"--effort={effort}"], spoils
     with local_workers(workers) as client:
         header = ["period", "rows", "outcome", *(f"caught {name}" for name in spoils), "why"]

@@ -1,6 +1,9 @@
 """`pvdask.Recommender` beside EASE, implicit's ALS and myFM, and on a large simulated catalogue.
 
 python -m benchmarks.lists accuracy [--seed N]
+python -m benchmarks.lists repeats [--earlier N] [--show N]
+python -m benchmarks.lists new-items [--seed N]
+python -m benchmarks.lists new-users [--seed N]
 python -m benchmarks.lists dates [--no-peers]
 python -m benchmarks.lists catalogue [--items N]
 """
@@ -18,6 +21,8 @@ import click
 import numpy as np
 import pandas as pd
 import scipy.sparse
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.preprocessing import normalize
 from threadpoolctl import threadpool_limits
 
 import pvdask
@@ -176,10 +181,115 @@ def accuracy(seed: int, only: tuple[str, ...]) -> None:
     print_table(header, (row(*task) for task in _TASKS if not only or task[0] in only))
 
 
+def as_lists(lines: pd.DataFrame, n_users: int) -> np.ndarray:
+    """Users × ranks, from the lines of users and items that are numbered."""
+    lists = np.zeros((n_users, _TOP), int)
+    lists[lines.row.astype(int), lines["rank"] - 1] = lines.target.astype(int)
+    return lists
+
+
+@main.command()
+@click.option("--earlier", default=0, help="0 is the reported period. Develop on those before it.")
+@click.option("--show", default=0, help="Print so many households' lists.")
+def repeats(earlier: int, show: int) -> None:
+    """The products that each household buys in the last 28 days of `groceries`, repeats included."""
+    lines = pd.read_parquet(data_folder() / "raw" / "groceries.parquet").rename(
+        columns={"transaction_timestamp": "time"}
+    )
+    users, items = (pd.factorize(lines.pop(name))[0] for name in ("household_id", "product_id"))
+    lines = lines.drop(columns=["quantity", "target"]).assign(user=users, item=items)
+    ages = (lines.time.max() - lines.time).dt.total_seconds() / 86_400 - 28 * (earlier + 1)
+    train, test = lines[ages >= 0], lines[(ages < 0) & (ages >= -28)]
+    shape = users.max() + 1, items.max() + 1
+    # Only a household with a past has usual products.
+    test = test[test.user.isin(train.user)]
+    relevant = Matrix((np.ones(len(test), bool), (test.user, test.item)), shape).astype(np.float32)
+    titles = (
+        (train.product_type.str.title() + ", " + train.package_size.fillna("loose"))
+        .groupby(train.item)
+        .last()
+    )
+
+    def own_counts(weights: Any) -> np.ndarray:
+        counts = Matrix((weights, (train.user, train.item)), shape, np.float32).toarray()
+        return best_unseen(counts, Matrix(shape))
+
+    seconds, model = timed(partial(pvdask.Recommender().fit, train, titles))
+    listed = model.recommend(user=train.user.unique())
+    new = (
+        pvdask.Recommender(repeats="no")
+        .fit(train[["user", "item", "time"]])
+        .recommend(user=train.user.unique())
+    )
+    lists = {
+        "pvdask": as_lists(listed, shape[0]),
+        "without repeats": as_lists(new, shape[0]),
+        "most popular": np.tile(train.item.value_counts().index[:_TOP], (shape[0], 1)),
+        "own most bought": own_counts(np.ones(len(train))),
+        "with a half-life of 60 days": own_counts(0.5 ** (ages[ages >= 0] / 60)),
+    }
+    scores = [ndcg(found, relevant) for found in lists.values()]
+    cells = [*map("{:.3f}".format, [*scores, scores[0] / max(scores[2:])]), f"{seconds:.0f}"]
+    fresh = f"{1 - listed.because.str.startswith('bought').mean():.1%}"
+    print_table([*lists, "over the best peer", "seconds to fit", "lines that are new"], [[*cells, fresh]])
+    for user in np.random.default_rng(0).choice(test.user.unique(), show):
+        found = listed[listed.row == str(user)]
+        found = found.assign(bought=relevant[user].toarray()[0, found.target.astype(int)] > 0)
+        print(f"\nHousehold {user}, {(train.user == user).sum()} purchases")
+        print(found[["title", "score", "bought", "because"]].to_string(index=False))
+
+
+def movielens(name: str, columns: list[str]) -> pd.DataFrame:
+    path = data_folder() / "movielens-1m" / name
+    return pd.read_csv(path, sep="::", engine="python", encoding="latin-1", names=columns)
+
+
+@main.command()
+@click.option("--seed", default=0, help="0 is the reported split. Develop on others.")
+def new_items(seed: int) -> None:
+    """15% of the films of MovieLens 1M have no rating in training, and are ranked alone."""
+    events = movielens("ratings.dat.gz", ["user", "item", "rating"])
+    films = movielens("movies.dat", ["item", "title", "genres"])
+    films = films[films.item.isin(events.item)].assign(year=films.title.str[-5:-1].astype(int))
+    is_new = np.random.default_rng(seed).random(len(films)) < 0.15
+    new, shape = films.item[is_new].to_numpy(), (events.user.max() + 1, films.item.max() + 1)
+    train, test = events[~events.item.isin(new)], events[events.item.isin(new)]
+
+    seconds, model = timed(partial(pvdask.Recommender().fit, train, items=films[~is_new]))
+    adding, model = timed(partial(model.with_items, films[is_new]))
+    own = as_lists(model.recommend(user=train.user.unique(), items=new), shape[0])
+    peers = []
+    for texts in (films.title + " " + films.genres, films.genres + " " + films.year.astype(str)):
+        words = TfidfVectorizer().fit_transform(texts)
+        profiles = normalize(matrix(train, shape, 4)[:, films.item] @ words)
+        peers.append(new[np.argsort(-(profiles @ words[is_new].T).toarray(), kind="stable")[:, :_TOP]])
+    scores = [ndcg(lists, matrix(test, shape, 4)) for lists in (own, *peers)]
+    header = "pvdask", "TF-IDF of titles, years and genres", "of years and genres", "over the best peer"
+    cells = [*map("{:.3f}".format, [*scores, scores[0] / max(scores[1:])]), f"{seconds:.0f}", f"{adding:.1f}"]
+    print_table([*header, "seconds to fit", "to add the films"], [cells])
+
+
+@main.command()
+@click.option("--seed", default=0, help="0 is the reported split. Develop on others.")
+def new_users(seed: int) -> None:
+    """A fifth of the users of MovieLens 1M have only their age, gender and occupation."""
+    events = movielens("ratings.dat.gz", ["user", "item", "rating"])
+    people = movielens("users.dat", ["user", "gender", "age", "occupation", "zip"]).drop(columns="zip")
+    new = people.user[np.random.default_rng(seed).random(len(people)) < 0.2].to_numpy()
+    train, test = events[~events.user.isin(new)], events[events.user.isin(new)]
+    shape = events.user.max() + 1, events.item.max() + 1
+    seconds, model = timed(partial(pvdask.Recommender().fit, train, users=people))
+    lists = [as_lists(model.recommend(user=new), shape[0])]
+    lists += [np.tile(np.argsort(-counts)[:_TOP], (shape[0], 1)) for _, counts in popular(train, shape, 4)]
+    own, *peers = (ndcg(found, matrix(test, shape, 4)) for found in lists)
+    cells = [*map("{:.3f}".format, [own, max(peers), own / max(peers)]), f"{seconds:.0f}"]
+    print_table(["pvdask", "most popular", "over it", "seconds to fit"], [cells])
+
+
 def with_myfm(train: pd.DataFrame, test: pd.DataFrame, shape: Any) -> np.ndarray:
     """Its strongest published form: ids, the day, and both masks (Rendle, Zhang and Koren, 2019)."""
     from myfm import MyFMRegressor, RelationBlock
-    from sklearn.preprocessing import OneHotEncoder, normalize
+    from sklearn.preprocessing import OneHotEncoder
 
     mask, days = matrix(train, shape).astype(float), OneHotEncoder(handle_unknown="ignore")
     days.fit(train[["time"]] // 86_400)

@@ -168,7 +168,11 @@ def lists_text(lists: dict[str, Any]) -> str:
     """What the scores of lists are of."""
     liked = "" if lists["liked_from"] is None else f" rated at least {lists['liked_from']:.3g}"
     which = "each user's latest tenth" if lists["holdout"] == "latest" else "a random tenth"
+    if days := lists.get("period_days"):
+        which = f"the latest tenth, of about {days:.2g} days" if days < 100 else "the latest tenth"
+    again = ", even one that the user had before" * lists.get("scores_repeats", False)
+    usual = " Usual is each user's own items, the latest counting most." * ("usual" in lists["models"])
     return (
         f"Lists of {lists['top']:,} for {lists['held_out']:,} users. A hit is an item{liked} among the "
-        f"held-out events, {which}. Coverage is the share of all items that are in some list."
+        f"held-out events, {which}{again}.{usual} Coverage is the share of all items that are in some list."
     )

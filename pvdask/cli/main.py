@@ -12,6 +12,7 @@ from pvdask.cli.exits import run_command
 _HOMES = {
     "fit": "fit",
     "predict": "predict",
+    "similar": "similar",
     "serve": "serve",
     "evaluate": "evaluate",
     "explain": "answers",

@@ -5,7 +5,16 @@ import click
 from pvdask.cli.cluster_options import cluster_options
 from pvdask.cli.importing import quick_imports
 from pvdask.cli.reading import catalog_options, reading_options, time_option
-from pvdask.cli.run_options import events_option, rank_by_option, threshold_option, without_option
+from pvdask.cli.run_options import (
+    events_option,
+    exclude_option,
+    items_option,
+    only_option,
+    rank_by_option,
+    threshold_option,
+    users_option,
+    without_option,
+)
 from pvdask.io.databases.addresses import FORMS, Database, DatabaseTable, Query
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel.cluster.settings import ClusterSettings
@@ -13,7 +22,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 
 @click.command()
 @click.argument("model")
-@click.argument("source")
+@click.argument("source", required=False)
 @click.option("--out", required=True, metavar="FILE", help="A .csv or .parquet file to write, or a database.")
 @click.option(
     "--out-table", metavar="NAME", help="The table to write in that database. Only pvdask's own is replaced."
@@ -25,7 +34,7 @@ from pvdask.parallel.cluster.settings import ClusterSettings
     "--top",
     type=click.IntRange(min=1),
     metavar="N",
-    help="With a model of all items, write each user's N best unseen items.",
+    help="With a model of all items, write each user's N best items.",
 )
 @click.option(
     "--parts", is_flag=True, help="Make --out a folder of Parquet files, which the workers write themselves."
@@ -34,6 +43,10 @@ from pvdask.parallel.cluster.settings import ClusterSettings
     "--coverage", type=float, metavar="P", help="Of the intervals from lower to upper. Default: 0.9."
 )
 @rank_by_option
+@items_option
+@users_option
+@only_option
+@exclude_option
 @threshold_option
 @without_option
 @events_option
@@ -45,13 +58,17 @@ from pvdask.parallel.cluster.settings import ClusterSettings
 @cluster_options
 def predict(
     model: str,
-    source: str | Query,
+    source: str | Query | None,
     out: str,
     out_table: str | None,
     probe: str | None,
     top: int | None,
     parts: bool,
     rank_by: str,
+    items: str | None,
+    users: str | None,
+    only: str | None,
+    exclude: str | None,
     coverage: float | None,
     threshold: float | None,
     without: tuple[str, ...],
@@ -66,7 +83,8 @@ def predict(
     """Predict every row of SOURCE with a saved model.
 
     MODEL is a model, a run or a registry. Columns are matched by name, and the --missing and --id of the
-    fit still hold. For a model fitted with --target all, SOURCE holds users' ratings.
+    fit still hold. For a model fitted with --target all, SOURCE holds users' ratings or events, or
+    only their ids. A registry adds the events in its store. With --users, SOURCE may be left out.
 
     \b
     Examples:
@@ -74,6 +92,8 @@ def predict(
       pvdask predict runs/netflix/model new-ratings.csv --top 10 --out best.csv
       pvdask predict runs/outcome sqlite:///clinic.db --table new --out sqlite:///clinic.db --out-table risk
     """
+    if source is None and not users:
+        raise click.UsageError("Missing argument 'SOURCE'.")
     database = Database.of(out)
     if (database is None) != (out_table is None):
         raise click.UsageError(f"To write a table, give both --out-table NAME and --out as {FORMS}.")
@@ -84,9 +104,10 @@ def predict(
         from pvdask.io.location import Location
         from pvdask.parallel.progress_display import show_progress
         from pvdask.workflow.applying import apply_model
+        from pvdask.workflow.item_files import ItemFiles
 
     with show_progress(quiet):
-        located = locate(source, catalog, data_dir)
+        located = None if source is None else locate(source, catalog, data_dir)
         apply_model(
             model,
             located,
@@ -102,4 +123,5 @@ def predict(
             coverage,
             without,
             events,
+            ItemFiles(items, users, only, exclude),
         )

@@ -76,8 +76,31 @@ rank_by_option = click.option(
     help="Order lists by what users would choose and like (the default), or by predicted rating.",
 )
 
+items_option = click.option(
+    "--items",
+    metavar="FILE",
+    help="Items' titles and attributes, the id first. New items can then be listed.",
+)
+users_option = click.option(
+    "--users", metavar="FILE", help="Users' attributes, the id first. Users with no events get lists too."
+)
+only_option = click.option("--only", metavar="FILE", help="List only these items, such as those in stock.")
+exclude_option = click.option(
+    "--exclude", metavar="FILE", help="Never list these items: one a line for all users, or user,item lines."
+)
+
 _OPTIONS = [
     rank_by_option,
+    click.option(
+        "--repeats",
+        type=click.Choice(["auto", "yes", "no"]),
+        default="auto",
+        help="Whether a list may hold what its user has had. Default: yes if users come back to items.",
+    ),
+    items_option,
+    users_option,
+    only_option,
+    exclude_option,
     click.option(
         "--out",
         metavar="DIR",
@@ -230,6 +253,11 @@ _RUN_FIELDS = (
     "out",
     "events",
     "rank_by",
+    "repeats",
+    "items",
+    "users",
+    "only",
+    "exclude",
     "overwrite",
     "registry",
     "accept_data",
@@ -290,7 +318,7 @@ def item_options(command: Callable[..., Any]) -> Callable[..., Any]:
         "--top",
         type=click.IntRange(min=1),
         metavar="N",
-        help="With --target all, write each user's N best unseen items.",
+        help="With --target all, write each user's N best items.",
     )
     probe = click.option(
         "--probe",

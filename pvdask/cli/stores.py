@@ -157,6 +157,7 @@ def _facts(store: "Store") -> dict[str, Any]:
         "bytes": sum(int(checksum.partition(":")[0]) for checksum in manifest.files.values()),
         "dates": store.has_dates,
         "attributes": manifest.attributes,
+        "item_attributes": manifest.item_attributes or [],
         "layers": {name: layer["offsets"][-1] for name, layer in manifest.layers.items()},
         "batches": len(manifest.sources),
         "fingerprint": store.fingerprint,
@@ -180,7 +181,7 @@ def _details(facts: dict[str, Any]) -> list[str]:
 
     details = {
         "layout": f"{facts['layout']}, {format_bytes(facts['bytes'])}",
-        "also holds": ", ".join(["dates"] * facts["dates"] + facts["attributes"]),
+        "also holds": ", ".join(["dates"] * facts["dates"] + facts["attributes"] + facts["item_attributes"]),
         "layers": ", ".join(f"{name} ({count:,} pairs)" for name, count in facts["layers"].items()),
         "batches": facts["batches"] if facts["batches"] > 1 else "",
         "fingerprint": facts["fingerprint"],

@@ -35,10 +35,13 @@ def print_scores(metrics: dict[str, Any]) -> None:
 
 
 def _print_lists(lists: dict[str, Any], simulated: str) -> None:
-    table = _table(f"Held-out scores of lists{simulated}", "metric", "score", "95% interval", "popular")
-    popular = lists["models"]["popular"]["scores"]
+    baselines = {name: model["scores"] for name, model in lists["models"].items() if name != lists["chosen"]}
+    table = _table(f"Held-out scores of lists{simulated}", "metric", "score", "95% interval", *baselines)
     lines = [
-        [*_metric_line(metric, result, lists), score_text(popular[metric]["score"], lists, metric)]
+        [
+            *_metric_line(metric, result, lists),
+            *(score_text(scores[metric]["score"], lists, metric) for scores in baselines.values()),
+        ]
         for metric, result in lists["models"][lists["chosen"]]["scores"].items()
     ]
     table.columns[0].header = "ordered by"

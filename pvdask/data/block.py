@@ -1,7 +1,7 @@
 """The one block type that solvers see, whatever the data's layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
@@ -23,6 +23,10 @@ class Block:
     indices: np.ndarray
     values: np.ndarray
     n_columns: int
+
+    @classmethod
+    def empty(cls, n_rows: int, n_columns: int) -> "Block":
+        return cls(np.zeros(n_rows + 1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32), n_columns)
 
     @classmethod
     def from_dense(cls, dense: np.ndarray) -> "Block":
@@ -99,6 +103,13 @@ class Block:
         shape = self.n_rows, self.n_columns
         return Block.from_scipy(scipy.sparse.csr_array((np.append(self.values, values), cells), shape))
 
+    def united(self, more: "Block") -> "Block":
+        """A block with an entry wherever either has one. Its values mean nothing."""
+        if not len(more.indices) or not len(self.indices):
+            return self if len(self.indices) else more
+        left, right = (replace(one, values=np.ones(len(one.values), np.float32)) for one in (self, more))
+        return Block.from_scipy(left.to_scipy() + right.to_scipy())
+
     def renumber(self, numbers: np.ndarray, n_columns: int) -> "Block":
         """Move column j to numbers[j], and drop it if that is negative."""
         block = Block(*loops.renumber(*self.arrays, np.asarray(numbers, np.int32)), n_columns)
@@ -109,9 +120,13 @@ class Block:
         """One column as float64, with NaN where it is missing."""
         return loops.read_column(*self.arrays, column)
 
+    def entries_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Where these pairs are stored, or −1."""
+        return find_entries(self.indptr, self.indices, rows, columns.astype(np.int64, copy=False))
+
     def values_at(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The values of these pairs, with 0 where none is stored."""
-        entries = find_entries(self.indptr, self.indices, rows, columns.astype(np.int64, copy=False))
+        entries = self.entries_at(rows, columns)
         return np.where(entries >= 0, self.values[entries], 0) if len(self.values) else np.zeros(len(rows))
 
     def to_dense(self, missing: float = np.nan) -> np.ndarray:

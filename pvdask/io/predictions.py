@@ -68,6 +68,13 @@ RECOMMENDATION_SCHEMA = pa.schema(
         ("because", pa.string()),
     ]
 )
+SIMILAR_SCHEMA = pa.schema(
+    [
+        ("item", pa.string()),
+        ("item_title", pa.string()),
+        *map(RECOMMENDATION_SCHEMA.field, ("rank", "target", "title", "score")),
+    ]
+)
 
 
 def as_lines(columns: dict[str, Any], schema: pa.Schema) -> pa.Table:

@@ -168,6 +168,11 @@ def reduce(handles: Sequence[Handle], combine: Callable[[list[Any]], Any] | None
     return combine(gather(_fewer(handles, combine, _FAN_IN, _FAN_IN)))
 
 
+def submit_reduce(handles: Sequence[Handle], combine: Callable[[list[Any]], Any]) -> Handle:
+    """Like `reduce`, but the last step too is a worker's, and its result stays there."""
+    return _fewer(handles, combine, _FAN_IN, 1)[0]
+
+
 def submit_sum(handles: Sequence[Handle]) -> Handle:
     """The sum of large arrays in their own precision, which stays on the workers. Tuples add part by part."""
     return _fewer(handles, _add_in_kind, _LARGE_FAN_IN, 1)[0]

@@ -3,6 +3,7 @@
 table ─► codes ─► dense ─┬─► gaps                     the stack's levels
                          ├─► filled ─► features       the trees; the learnt kernel
                          └─► indicators               the searched kernel, SGD
+table ─► terms                                        a recommender's attributes
 
 `dense` has the columns themselves, and then what is derived from them: target statistics, topics and the
 calendar. Cells are hidden before that, so everything else speaks of the user's columns alone.
@@ -36,7 +37,7 @@ from pvdask.preprocessing.trends import clipped, trend_ranges
 Value = TypeVar("Value")
 
 # The parts of an encoder that a learner may need.
-INDICATORS, GAPS, RAMPS = "indicators", "gaps", "ramps"
+INDICATORS, GAPS, RAMPS, TERMS = "indicators", "gaps", "ramps", "terms"
 _FITTED_ROWS, _PATTERN_ROWS, _TEXT_ROWS = 16_384, 4096, 65_536
 
 
@@ -61,6 +62,8 @@ class Encoder:
     typical: np.ndarray | None = None
     # The training range of each column along which a trend is carried on. Learners see it clipped to that.
     trend_ranges: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+    # By the table's position of each of `columns` that holds text.
+    words: dict[int, TextFeatures] = field(default_factory=dict)
 
     @classmethod
     def fit(
@@ -98,6 +101,14 @@ class Encoder:
                 statistic_folds(rows, seed)[drawn],
             )
             encoder = tasks.run("fit-encoder", _with_dense_parts, encoder, *sample)
+        if TERMS in needs:
+            table = worded.table
+            words = {
+                column: TextFeatures.of_words(table.column(column), table.columns.categories[column])
+                for column in encoder.columns.tolist()
+                if column in table.columns.texts and schema.seen[column]
+            }
+            encoder = replace(encoder, words=words)
         if INDICATORS in needs:
             with fewer_warnings(silent=True):  # The schema has given them.
                 indicators = Schema.learn(rows.table, rows.weights, True, rows.population)
@@ -263,6 +274,12 @@ class Encoded:
             values[:, place] *= 0
         dates = [encoder.calendar.features(self.given)] if encoder.calendar else []
         return np.concatenate([values, *statistics, *topics, *dates], axis=1)
+
+    @_Lazy
+    def terms(self) -> dict[int, tuple[Block, np.ndarray]]:
+        """By column. See `TextFeatures.terms`."""
+        labels, words = self.coded.columns.categories, self.encoder.words
+        return {j: words[j].terms(self.given.column(j), labels.get(j, ())) for j in words}
 
     @_Lazy
     def gaps(self) -> tuple[np.ndarray, np.ndarray]:

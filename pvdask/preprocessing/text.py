@@ -85,14 +85,8 @@ class TextFeatures:
         distinct, owners, counts = np.unique(codes[~np.isnan(codes)], return_inverse=True, return_counts=True)
         if len(distinct) < 2:
             return None
-        marks = _hashed(columns.categories[place], distinct)
-        frequencies = marks.T.astype(np.float32) @ counts
-        buckets = np.sort(
-            np.argsort(-frequencies, kind="stable")[: min(_MOST_BUCKETS, np.sum(frequencies > 1))]
-        )
-        rarities = np.log(len(owners) / frequencies[buckets]).astype(np.float32) + 1
-        features = cls(buckets, rarities, np.empty(0), np.empty(0))
-        X = features._tf_idf(marks)
+        features = cls._of_marks(marks := _hashed(columns.categories[place], distinct), counts)
+        X = cls._tf_idf(features, marks)
 
         # The rows of each text and fold become one, with their total weight.
         targets = targets - np.average(targets, 0, weights)
@@ -120,12 +114,34 @@ class TextFeatures:
                 return None
 
         # Topics say what a label that many rows have does not already.
-        words = X[:, : np.searchsorted(buckets, BUCKETS)].multiply(np.sqrt(counts)[:, None]).tocsr()
+        words = X[:, : np.searchsorted(features.buckets, BUCKETS)].multiply(np.sqrt(counts)[:, None]).tocsr()
         count = min(int(_MOST_TOPICS * min(4 * rare, 1)), len(owners) // 40, *words.shape)
         topics = randomized_svd(words, count, random_state=0)[2].T if count else np.empty((words.shape[1], 0))
         return replace(
             features, weights=solutions.transpose(1, 0, 2).copy(), topics=topics.astype(np.float32)
         )
+
+    @classmethod
+    def of_words(cls, codes: np.ndarray, labels: Sequence[str]) -> "TextFeatures":
+        """With only what `terms` needs. Some code must be known."""
+        distinct, counts = np.unique(codes[~np.isnan(codes)], return_counts=True)
+        return cls._of_marks(_hashed(labels, distinct), counts)
+
+    @classmethod
+    def _of_marks(cls, marks: scipy.sparse.csr_array, counts: np.ndarray) -> "TextFeatures":
+        frequencies = marks.T.astype(np.float32) @ counts
+        n_buckets = min(_MOST_BUCKETS, np.sum(frequencies > 1))
+        buckets = np.sort(np.argsort(-frequencies, kind="stable")[:n_buckets])
+        rarities = np.log(counts.sum() / frequencies[buckets]).astype(np.float32) + 1
+        return cls(buckets, rarities, np.empty(0), np.empty(0))
+
+    def terms(self, codes: np.ndarray, labels: Sequence[str]) -> tuple[Block, np.ndarray]:
+        """The TF-IDF of each distinct text, and each row's position among them. A gap has no terms."""
+        distinct, owners = np.unique(codes, return_inverse=True)
+        parts = [Block.empty(int(np.isnan(distinct).sum()), len(self.buckets))]
+        if len(known := distinct[~np.isnan(distinct)]):
+            parts.insert(0, Block.from_scipy(self._tf_idf(_hashed(labels, known))[:, :-1]))
+        return Block.stack(parts), owners
 
     def of(self, codes: np.ndarray, labels: Sequence[str], folds: np.ndarray | None) -> list[np.ndarray]:
         """The rows' predictions, and their topics. Training rows give their `folds`."""

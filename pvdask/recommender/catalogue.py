@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pvdask.data.block import Block
+from pvdask.data.log import are_first, has_repeats
 from pvdask.data.names import label_text, label_value, loosely
 from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError, name_some
@@ -26,10 +27,10 @@ class Catalogue:
 
     def places(self, names: Iterable[Any]) -> np.ndarray:
         """Each item's position, or UNKNOWN. An id comes before a title."""
-        exact, texts = self._exact, (name if type(name) is str else label_text(name) for name in names)
+        exact, texts = self.exact, (name if type(name) is str else label_text(name) for name in names)
         return np.array([exact[text] if text in exact else self._find(text) for text in texts], np.int64)
 
-    def aligned(self, table: Table) -> Table:
+    def aligned(self, table: Table, is_log: bool = False) -> Table:
         """With these items as its columns. Any others are dropped."""
         names, columns = table.columns.names, Columns(len(self.items), self.items, ratings=True)
         if names == self.items and not table.columns.categories:
@@ -39,7 +40,8 @@ class Catalogue:
             raise InputError(
                 f"The ratings of {name_some(texts)} hold text. Give numbers, and gaps for the rest."
             )
-        return table.then(partial(_renumbered, places=places, n_items=len(self.items)), columns)
+        table = table.then(partial(Block.renumber, numbers=places, n_columns=len(self.items)), columns)
+        return table if is_log else table.then(_without_repeats)
 
     def _find(self, text: str) -> int:
         if (place := self._by_value.get(label_value(text))) is not None:
@@ -57,7 +59,7 @@ class Catalogue:
         return found[0]
 
     @cached_property
-    def _exact(self) -> dict[str, int]:
+    def exact(self) -> dict[str, int]:
         return {item: place for place, item in enumerate(self.items)}
 
     @cached_property
@@ -83,8 +85,6 @@ def _is_of(title: str, year: str) -> bool:
     return title.endswith(year) or not _YEAR.search(title)
 
 
-def _renumbered(block: Block, places: np.ndarray, n_items: int) -> Block:
+def _without_repeats(block: Block) -> Block:
     """Of two spellings of one item in a row, one is kept."""
-    block = block.renumber(places, n_items)
-    repeats = (np.diff(block.indices, prepend=-1) == 0) & (np.diff(block.entry_rows, prepend=-1) == 0)
-    return block.keep(~repeats) if repeats.any() else block
+    return block.keep(are_first(block)) if has_repeats(block) else block

@@ -15,7 +15,7 @@ from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.recommender.events import Dates, Events, days_of
 from pvdask.recommender.predictor import Predictor
-from pvdask.recommender.ratings import combined, less_item_biases, user_biases
+from pvdask.recommender.ratings import less_item_biases, user_biases
 
 # In days: from a page of ratings given at once to most of a year.
 _BANDWIDTHS = np.array([10 / 86_400, 150 / 86_400, 0.25, 10.0, 200.0])
@@ -64,12 +64,12 @@ def fit_drift(predictor: Predictor, tuning: Events, validation: Table) -> Rating
     """`predictor` was fitted on `tuning`. None means that dates do not help."""
     table, dates, shared = tuning.table, tuning.date_loaders, tasks.broadcast(predictor)
     samples = table.submit("sample-dates", _some_days, each=dates)
-    days = tasks.gather([combined(samples, _quantiles)])[0]
+    days = tasks.gather([tasks.submit_reduce(samples, _quantiles)])[0]
     if not len(days):
         return None
     borders = np.quantile(days, np.arange(1, _PERIODS) / _PERIODS)
     by_period = table.submit("sum-periods", _period_sums, shared, borders, each=dates)
-    counts, sums = tasks.gather([combined(by_period, sum)])[0]
+    counts, sums = tasks.gather([tasks.submit_reduce(by_period, sum)])[0]
     drift = RatingDrift(borders, (sums / (counts + _ITEM_PRIOR)).astype(np.float32), np.empty(0))
 
     more = shared, tasks.broadcast(drift), -(-table.n_rows // _MOST_USERS)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from pvdask.base import all_or_nothing, parameters, save_model
-from pvdask.data.names import label_text
+from pvdask.data.block import Block
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.location import Location
 from pvdask.io.polars import as_pandas
@@ -20,24 +21,31 @@ from pvdask.io.serialization import saved_as
 from pvdask.io.store.options import ROLES, ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.model_selection.metrics import RMSE
-from pvdask.recommender import histories
+from pvdask.recommender import frames, queries
+from pvdask.recommender.attributes import Attributes, stored_attributes
 from pvdask.recommender.catalogue import Catalogue
 from pvdask.recommender.events import Events
-from pvdask.recommender.fitting import Options
+from pvdask.recommender.fitting import REPEATS, Options
+from pvdask.recommender.held_users import HeldUsers
 from pvdask.recommender.histories import Histories
+from pvdask.recommender.known_users import KnownUsers, StoredUsers
 from pvdask.recommender.list_scores import LIST_METRICS, NDCG
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.queries import event_columns, lists_for, predictions_for, similar_to, users_in
 from pvdask.recommender.ranking import SCORE
-from pvdask.recommender.training import splitter_of, train
+from pvdask.recommender.splits import EventSplitter
+from pvdask.recommender.training import as_learnt, described_by, train, with_attributes
 from pvdask.validation import check_choice, check_number
+
+_Read = tuple[Events, Histories, dict[str, str], dict[str, Any], dict[str, Attributes]]
 
 
 @saved_as("items-view")
 @dataclass(frozen=True, eq=False, repr=False)
 class ItemsModel:
-    """Predicts and recommends items for any user, from that user's history alone.
+    """Predicts and recommends items for any user, from that user's history.
+
+    Loaded from a run or a registry, it also knows the users in its store.
 
     X is one user's history or several users', in any form that `Recommender.recommend` takes.
 
@@ -48,27 +56,51 @@ class ItemsModel:
     """
 
     _fitted: FittedItems
+    _store: str | None = None
 
     @property
     def targets(self) -> list[str]:
         return self._fitted.targets
 
-    def predict(self, X: Any, items: Iterable[Any] | None = None) -> np.ndarray:
+    def predict(self, X: Any = None, items: Iterable[Any] | None = None, *, user: Any = None) -> np.ndarray:
         """Ratings of shape (n_users, n_items), by default of the `targets`.
 
         An unknown item gets the user's usual rating. Of implicit feedback, the scores that order lists.
         """
-        return predictions_for(self._fitted, users_in(self._fitted, X), items)
+        users = queries.users_asked(self._fitted, self._known(user is not None), X, user)
+        return queries.predictions_for(self._fitted, users, items)
 
     def recommend(
-        self, X: Any, top: int = 10, *, items: Any = None, exclude: Any = None, rank_by: str = SCORE
+        self,
+        X: Any = None,
+        top: int = 10,
+        *,
+        user: Any = None,
+        items: Any = None,
+        exclude: Any = None,
+        users: Any = None,
+        rank_by: str = SCORE,
     ) -> pd.DataFrame:
-        """Each user's best unseen items. See `Recommender.recommend`."""
-        return lists_for(self._fitted.ranking_by(rank_by), users_in(self._fitted, X), top, items, exclude)
+        """Each user's best items. See `Recommender.recommend`."""
+        known = self._known(user is not None or (X is None and users is not None))
+        return queries.recommend(self._fitted.ranking_by(rank_by), known, X, top, user, items, exclude, users)
 
-    def similar_items(self, item: Any, top: int = 10) -> pd.DataFrame:
+    def similar_items(
+        self, item: Any, top: int = 10, *, items: Any = None, exclude: Any = None
+    ) -> pd.DataFrame:
         """See `Recommender.similar_items`."""
-        return similar_to(self._fitted, item, top)
+        return queries.similar_to(self._fitted, item, top, items, exclude)
+
+    def with_items(self, items: Any) -> "ItemsModel":
+        """See `Recommender.with_items`."""
+        return replace(self, _fitted=_with_items(self._fitted, items))
+
+    def _known(self, is_needed: bool) -> KnownUsers | None:
+        return self._stored() if is_needed and self._stored else None
+
+    @cached_property
+    def _stored(self) -> StoredUsers | None:
+        return StoredUsers(self._fitted, Location.of(self._store)) if self._store else None
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
@@ -91,8 +123,11 @@ class Recommender(BaseEstimator):
     feedback : {"auto", "explicit", "implicit"}, default="auto"
         Whether values are ratings or counts. "auto" is implicit if there are no values, if they are all
         equal, or if their column has a name such as "plays" or "weight".
+    repeats : {"auto", "yes", "no"}, default="auto"
+        Whether a list may hold what its user has had. "auto" is yes if users come back to items.
     holdout : {"auto", "latest", "random"}, default="auto"
-        The events on which lists are tuned and scored. "auto" is each user's latest if there are times.
+        The events on which lists are tuned and scored. "auto" is each user's latest if there are times. With
+        repeats, the latest are those of the last period, and "random" leaves the times out.
     metric : {"ndcg", "recall"}, default="ndcg"
         What the lists are tuned for.
     effort : float, default=1.0
@@ -103,7 +138,10 @@ class Recommender(BaseEstimator):
     ----------
     scores_ : dict
         From "ranker" and "popular" to their held-out nDCG@10, recall and coverage. With ratings,
-        ``scores_["ranker"]["rmse"]`` is that of the predictions.
+        ``scores_["ranker"]["rmse"]`` is that of the predictions. With repeats, "usual" has the scores of
+        each user's own items.
+    repeats_ : bool
+        Whether lists may hold what the user has had.
     users_, items_ : ndarray of str
         The ids seen in training.
     columns_ : dict
@@ -115,35 +153,51 @@ class Recommender(BaseEstimator):
     rating: Any = None
     time: Any = None
     feedback: str = "auto"
+    repeats: str = "auto"
     holdout: str = "auto"
     metric: str = NDCG
     effort: float = 1.0
     random_state: int = 0
 
     @all_or_nothing
-    def fit(self, events: Any, titles: Mapping[Any, str] | pd.Series | None = None) -> "Recommender":
+    def fit(
+        self,
+        events: Any,
+        titles: Mapping[Any, str] | pd.Series | None = None,
+        items: Any = None,
+        users: Any = None,
+    ) -> "Recommender":
         """Learn from a data frame with a line for each event, or from the path of a store of ratings.
 
-        `titles` maps items to names. By default they are the store's, or those in a column "title".
+        Parameters
+        ----------
+        events : data frame or path
+            Further columns that describe the item or the user are taken as attributes.
+        titles : mapping from items to names, default=None
+            By default they are the store's, or an attribute such as "title" or "name".
+        items, users : data frames, default=None
+            Attributes, with the id first. They serve items and users that have no events.
         """
         self._check_parameters()
-        self.__dict__.pop("_users", None)
         if isinstance(events, str | os.PathLike):
-            data, known, found, reading = _from_store(Store.open(Location.of(events)), self.feedback)
+            data, log, found, reading, described = _from_store(Store.open(Location.of(events)), self.feedback)
         else:
-            data, known, found, reading = self._from_frame(events)
+            data, log, found, reading, described = self._from_frame(events)
         if self.holdout == "latest" and data.dates is None:
             raise InputError("holdout='latest' needs times, and the events have none. Give time= a column.")
-        items = data.table.columns.names or ()
-        if titles is not None:
-            pairs = [(item, str(title)) for item, title in titles.items() if not pd.isna(title)]
-            places = Catalogue(items, ()).places(item for item, _ in pairs)
-            found = {items[place]: pair[1] for place, pair in zip(places, pairs, strict=True) if place >= 0}
-        by_time = data.dates is not None and self.holdout != "random"
-        options = Options(effort=self.effort, seed=int(self.random_state or 0), metric=self.metric)
-        data = replace(data, table=data.table.persist())
-        splitter = splitter_of(data, len(known.block.values), by_time)
-        trained = train(data, splitter, tuple(map(found.get, items)), options)
+        names = data.table.columns.names or ()
+        for side, given, ids in (("item", items, names), ("user", users, log.users)):
+            if given is not None:
+                table = Attributes.of(given, side, reading.get(f"{side}_column"))
+                described[side] = described_by(table, described.get(side), ids, f"{side}s")
+        options = Options(
+            effort=self.effort, seed=int(self.random_state or 0), metric=self.metric, repeats=self.repeats
+        )
+        data, returns = as_learnt(data.persist(), self.repeats, self.holdout != "random")
+        splitter = EventSplitter.of(
+            data, len(log.block.values), data.dates is not None and self.holdout != "random"
+        )
+        trained = train(data, splitter, tuple(map(found.get, names)), options, returns)
 
         assert trained.lists is not None
         self.scores_ = {
@@ -154,15 +208,43 @@ class Recommender(BaseEstimator):
             held_out = trained.holdout.sample.held_out()
             error = held_out.scorer.score(RMSE, held_out.outputs[held_out.chosen])
             self.scores_[trained.model.ranked_by][RMSE.name] = float(error)
-        self.model_ = replace(trained.model, reading=reading)
-        self.users_, self.items_ = known.users.astype(str), np.array(items, str)
-        self.histories_, self.days_ = known.block, known.days
+        model = with_attributes(replace(trained.model, reading=reading), data, described, options.seed)
+        log = log if model.reads_logs else log.merged()
+        self.users_, self.items_ = log.users.astype(str), np.array(names, str)
+        self.histories_: Block = log.block
+        self.days_ = log.days
+        self.user_attributes_ = described["user"].as_texts() if model.user_ridge else None
+        self._adopt(model if titles is None else _with_titles(model, titles))
         return self
 
+    def with_items(self, items: Any) -> "Recommender":
+        """Get a copy that can also list these items, with no refit.
+
+        Parameters
+        ----------
+        items : data frame
+            Attributes as in `fit`. An item that users have had only takes its title from them.
+        """
+        model, twin = _with_items(self._fitted, items), copy(self)
+        twin._adopt(model)  # noqa: SLF001
+        return twin
+
+    def _adopt(self, model: FittedItems) -> None:
+        self.model_, self.histories_ = model, replace(self.histories_, n_columns=len(model.items))
+        users = HeldUsers(self.users_, self.histories_, self.days_, vars(self).get("user_attributes_"))
+        self.lists_ = users.all_lists(model)
+        self.__dict__.pop("_held", None)
+
     def recommend(
-        self, history: Any = None, top: int = 10, user: Any = None, items: Any = None, exclude: Any = None
+        self,
+        history: Any = None,
+        top: int = 10,
+        user: Any = None,
+        items: Any = None,
+        exclude: Any = None,
+        users: Any = None,
     ) -> pd.DataFrame:
-        """The unseen items that a user is likeliest to choose and to like.
+        """The items that a user is likeliest to choose and to like: unseen ones or, with repeats, any.
 
         An item is its id or its title. Unknown items are ignored, with a warning.
 
@@ -173,22 +255,39 @@ class Recommender(BaseEstimator):
             one user or several. Or a table of users × items.
         top : int, default=10
         user : id or list of ids, default=None
-            Users seen in training. With one user, `history` adds to what is known of them.
-        items, exclude : lists of items, default=None
-            List only these, and never those.
+            Users known from `fit`. Any `history` adds to what is known of them.
+        items : list of items, default=None
+            List only these.
+        exclude : list of items, dict or data frame, default=None
+            Never list these. By user, it is a dict from users to items, or lines of a user and an item.
+        users : data frame, default=None
+            Attributes, with the id first, for users who have no history. Given alone, it names the users.
 
         Returns
         -------
         data frame
             As recommendations.parquet. `row` is the user and `target` the item. `score` gives the order,
-            `prediction` is the predicted rating, and `because` names the liked items that added most to
-            the score. Where nothing is known of a user, the list is the most popular and `fallback` is true.
+            `prediction` is the predicted rating, and `because` gives the reason. Where nothing is known of
+            a user, the list is the most popular and `fallback` is true.
         """
-        return lists_for(self._fitted, self._histories(history, user), top, items, exclude)
+        model, is_plain = (
+            self._fitted,
+            history is None and items is None and exclude is None and users is None,
+        )
+        queries.check_top(top)
+        if is_plain and user is not None and (found := self._held.ready(model, user, top)) is not None:
+            return found
+        return queries.recommend(model, self._known, history, top, user, items, exclude, users)
 
-    def similar_items(self, item: Any, top: int = 10) -> pd.DataFrame:
-        """What liking this item says most for, as `rank`, `target`, `title` and `score`."""
-        return similar_to(self._fitted, item, top)
+    def similar_items(
+        self, item: Any, top: int = 10, *, items: Any = None, exclude: Any = None
+    ) -> pd.DataFrame:
+        """What liking this item says most for, as `rank`, `target`, `title` and `score`.
+
+        Given a list of items, the columns `item` and `item_title` come first. `items` and `exclude` are as
+        in `recommend`.
+        """
+        return queries.similar_to(self._fitted, item, top, items, exclude)
 
     def predict(self, history: Any = None, items: Any = None, user: Any = None) -> np.ndarray:
         """Predicted ratings or, of implicit feedback, the scores that order lists.
@@ -197,19 +296,21 @@ class Recommender(BaseEstimator):
         Otherwise users × items, from `history` and `user` as in `recommend`, by default of all items.
         """
         model = self._fitted
-        columns = event_columns(model, history) if items is None and user is None else {}
+        columns = queries.event_columns(model, history) if items is None and user is None else {}
         if "user" not in columns:
-            return predictions_for(model, self._histories(history, user), items)
+            return queries.predictions_for(
+                model, queries.users_asked(model, self._known, history, user), items
+            )
         (users, rows), (names, places) = (
             pd.factorize(history[columns[role]])[::-1] for role in ("user", "item")
         )
         found = np.append(model.catalogue.places(names), UNKNOWN)
         if (found[:-1] == UNKNOWN).any():
             warn(f"The model does not know the items {name_some(names[found[:-1] == UNKNOWN])}.")
-        events = self._known(users).events(model.items)
-        return model.predict_pairs(
-            events, rows, found[places], histories.days_in(history, columns)
-        ).predictions
+        known = queries.users_asked(model, self._known, None, users)
+        assert isinstance(known, Histories)
+        events, days = known.events(model.items, is_log=model.reads_logs), frames.days_in(history, columns)
+        return model.predict_pairs(events, rows, found[places], days).predictions
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
@@ -218,7 +319,11 @@ class Recommender(BaseEstimator):
 
     @property
     def columns_(self) -> dict[str, str]:
-        return histories.named_columns(self._fitted)
+        return frames.named_columns(self._fitted)
+
+    @property
+    def repeats_(self) -> bool:
+        return self._fitted.repeats is not None
 
     @property
     def _fitted(self) -> FittedItems:
@@ -226,59 +331,38 @@ class Recommender(BaseEstimator):
             check_is_fitted(self)
         return self.model_
 
-    @cached_property
-    def _users(self) -> Catalogue:
-        return Catalogue(tuple(self.users_.tolist()), ())
+    @property
+    def _known(self) -> KnownUsers:
+        return self._held.known
 
-    def _known(self, users: Iterable[Any]) -> Histories:
-        labels = np.array([*map(label_text, users)], object)
-        rows, everyone = self._users.places(labels), Histories(self.users_, self.histories_, self.days_)
-        if (rows != UNKNOWN).all():
-            return replace(everyone.take(rows), users=labels)
-        warn(f"The model does not know the users {name_some(labels[rows == UNKNOWN])}.")
-        histories_asked = everyone.take(rows.clip(0))
-        kept = (rows != UNKNOWN)[histories_asked.block.entry_rows]
-        return Histories(
-            labels,
-            histories_asked.block.keep(kept),
-            None if histories_asked.days is None else histories_asked.days[kept],
+    @cached_property
+    def _held(self) -> HeldUsers:
+        state = vars(self)
+        return HeldUsers(
+            self.users_, self.histories_, self.days_, state.get("user_attributes_"), state.get("lists_")
         )
 
-    def _histories(self, history: Any, user: Any) -> Histories | Events:
-        if user is None:
-            return users_in(self._fitted, [] if history is None else history)
-        users = histories.some_items(user)
-        if history is None:
-            return self._known(users)
-        more = users_in(self._fitted, history)
-        if len(users) != 1 or not isinstance(more, Histories) or len(more.users) != 1:
-            raise InputError("With both history and user, each must be of one user. Give one of the two.")
-        if self._users.places(users)[0] == UNKNOWN:
-            return replace(more, users=np.array([label_text(users[0])], object))
-        return self._known(users).followed_by(more)
-
-    def _from_frame(self, frame: Any) -> tuple[Events, Histories, dict[str, str], dict[str, Any]]:
+    def _from_frame(self, frame: Any) -> _Read:
         if not isinstance(frame := as_pandas(frame), pd.DataFrame):
             raise InputError(
                 f"events is a {type(frame).__name__}. Give a data frame with a user and an item on each "
                 "line, or the path of a store of ratings."
             )
         named = {role: getattr(self, role) for role in ROLES if getattr(self, role) is not None}
-        known, items, columns, is_implicit = histories.training_histories(frame, named, self.feedback)
-        titles = {}
-        if "title" in frame and "title" not in columns.values():
-            pairs = frame[[columns["item"], "title"]].dropna().drop_duplicates().to_numpy()
-            titles = {label_text(item): str(title) for item, title in pairs}
+        log, items, columns, is_implicit = frames.training_histories(frame, named, self.feedback)
         reading = ReadOptions().to_dict() | {f"{role}_column": str(name) for role, name in columns.items()}
+        reading["feedback"] = "implicit" if is_implicit else "auto"
         return (
-            known.events(items, is_implicit),
-            known,
-            titles,
-            reading | {"feedback": "implicit" if is_implicit else "auto"},
+            log.events(items, is_implicit, is_implicit),
+            log,
+            {},
+            reading,
+            frames.attributes_in(frame, columns),
         )
 
     def _check_parameters(self) -> None:
         check_choice("feedback", self.feedback, ("auto", "explicit", "implicit"))
+        check_choice("repeats", self.repeats, REPEATS)
         check_choice("holdout", self.holdout, ("auto", "latest", "random"))
         check_choice("metric", self.metric, LIST_METRICS)
         check_number("effort", self.effort or 0, 0, strict=True)
@@ -290,15 +374,28 @@ def unwrapped(model: Any) -> Any:
     return model._fitted if isinstance(model, ItemsModel | Recommender) else model  # noqa: SLF001
 
 
-def _from_store(store: Store, feedback: str) -> tuple[Events, Histories, dict[str, str], dict[str, Any]]:
+def held_users(saved: Any, model: FittedItems) -> KnownUsers | None:
+    """Those of a `Recommender`, whose model this is, perhaps with more items. Any other holds none."""
+    return replace(saved._known, n_items=len(model.items)) if isinstance(saved, Recommender) else None  # noqa: SLF001
+
+
+def _with_items(model: FittedItems, items: Any) -> FittedItems:
+    if model.ranker is None:
+        raise InputError("This model ranks by rating alone. Fit it again, without --rank-by, to add items.")
+    return model.with_items(Attributes.of(items, "item", model.column("item")))
+
+
+def _with_titles(model: FittedItems, titles: Mapping[Any, str] | pd.Series) -> FittedItems:
+    pairs = [(item, str(title)) for item, title in titles.items() if not pd.isna(title)]
+    places = Catalogue(model.items, ()).places(item for item, _ in pairs).tolist()
+    named = dict(zip(places, (title for _, title in pairs), strict=True))
+    return replace(model, titles=tuple(named.get(place, title) for place, title in enumerate(model.titles)))
+
+
+def _from_store(store: Store, feedback: str) -> _Read:
     if not store.columns.ratings:
         raise InputError(f"{store.location} holds a table. Ingest its source with --format ratings.")
-    events = Events.of_store(store)
-    events = events if feedback == "auto" else replace(events, is_implicit=feedback == "implicit")
+    events = Events.of_store(store).as_feedback(feedback)
     days = None if events.dates is None else events.dates.collect().values.astype(float)
-    return (
-        events,
-        Histories(store.row_ids(), events.table.collect(), days),
-        store.titles,
-        store.options.to_dict(),
-    )
+    log = Histories(store.row_ids(), events.table.collect(), days)
+    return events, log, store.titles, store.options.to_dict(), stored_attributes(store)

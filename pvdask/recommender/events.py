@@ -1,23 +1,28 @@
 """What a recommender learns from: who rated or used which item, and perhaps when."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from pvdask.data.block import Block
+from pvdask.data.log import latest, merged
 from pvdask.data.table import Table
 from pvdask.io.serialization import saved_as
 from pvdask.io.store.store import Store
 from pvdask.preprocessing.moments import ColumnMoments
 from pvdask.recommender.ratings import Scale, with_values
+from pvdask.recommender.scoring import count_entries
 
 # For each block of a table, a function that gives its users' ids on any worker.
 IdLoaders = Sequence[Callable[[], pa.Array]]
-# Gives a block of days since 1970, with an entry for each of a block's events, hidden ones included.
+# Gives a block of days since 1970, with an entry for each of a block's events. Unless the block is a log,
+# hidden events have one too.
 Dates = Callable[[], Block] | None
+
+_SAMPLED_DAYS = 100_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +34,48 @@ class Events:
     # Cut like `table`. They are loaded inside the few tasks that need them, so no worker holds them.
     dates: Table | None = None
     is_implicit: bool = False
+    # Whether a user may have an item several times, with an entry for each event.
+    is_log: bool = False
 
     @classmethod
     def of_store(cls, store: Store, hide: Sequence[str] = ()) -> "Events":
-        dates = store.table(dates=True) if store.has_dates else None
-        return cls(store.table(hide), store.id_loaders(), dates, store.options.feedback == "implicit")
+        is_log = store.options.feedback == "implicit"
+        dates = store.table(hide if is_log else (), dates=True, log=is_log) if store.has_dates else None
+        return cls(store.table(hide, log=is_log), store.id_loaders(), dates, is_log, is_log)
+
+    def merged(self) -> "Events":
+        """With each pair's total, on its latest day."""
+        if not self.is_log:
+            return self
+        dates = self.dates and self.dates.then(latest)
+        return replace(self, table=self.table.then(merged), dates=dates, is_log=False)
+
+    def as_feedback(self, feedback: str) -> "Events":
+        """A user may overrule what the store says."""
+        if feedback == "auto":
+            return self
+        return (
+            replace(self, is_implicit=True)
+            if feedback == "implicit"
+            else replace(self.merged(), is_implicit=False)
+        )
+
+    def persist(self) -> "Events":
+        return replace(self, table=self.table.persist())
+
+    @cached_property
+    def some_days(self) -> np.ndarray:
+        """An even sample of the days that are known."""
+        if self.dates is None:
+            return np.empty(0)
+        stride = count_entries(self.dates) // _SAMPLED_DAYS + 1
+        return np.concatenate(self.dates.map("sample-dates", _some_days, stride))
+
+    def last_day(self) -> float:
+        """It is 0 without dates."""
+        if self.dates is None or not len(self.some_days):
+            return 0.0
+        return self.dates.reduce("find-last-day", _last_day, latest_credible(self.some_days), combine=max)
 
     @cached_property
     def date_loaders(self) -> list[Dates]:
@@ -42,7 +84,25 @@ class Events:
 
 def days_of(block: Block, dates: Dates) -> np.ndarray | None:
     """For each of the block's entries, with 0 where it is not known."""
-    return None if dates is None else dates().values_at(block.entry_rows, block.indices)
+    if dates is None:
+        return None
+    if len((dated := dates()).values) == len(block.values):
+        return dated.values
+    return dated.values_at(block.entry_rows, block.indices)
+
+
+def latest_credible(days: np.ndarray) -> float:
+    """A few events long after all the others have a mistyped date, and must not age every purchase."""
+    first, last = np.quantile(days, [0.001, 0.999], method="higher").tolist()
+    return last + 0.05 * (last - first) + 1
+
+
+def _some_days(dates: Block, stride: int) -> np.ndarray:
+    return (days := dates.values[::stride].astype(float))[days != 0]
+
+
+def _last_day(dates: Block, most: float) -> float:
+    return float(dates.values.max(initial=0, where=dates.values <= most))
 
 
 @saved_as("items-feedback")

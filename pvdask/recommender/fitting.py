@@ -17,6 +17,8 @@ from pvdask.recommender.ratings import Ratings, fit_item_biases, less_item_biase
 from pvdask.recommender.ridges import Pool, RidgeParams, Ridges, fit_ridges
 from pvdask.recommender.scoring import RatedPairs
 
+REPEATS = ("auto", "yes", "no")
+
 _POOL, _MOST_RATERS = 4096, 768
 # A head of 6,000 items of ratings has a Gram matrix of 0.6 GB.
 _HEAD, _MOST_HEAD = 4096, 6000
@@ -48,6 +50,7 @@ class Options:
     with_ranker: bool = True
     metric: str = "ndcg"
     top: int | None = None
+    repeats: str = "auto"
 
     @property
     def head_size(self) -> int:

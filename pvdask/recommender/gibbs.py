@@ -24,7 +24,7 @@ from pvdask.io.serialization import saved_as
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.parallel.tasks import one_blas_thread
 from pvdask.recommender.bpmf import BPMF, Draw, Prior, UserTraits, fit_traits
-from pvdask.recommender.ratings import Ratings, combined
+from pvdask.recommender.ratings import Ratings
 
 _FIRST_SPREAD = 0.1
 # Draws of a large catalogue would fill the memory: this many items' vectors take 0.2 GB.
@@ -74,7 +74,7 @@ class _Side:
     @classmethod
     def of(cls, table: Table, traits: list[tasks.Handle]) -> "_Side":
         grams = tasks.submit_each("sum-traits", _gram, zip(traits))
-        return cls(table, traits, tasks.gather([combined(grams, sum)])[0])
+        return cls(table, traits, tasks.gather([tasks.submit_reduce(grams, sum)])[0])
 
     def first_prior(self) -> Prior:
         return Prior(np.zeros((len(self.gram), UNKNOWNS)), np.eye(UNKNOWNS) / _FIRST_SPREAD)
@@ -88,7 +88,7 @@ class _Side:
             (part.source, traits, others, shared, seed)
             for part, traits, seed in zip(self.table.parts, self.traits, seeds, strict=True)
         )
-        drawn = combined(tasks.submit_each("draw-factors", _draw_part, calls), _joined)
+        drawn = tasks.submit_reduce(tasks.submit_each("draw-factors", _draw_part, calls), _joined)
         vectors, sums = (
             tasks.submit("pick-factors", itemgetter(part), drawn) for part in (0, slice(1, None))
         )

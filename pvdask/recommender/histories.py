@@ -1,33 +1,24 @@
-"""Events and histories as people hold them in Python, as blocks."""
+"""Some users' events, all in this process."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from pvdask.data.block import Block
-from pvdask.data.names import label_text, match_names
+from pvdask.data.log import are_first, merged_with_days
 from pvdask.data.table import Columns, Table
-from pvdask.exceptions import InputError, name_some, warn
-from pvdask.io.dates import as_days
-from pvdask.io.readers.ratings import days_of_numbers
-from pvdask.io.readers.roles import guest_ids, names_counts, roles_by_name, warn_of_guests, warn_of_unused
-from pvdask.io.store import ids
-from pvdask.io.store.options import ROLES
-from pvdask.recommender.events import Events, IdLoaders
-from pvdask.recommender.model import FittedItems
-from pvdask.recommender.predictor import UNKNOWN
+from pvdask.recommender.events import Events, IdLoaders, latest_credible
+
+_SECONDS = 86_400
 
 
 @dataclass(frozen=True, eq=False)
 class Histories:
-    """Some users' events, all in this process."""
-
     users: np.ndarray
+    # It may be a log.
     block: Block
     # For each entry.
     days: np.ndarray | None = None
@@ -42,213 +33,82 @@ class Histories:
         values: np.ndarray,
         days: Any,
     ) -> "Histories":
-        """Of a pair that is repeated, the last counts."""
-        keys, last = np.unique((rows * n_items + items)[::-1], return_index=True)
-        order = len(rows) - 1 - last
-        indptr = np.searchsorted(keys, np.arange(len(users) + 1) * n_items)
+        """A log, in which a pair's entries keep their order."""
+        order = np.argsort(rows * n_items + items, kind="stable")
+        indptr = np.searchsorted(rows[order], np.arange(len(users) + 1))
         block = Block(indptr, items[order].astype(np.int32), values[order].astype(np.float32), n_items)
         return cls(users, block, None if days is None else days[order])
+
+    @classmethod
+    def empty(cls, users: np.ndarray, n_items: int) -> "Histories":
+        return cls(users, Block.empty(len(users), n_items))
 
     def take(self, rows: np.ndarray) -> "Histories":
         dates = None if self.days is None else self.dates.take(rows).values
         return Histories(self.users[rows], self.block.take(rows), dates)
 
-    def followed_by(self, more: "Histories") -> "Histories":
-        """Of one user. Events with no date are later than all the others."""
-        days = None
-        if self.days is not None:
-            now = np.full(len(more.block.values), self.days.max(initial=0) + 1)
-            days = np.append(self.days, now if more.days is None else more.days)
-        both = Block.stack([self.block, more.block])
-        return self.of_entries(
-            self.users, both.n_columns, 0 * both.entry_rows, both.indices, both.values, days
+    def spread(self, rows: np.ndarray, users: np.ndarray) -> "Histories":
+        """For each of these users, one of the rows here, or nothing where that is negative."""
+        found = self.take(rows[rows >= 0])
+        indptr = found.block.indptr[np.append(0, np.cumsum(rows >= 0))]
+        return Histories(users, replace(found.block, indptr=indptr), found.days)
+
+    def keep(self, entries: np.ndarray) -> "Histories":
+        return Histories(
+            self.users, self.block.keep(entries), None if self.days is None else self.days[entries]
         )
+
+    def merged(self) -> "Histories":
+        """With each pair's total."""
+        return Histories(self.users, *merged_with_days(self.block, self.days))
+
+    def last_of_each(self) -> "Histories":
+        """With each pair's last entry."""
+        return self.keep(np.roll(are_first(self.block), -1))
+
+    def followed_by(self, more: "Histories", today: float | None) -> "Histories":
+        """Of the same users. Given `today` it is a log, and otherwise a pair's entry in `more` counts alone.
+
+        Events with no date are the latest. One that is here already, at the same time, counts once.
+        """
+        days, rows = None, more.block.entry_rows
+        if self.days is not None or more.days is not None:
+            own = np.zeros(len(self.block.values)) if self.days is None else self.days
+            now = np.full(len(self.users), today or 0.0)
+            np.maximum.at(now, self.block.entry_rows, own + (today is None))
+            theirs = now[rows] if more.days is None else np.where(more.days != 0, more.days, now[rows])
+            if today is not None and self.days is not None and more.days is not None:
+                is_new = ~np.isin(more._moments, self._moments) | (more.days == 0)  # noqa: SLF001
+                more, theirs = more.keep(is_new), theirs[is_new]
+            days = np.append(own, theirs)
+        parts = [(one.entry_rows, one.indices, one.values) for one in (self.block, more.block)]
+        entries = map(np.concatenate, zip(*parts, strict=True))
+        both = self.of_entries(self.users, self.block.n_columns, *entries, days=days)  # type: ignore[misc]
+        return both.last_of_each() if today is None else both
+
+    @property
+    def _moments(self) -> np.ndarray:
+        """Each entry's pair and second, as one number that can be sorted."""
+        pairs = self.block.entry_rows * self.block.n_columns + self.block.indices
+        return pairs + 1j * np.rint(self.dates.values.astype(float) * _SECONDS)
+
+    @property
+    def last_day(self) -> float:
+        if self.days is None or not len(days := self.days[self.days != 0]):
+            return 0.0
+        return float(days[days <= latest_credible(days)].max())
 
     @property
     def dates(self) -> Block:
         assert self.days is not None
-        return Block(self.block.indptr, self.block.indices, self.days, self.block.n_columns)
+        return replace(self.block, values=self.days)
 
-    def events(self, items: tuple[str, ...], is_implicit: bool = False) -> Events:
+    def events(self, items: tuple[str, ...], is_implicit: bool = False, is_log: bool = False) -> Events:
         columns = Columns(len(items), items, ratings=True)
         table = Table.of_block(self.block, columns)
         dates = None if self.days is None else Table.of_block(self.dates, columns)
-        return Events(table, id_loaders(table, self.users), dates, is_implicit)
+        return Events(table, id_loaders(table, self.users), dates, is_implicit, is_log)
 
 
 def id_loaders(table: Table, users: np.ndarray) -> IdLoaders:
     return [partial(pa.array, block_users, pa.string()) for block_users in table.split(users)]
-
-
-def find_columns(frame: pd.DataFrame, named: Mapping[str, Any]) -> dict[str, Any]:
-    """By role, the column that is `named`, or else one with a usual name."""
-    labels = list(map(str, frame.columns))
-    given = {role: match_names([str(name)], labels).get(str(name)) for role, name in named.items()}
-    given = {role: place for role, place in given.items() if place is not None}
-    usual = {role: place for role, place in roles_by_name(labels).items() if place not in given.values()}
-    return {role: frame.columns[place] for role, place in (usual | given).items()}
-
-
-def named_columns(model: FittedItems) -> dict[str, str]:
-    """By role, the columns that its training events had."""
-    return {role: name for role in ROLES if (name := model.reading.get(f"{role}_column"))}
-
-
-def training_histories(
-    frame: pd.DataFrame, named: Mapping[str, Any], feedback: str
-) -> tuple[Histories, tuple[str, ...], dict[str, Any], bool]:
-    """Also the items' ids, the columns by role, and whether the feedback is implicit."""
-    columns = find_columns(frame, named)
-    if not columns and 2 <= frame.shape[1] <= 4:
-        # Labels that are text are a header, under which only its name makes a column a rating.
-        has_header = any(isinstance(label, str) for label in frame.columns)
-        dated = [label for label in frame.columns[2:] if as_days(frame[label]) is not None]
-        rest = [] if has_header else [label for label in frame.columns[2:] if label not in dated[:1]]
-        columns = dict(zip(ROLES, [*frame.columns[:2], *rest], strict=False))
-        columns |= {"time": dated[0]} if dated else {}
-    for role in ("user", "item", *named, *["rating"] * (feedback == "explicit")):
-        if role not in columns or (
-            role in named and not match_names([str(named[role])], [str(columns[role])])
-        ):
-            what = f"column {named[role]!r}" if role in named else f"column of {role}s"
-            raise InputError(f"The events have no {what}. Give {role}= one of {name_some(frame.columns)}.")
-    if "rating" not in columns and feedback == "auto" and (spare := _spare_numbers(frame, columns)):
-        warn_of_unused(spare, "rating=", "feedback='implicit'")
-    frame = _without_guests(frame, columns["user"])
-    (users, rows), (items, places) = (_codes(frame[columns[role]], role) for role in ("user", "item"))
-    values, days = _values(frame, columns, 1.0), days_in(frame, columns)
-    kept = ~np.isnan(values)
-    if not kept.any():
-        raise InputError("There are no events. Give a line for each, with a user and an item.")
-    is_counted = "rating" not in columns or names_counts(str(columns["rating"])) or np.ptp(values[kept]) == 0
-    is_implicit = feedback == "implicit" or (feedback == "auto" and bool(is_counted))
-    rows, places, values = rows[kept], places[kept], values[kept]
-    _, pairs, counts = np.unique(rows * len(items) + places, return_inverse=True, return_counts=True)
-    if counts.max() > 1 and not is_implicit:
-        first = np.argmax(counts[pairs] > 1)
-        raise InputError(
-            f"User {users[rows[first]]!r} has a repeated rating of item {items[places[first]]!r}. Keep one "
-            "with drop_duplicates, or give feedback='implicit' if lines are events such as clicks."
-        )
-    values = np.bincount(pairs, values)[pairs]
-    days = None if days is None else pd.Series(days[kept]).groupby(pairs).transform("max").to_numpy()
-    return (
-        Histories.of_entries(users, len(items), rows, places, values, days),
-        tuple(items),
-        columns,
-        is_implicit,
-    )
-
-
-def history_of(model: FittedItems, history: Any, label: str = "0") -> Histories:
-    """One user's, from a mapping of items to ratings, or from some liked items."""
-    if isinstance(history, pd.Series) and "item" in find_columns(history.to_frame(), named_columns(model)):
-        history = history.tolist()
-    if isinstance(history, Mapping | pd.Series):
-        pairs = list(history.items())
-        names, values = [item for item, _ in pairs], _numbers([value for _, value in pairs], "The ratings")
-    else:
-        names = some_items(history)
-        values = np.full(len(names), model.liked_value)
-    return _known(model, np.array([label], object), np.zeros(len(names), int), names, values, None)
-
-
-def histories_in(model: FittedItems, frame: pd.DataFrame, columns: dict[str, Any]) -> Histories:
-    """From lines of an item, and perhaps a user, a rating and a time."""
-    if model.predictor and "rating" not in columns and (spare := _spare_numbers(frame, columns)):
-        raise InputError(
-            f"The model learnt from ratings, and no column here is named as one. If {name_some(spare)} holds "
-            "them, call it 'rating'. If not, leave it out, and each line counts as liked."
-        )
-    users, rows = np.array(["0"], object), np.zeros(len(frame), int)
-    if "user" in columns:
-        frame = _without_guests(frame, columns["user"])
-        users, rows = _codes(frame[columns["user"]], "user")
-    values, days = _values(frame, columns, model.liked_value), days_in(frame, columns)
-    if model.predictor is None:
-        values = (
-            pd.Series(values).groupby([rows, frame[columns["item"]].to_numpy()]).transform("sum").to_numpy()
-        )
-    order = slice(None) if days is None else np.argsort(days, kind="stable")
-    names = frame[columns["item"]].to_numpy()[order]
-    return _known(model, users, rows[order], names, values[order], None if days is None else days[order])
-
-
-def some_items(given: Any) -> list[Any]:
-    """A single item counts as a list of one."""
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def warn_of_unknown(names: Iterable[Any]) -> None:
-    if unknown := list(dict.fromkeys(names)):
-        warn(f"The model does not know the items {name_some(unknown)}, so they are ignored.")
-
-
-def days_in(frame: pd.DataFrame, columns: dict[str, Any]) -> np.ndarray | None:
-    """With 0 where the time is missing."""
-    if "time" not in columns:
-        return None
-    column = frame[columns["time"]]
-    if pd.api.types.is_numeric_dtype(column):
-        return np.nan_to_num(days_of_numbers(column.to_numpy(float, na_value=np.nan)))
-    try:
-        days = as_days(pd.to_datetime(column, utc=True, format="ISO8601"))
-    except ValueError as error:
-        raise InputError(
-            f"The column {column.name!r} holds something other than times such as 2024-01-31 18:30. "
-            "Convert it with pandas.to_datetime."
-        ) from error
-    return None if days is None else np.nan_to_num(days)
-
-
-def _known(
-    model: FittedItems, users: np.ndarray, rows: np.ndarray, names: Any, values: np.ndarray, days: Any
-) -> Histories:
-    items, rated = model.catalogue.places(names), ~np.isnan(values)
-    warn_of_unknown(names[place] for place in np.flatnonzero(rated & (items == UNKNOWN)))
-    kept = rated & (items != UNKNOWN)
-    if kept.any():
-        model.check_scale(values[kept].min(), values[kept].max())
-    days = None if days is None else days[kept]
-    return Histories.of_entries(users, len(model.items), rows[kept], items[kept], values[kept], days)
-
-
-def _spare_numbers(frame: pd.DataFrame, columns: dict[str, Any]) -> list[Any]:
-    return [name for name in frame.select_dtypes("number") if name not in columns.values()]
-
-
-def _without_guests(frame: pd.DataFrame, user: Any) -> pd.DataFrame:
-    codes, users = pd.factorize(frame[user])
-    texts = list(map(label_text, users))
-    are_guests = np.append(pd.Index(texts).isin(guest_ids(texts)), True)[codes]
-    warn_of_guests(int(are_guests.sum()), "the events")
-    return frame[~are_guests] if are_guests.any() else frame
-
-
-def _codes(column: pd.Series, role: str) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct ids as text, in a store's order, and each line's place among them."""
-    codes, distinct = pd.factorize(column)
-    if (codes < 0).any():
-        raise InputError(f"The {role} is missing in {(codes < 0).sum():,} lines. Fill it in, or drop them.")
-    ordered, places = ids.encode(pa.array(list(map(label_text, distinct)), pa.string()))
-    return ids.as_text(ordered).to_numpy(zero_copy_only=False), places[codes].astype(np.int64)
-
-
-def _values(frame: pd.DataFrame, columns: dict[str, Any], default: float) -> np.ndarray:
-    if "rating" not in columns:
-        return np.full(len(frame), default)
-    column = frame[columns["rating"]]
-    return _numbers(
-        column.to_numpy(object, na_value=np.nan) if column.hasnans else column,
-        f"The values of {column.name!r}",
-    )
-
-
-def _numbers(values: Any, what: str) -> np.ndarray:
-    try:
-        numbers = np.array(values, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} hold text. Give numbers, and gaps for the rest.") from error
-    if np.isinf(numbers).any():
-        raise InputError(f"{what} hold infinity. Give finite numbers, and gaps for the rest.")
-    return numbers

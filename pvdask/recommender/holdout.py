@@ -40,9 +40,10 @@ class Holdout:
         parts = tasks.run_each("sample-holdout", Predicted.take, zip(predicted, samples, strict=True))
         return cls(hidden, predicted, Predicted.joined(parts), int(counts.sum()), int(fallbacks.sum()))
 
-    def lines(self, ids: IdLoaders, form: LineFormat) -> tasks.Stream:
+    def lines(self, ids: IdLoaders, form: LineFormat, with_truth: bool = False) -> tasks.Stream:
         shared, blocks = tasks.broadcast(form), (self.hidden.handles(), self.predicted, load_ids(ids))
-        return tasks.stream("write-holdout", _lines, ((*call, shared) for call in zip(*blocks, strict=True)))
+        calls = ((*call, shared, with_truth) for call in zip(*blocks, strict=True))
+        return tasks.stream("write-holdout", _lines, calls)
 
 
 def _predict(known: Block, hidden: Block, dates: Dates, model: FittedItems) -> Predicted:
@@ -54,6 +55,10 @@ def _count(predicted: Predicted) -> tuple[int, int]:
     return len(predicted.ratings), int(predicted.fallback.sum())
 
 
-def _lines(hidden: Block, predicted: Predicted, ids: pa.Array, form: LineFormat) -> pa.Table:
+def _lines(
+    hidden: Block, predicted: Predicted, ids: pa.Array, form: LineFormat, with_truth: bool
+) -> pa.Table:
     users, items = ids.take(hidden.entry_rows), form.items.take(hidden.indices)
-    return form.ratings(users, items, predicted.predictions, predicted.fallback)
+    lines = form.ratings(users, items, predicted.predictions, predicted.fallback)
+    more = {"truth": predicted.ratings, "weight": np.ones(len(lines))} if with_truth else {}
+    return pa.table(dict(zip(lines.column_names, lines.columns, strict=True)) | more)

@@ -15,11 +15,11 @@ from sklearn.utils.extmath import randomized_svd
 from pvdask._loops.ranking import add_gram
 from pvdask.data.block import Block
 from pvdask.exceptions import RunError
-from pvdask.model_selection.splitters import later_events
+from pvdask.model_selection.entries import later_events
 from pvdask.parallel import tasks
 from pvdask.recommender.events import Dates, Events, Feedback, days_of
 from pvdask.recommender.ranker import Ranker, RankerParams
-from pvdask.recommender.ratings import combined, transpose, with_values
+from pvdask.recommender.ratings import transpose, with_values
 
 # In a catalogue of more items than this, one with fewer likes is too rare for the head.
 _SMALL_CATALOGUE, _FEWEST_LIKES = 1024, 3
@@ -64,7 +64,7 @@ def count_items(events: Events, feedback: Feedback) -> tuple[Ranker, np.ndarray,
     """The most-popular ranker, how many likes each item's users have, and the mean of `_user_weights`."""
     table = events.table
     parts = table.submit("count-items", _counts, feedback, each=events.date_loaders)
-    counts, likes, late, reach, weighted = tasks.gather([combined(parts, sum)])[0]
+    counts, likes, late, reach, weighted = tasks.gather([tasks.submit_reduce(parts, sum)])[0]
     share = late.sum() / max(likes.sum(), 1)
     lateness = (late / share + _LATENESS_PRIOR) / (likes + _LATENESS_PRIOR) if share else np.ones(len(late))
     ranker = Ranker.popular(feedback, table.n_rows, counts.astype(np.int64), likes.astype(np.int64), lateness)

@@ -1,6 +1,7 @@
 """Predictions and recommendations as Arrow tables, which workers make."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, fields
 from functools import cached_property
 from operator import call
 from typing import Any
@@ -11,17 +12,42 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, as_lines
+from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
 from pvdask.recommender.events import IdLoaders
-from pvdask.recommender.ranker import Lists
 from pvdask.recommender.ratings import Scale
 
 _BETWEEN_REASONS = pa.scalar("; ", pa.large_string())
 _TEXT = pd.StringDtype("pyarrow", np.nan)
+_TYPICAL = "popular with similar users"
 
 
 def load_ids(loaders: IdLoaders) -> list[tasks.Handle]:
     return tasks.submit_each("load-ids", call, zip(loaders))
+
+
+@saved_as("items-listed")
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """The columns of `Lists`, with each line's prediction and the reason for it."""
+
+    rows: np.ndarray
+    items: np.ndarray
+    ranks: np.ndarray
+    scores: np.ndarray
+    fallback: np.ndarray
+    predictions: np.ndarray
+    # Lines × 3: the user's items that speak for this one, or −1.
+    reasons: np.ndarray
+    # See `Repeats.purchases`.
+    times: np.ndarray
+    days_ago: np.ndarray
+    # Whether the list follows from the user's attributes.
+    is_typical: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: list["Listed"]) -> "Listed":
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,16 +68,13 @@ class LineFormat:
         """`users` and `items` are ids."""
         return as_lines({"row": users, "target": items} | self._columns(predictions, fallback), RATING_SCHEMA)
 
-    def recommendations(
-        self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
-    ) -> pa.Table:
-        return as_lines(self._listed(users, lists, predictions, reasons), RECOMMENDATION_SCHEMA)
+    def recommendations(self, users: pa.Array, listed: Listed) -> pa.Table:
+        """`users` has the id of each line's."""
+        return as_lines(self._listed(users, listed), RECOMMENDATION_SCHEMA)
 
-    def frame(
-        self, users: np.ndarray, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
-    ) -> pd.DataFrame:
-        """`recommendations` for a few users, built directly, since Arrow's conversion is slower."""
-        columns = self._listed(pa.array(users, pa.large_string()), lists, predictions, reasons)
+    def frame(self, users: np.ndarray, listed: Listed) -> pd.DataFrame:
+        """`recommendations`, built directly, since Arrow's conversion is slower."""
+        columns = self._listed(pa.array(users, pa.large_string()), listed)
         arrays = {
             name: columns.get(name, np.full(len(users), np.nan)) for name in RECOMMENDATION_SCHEMA.names
         }
@@ -60,22 +83,27 @@ class LineFormat:
         }
         return pd.DataFrame(arrays | texts, copy=False)
 
-    def _listed(
-        self, users: pa.Array, lists: Lists, predictions: np.ndarray, reasons: np.ndarray
-    ) -> dict[str, Any]:
-        given, items = reasons >= 0, pa.array(lists.items)
+    def because(self, listed: Listed) -> pa.Array:
+        given = listed.reasons >= 0
         offsets = np.append(0, np.cumsum(given.sum(axis=1))).astype(np.int32)
-        names = pa.ListArray.from_arrays(
-            offsets, self._names.take(pa.array(reasons[given])), mask=pa.array(~given[:, 0])
-        )
+        names = self._names.take(pa.array(listed.reasons[given]))
+        by_line = pa.ListArray.from_arrays(offsets, names, mask=pa.array(~given[:, 0]))
+        texts = pc.binary_join(by_line, _BETWEEN_REASONS)
+        if (is_told := (listed.times != 0) | listed.is_typical).any():
+            told = map(_told, listed.times[is_told].tolist(), listed.days_ago[is_told].tolist())
+            texts = pc.replace_with_mask(texts, pa.array(is_told), pa.array(list(told), pa.large_string()))
+        return texts
+
+    def _listed(self, users: pa.Array, listed: Listed) -> dict[str, Any]:
+        items = pa.array(listed.items)
         return {
             "row": users,
             "target": self.items.take(items),
-            **self._columns(predictions, lists.fallback),
-            "rank": lists.ranks,
+            **self._columns(listed.predictions, listed.fallback),
+            "rank": listed.ranks,
             "title": self.titles.take(items),
-            "score": lists.scores.astype(float),
-            "because": pc.binary_join(names, _BETWEEN_REASONS),
+            "score": listed.scores.astype(float),
+            "because": self.because(listed),
         }
 
     @cached_property
@@ -90,3 +118,16 @@ class LineFormat:
                 for name, end in zip(("lower", "upper"), self.interval, strict=True)
             }
         return {"prediction": predictions.astype(float), **ends, "fallback": fallback}
+
+
+def _told(times: float, days_ago: float) -> str:
+    """A reason other than the user's other items."""
+    if not times:
+        return _TYPICAL
+    bought = (
+        "had before" if math.isnan(times) else "bought once" if times == 1 else f"bought {times:.0f} times"
+    )
+    if math.isnan(days_ago):
+        return bought
+    when = f"{days_ago:.0f} day{'s' * (days_ago > 1)} ago" if days_ago else "today"
+    return f"{bought}, {'last ' * (times != 1)}{when}"

@@ -11,7 +11,6 @@ from pvdask.data.table import Table
 from pvdask.parallel import tasks
 from pvdask.recommender.events import Dates, Events, Feedback, days_of
 from pvdask.recommender.ranker import Lists
-from pvdask.recommender.ratings import combined
 
 NDCG, RECALL, COVERAGE = "ndcg", "recall", "coverage"
 LIST_METRICS = (NDCG, RECALL)
@@ -46,15 +45,22 @@ class Judged:
 
 
 def judged_users(known: Events, hidden: Table, feedback: Feedback, stride: int = 1) -> list[tasks.Handle]:
-    """A `Judged` for each block, from every `stride`-th row. The tables must have the same blocks of rows."""
+    """A `Judged` for each block, from every `stride`-th row. The tables must have the same blocks of rows.
+
+    An item that the user has had is relevant again only if the events are a log.
+    """
     offsets = (-known.table.offsets[:-1] % stride).tolist()
     blocks = zip(known.table.handles(), hidden.handles(), known.date_loaders, offsets, strict=True)
-    return tasks.submit_each("pick-users", _judged, ((*call, stride, feedback) for call in blocks))
+    shared = stride, feedback, known.is_log
+    return tasks.submit_each("pick-users", _judged, ((*call, *shared) for call in blocks))
 
 
-def _judged(known: Block, hidden: Block, dates: Dates, first: int, stride: int, feedback: Feedback) -> Judged:
+def _judged(
+    known: Block, hidden: Block, dates: Dates, first: int, stride: int, feedback: Feedback, repeats: bool
+) -> Judged:
     relevant = Block(*hidden.arrays[:2], np.ones(len(hidden.values), np.float32), hidden.n_columns)
-    relevant = relevant.keep(feedback.liked(hidden))
+    is_new = known.entries_at(hidden.entry_rows, hidden.indices) < 0
+    relevant = relevant.keep(feedback.liked(hidden) & (is_new | repeats))
     rows = np.arange(first, known.n_rows, stride)
     rows = rows[relevant.row_counts[rows] > 0]
     history = known.take(rows)
@@ -80,8 +86,9 @@ class ListScores:
     ) -> "ListScores":
         users = judged_users(known, hidden, feedback, -(-hidden.n_rows // _MOST_USERS))
         shared = tasks.broadcast(dict(listers))
-        parts = tasks.submit_each("score-lists", _score, ((judged, shared, count) for judged in users))
-        return tasks.gather([combined(parts, cls.joined)])[0]
+        calls = ((judged, shared, count, known.is_log) for judged in users)
+        parts = tasks.submit_each("score-lists", _score, calls)
+        return tasks.gather([tasks.submit_reduce(parts, cls.joined)])[0]
 
     @classmethod
     def joined(cls, parts: list["ListScores"]) -> "ListScores":
@@ -122,10 +129,11 @@ class ListScores:
         return scores | {COVERAGE: {"score": coverage, "low": None, "high": None}}
 
 
-def _score(users: Judged, listers: dict[str, Lister], count: int) -> ListScores:
+def _score(users: Judged, listers: dict[str, Lister], count: int, repeats: bool) -> ListScores:
     n_users, n_items = users.known.n_rows, users.known.n_columns
     scores, listed = np.zeros((2, len(listers), n_users)), np.zeros((len(listers), n_items), bool)
+    seen = Block.empty(n_users, n_items) if repeats else users.known
     for place, lister in enumerate(listers.values() if n_users else ()):
-        lists = lister(users.known, users.days, users.known, count)
+        lists = lister(users.known, users.days, seen, count)
         scores[:, place], listed[place, lists.items] = users.scores(lists, count), True
     return ListScores(tuple(listers), count, n_users, scores.sum(axis=2), scores @ scores.mT, listed)

@@ -1,6 +1,6 @@
-"""The model of every item: predictions of pairs, and lists."""
+"""The model of every item: its parts, its catalogue, and its predictions of pairs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,23 +10,26 @@ import pyarrow as pa
 from dask.sizeof import sizeof
 
 from pvdask.data.block import Block
+from pvdask.data.log import merged_with_days
 from pvdask.data.table import Table
-from pvdask.exceptions import InputError, warn
+from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.serialization import saved_as
 from pvdask.parallel import tasks
+from pvdask.recommender.attributes import Attributes
 from pvdask.recommender.catalogue import Catalogue
+from pvdask.recommender.cold_start import ItemRidge, UserRidge
 from pvdask.recommender.drift import RatingDrift
 from pvdask.recommender.events import Dates, Events, days_of
-from pvdask.recommender.lines import LineFormat, load_ids
+from pvdask.recommender.lines import LineFormat
 from pvdask.recommender.list_scores import Lister
 from pvdask.recommender.predictor import UNKNOWN, Predictor, pairs_by_block
 from pvdask.recommender.ranker import RANKER, Lists, Ranker
 from pvdask.recommender.ranking import RATING, SCORE, highest_rated
 from pvdask.recommender.ratings import with_values
+from pvdask.recommender.repeats import Repeats
 from pvdask.recommender.scoring import Predicted
 
-_SLICE_LINES = 2**19
-_USERS_A_TASK = 8192
+SLICE_LINES = 2**19
 
 
 @saved_as("items-model")
@@ -43,6 +46,10 @@ class FittedItems:
     # Without one, lists are ordered by predicted rating.
     ranker: Ranker | None = None
     drift: RatingDrift | None = None
+    # Without it, lists leave out what the user has had.
+    repeats: Repeats | None = None
+    item_ridge: ItemRidge | None = None
+    user_ridge: UserRidge | None = None
 
     @property
     def counts(self) -> np.ndarray:
@@ -57,6 +64,54 @@ class FittedItems:
     def liked_value(self) -> float:
         """What stands in for the value of an event that has none."""
         return self.predictor.scale.high if self.predictor else self._ranker.feedback.highest
+
+    @property
+    def reads_logs(self) -> bool:
+        """Whether it takes a user's events one by one."""
+        return bool(self.repeats and self.repeats.from_log)
+
+    @property
+    def today(self) -> float | None:
+        """If it reads logs, the day of the latest event that it has learnt, or 0 without dates."""
+        return self.repeats.today if self.repeats and self.reads_logs else None
+
+    def column(self, role: str) -> str | None:
+        """The name that the training events had for their users, say."""
+        return self.reading.get(f"{role}_column")
+
+    def as_of(self, day: float) -> "FittedItems":
+        """With ages counted from this day, unless it is 0."""
+        if not (self.repeats and self.repeats.today and day):
+            return self
+        return replace(self, repeats=replace(self.repeats, today=day))
+
+    def with_items(self, attributes: Attributes, seed: int = 0) -> "FittedItems":
+        """With their titles, and able to list those of them that nobody has had."""
+        ids, titles = np.array(attributes.frame.index, object), attributes.titles
+        places = Catalogue(self.items, ()).places(ids)
+        named = dict(zip(places.tolist(), map(titles.get, ids), strict=True))
+        model = replace(self, titles=tuple(named.get(j) or title for j, title in enumerate(self.titles)))
+        if self.ranker is None:
+            return model
+        ridge, ranker = self.item_ridge, self.ranker
+        if ridge is None and (fitted := ItemRidge.fit(ranker, self.items, attributes, seed)):
+            ridge, ranker = fitted
+        is_new = np.append(ranker.counts, 0)[places] == 0
+        if not is_new.any():
+            return replace(model, ranker=ranker, item_ridge=ridge)
+        if ridge is None:
+            warn(
+                f"The items {name_some(ids[is_new])} cannot be listed: nobody has had them, and the model "
+                "knows no attributes that differ among the other items. Give those of all the items."
+            )
+            return model
+        ridge.ridge.check_columns(attributes.frame, "items")
+        added = ids[places == UNKNOWN]
+        places[places == UNKNOWN] = len(self.items) + np.arange(len(added))
+        items = (*self.items, *added)
+        ranker = ridge.added(ranker, len(items), places[is_new], attributes.frame[is_new])
+        titled = (*model.titles, *map(titles.get, added))
+        return replace(self, items=items, titles=titled, ranker=ranker, item_ridge=ridge)
 
     @property
     def _ranker(self) -> Ranker:
@@ -74,10 +129,14 @@ class FittedItems:
 
     def aligned(self, events: Events) -> Events:
         """With the model's items as columns. For a model of ratings, a mere event counts as a top rating."""
-        table, dates = self.catalogue.aligned(events.table), events.dates
+        events = events if self.reads_logs else events.merged()
+        table, dates = (
+            one and self.catalogue.aligned(one, events.is_log) for one in (events.table, events.dates)
+        )
+        assert table is not None
         if events.is_implicit and self.predictor:
             table = table.then(partial(_all_at, value=self.liked_value))
-        return Events(table, events.ids, dates and self.catalogue.aligned(dates), self.predictor is None)
+        return Events(table, events.ids, dates, self.predictor is None, self.reads_logs)
 
     def check_scale(self, low: float, high: float) -> None:
         """Warn of ratings that lie well outside those of training."""
@@ -91,20 +150,25 @@ class FittedItems:
 
     def for_pairs(self) -> "FittedItems":
         """A copy with only what `predict_block` needs, which is cheap to send to workers."""
-        return replace(self, items=(), titles=(), ranker=None if self.predictor else self.ranker)
+        ranker = None if self.predictor else self.ranker
+        return replace(self, items=(), titles=(), ranker=ranker, item_ridge=None, user_ridge=None)
 
     def predict_block(
         self, block: Block, dates: Dates, rows: np.ndarray, items: np.ndarray, days: np.ndarray | None = None
     ) -> Predicted:
         """The rows ascend. A pair's day is the one given, unless that is 0, or else the one in `dates`."""
         if self.predictor is None:
-            scores, fallback = self._ranker.pair_scores(block, days_of(block, dates), rows, items)
+            score = (
+                partial(self.repeats.pair_scores, self._ranker) if self.repeats else self._ranker.pair_scores
+            )
+            scores, fallback = score(block, days_of(block, dates), rows, items)
             return Predicted.unrated({RANKER: scores.astype(float)}, RANKER, fallback, block.row_counts[rows])
         found, shifts = self.predictor.block_scores(block, rows, items), None
         if self.drift and dates:
             dated = dates()
             stored = dated.values_at(rows, items).astype(float)
             days = stored if days is None else np.where(days != 0, days, stored)
+            items = np.where(items < len(self.predictor.item_counts), items, UNKNOWN)
             shifts = self.drift.features(self.predictor, block, dated, rows, items, days) @ self.drift.weights
         predictions = found.predictions(self.predictor, shifts)
         return Predicted.unrated(predictions, self.predictor.chosen, found.fallback, found.observed)
@@ -114,7 +178,7 @@ class FittedItems:
     ) -> Predicted:
         """Predict pairs from `aligned` events. A row or an item may be UNKNOWN."""
         unknown, by_block = pairs_by_block(events.table, rows)
-        nobody = Block(np.zeros(2, np.int64), np.empty(0, np.int32), np.empty(0, np.float32), len(self.items))
+        nobody = Block.empty(1, len(self.items))
         parts = [
             self.predict_block(
                 nobody, (lambda: nobody) if events.dates else None, 0 * unknown, items[unknown]
@@ -136,8 +200,8 @@ class FittedItems:
 
     def lines(self, users: np.ndarray, items: np.ndarray, predicted: Predicted) -> Iterator[pa.Table]:
         """The output lines of pairs that the driver holds, given by their ids."""
-        for start in range(0, len(users), _SLICE_LINES):
-            span = slice(start, start + _SLICE_LINES)
+        for start in range(0, len(users), SLICE_LINES):
+            span = slice(start, start + SLICE_LINES)
             ids = pa.array(users[span]), pa.array(items[span])
             yield self.line_format.ratings(*ids, predicted.predictions[span], predicted.fallback[span])
 
@@ -154,14 +218,19 @@ class FittedItems:
                 "Leave out rank_by.",
                 "Drop --rank-by.",
             )
-        return self if order == SCORE or self.ranker is None else replace(self, ranker=None)
+        return (
+            self
+            if order == SCORE or self.ranker is None
+            else replace(self, ranker=None, repeats=None, user_ridge=None)
+        )
 
     @property
-    def lister(self) -> Lister:
+    def lister(self) -> Callable[..., Lists]:
+        """A `Lister`, which also takes the items that are allowed."""
+        if self.ranked_by == RATING and self.predictor:
+            return partial(highest_rated, self.predictor)
         return (
-            partial(highest_rated, self.predictor)
-            if self.ranked_by == RATING and self.predictor
-            else self._ranker.lists
+            partial(self.repeats.lists, self._ranker) if self.repeats else partial(_new_items, self._ranker)
         )
 
     def lister_among(self, items: tuple[str, ...]) -> Lister:
@@ -169,45 +238,19 @@ class FittedItems:
         places = self.catalogue.places(items)
         return partial(_lists_among, self.lister, places, len(self.items))
 
-    def recommend_block(
-        self, block: Block, days: np.ndarray | None, seen: Block, count: int, allowed: np.ndarray | None
-    ) -> tuple[Lists, np.ndarray, np.ndarray]:
-        """The lists, and each line's prediction and reasons."""
-        if self.ranker is None:
-            assert self.predictor is not None
-            lists, scale = (
-                highest_rated(self.predictor, block, days, seen, count, allowed),
-                self.predictor.scale,
-            )
-            return lists, lists.scores.clip(scale.low, scale.high), np.full((len(lists.rows), 1), UNKNOWN)
-        lists, reasons = self.ranker.explained_lists(block, days, seen, count, allowed)
-        predictions = (
-            self.predictor.ratings(block, lists.rows, lists.items) if self.predictor else lists.scores
-        )
-        return lists, predictions, reasons
-
-    def recommendations(
-        self, events: Events, seen: Table, top: int, allowed: np.ndarray | None = None
-    ) -> tasks.Stream:
-        """For each row, its best items among those that `seen`, which is cut like the events, lacks."""
-        top, table = min(top, len(self.items)), events.table
-        size = int(np.clip(_SLICE_LINES // top, 1, _USERS_A_TASK))
-        shared, blocks = tasks.broadcast((replace(self, drift=None), allowed)), table.handles()
-        seen_blocks = blocks if seen is table else seen.handles()
-        by_block = zip(blocks, seen_blocks, events.date_loaders, load_ids(events.ids), strict=True)
-        calls = (
-            (*call, start, min(start + size, part.n_rows), top, shared)
-            for call, part in zip(by_block, table.parts, strict=True)
-            for start in range(0, part.n_rows, size)
-        )
-        return tasks.stream("rank-items", _recommend, calls)
-
 
 sizeof.register(FittedItems, lambda model: sizeof(model.ranker))
 
 
 def _all_at(block: Block, value: float) -> Block:
     return with_values(block, np.full(len(block.values), value))
+
+
+def _new_items(
+    ranker: Ranker, log: Block, days: np.ndarray | None, seen: Block, count: int, allowed: Any = None
+) -> Lists:
+    block, days = merged_with_days(log, days)
+    return ranker.lists(block, days, seen if seen is log else block.united(seen), count, allowed)
 
 
 def _lists_among(
@@ -218,24 +261,8 @@ def _lists_among(
     days = None if days is None else replace(block, values=days).renumber(places, n_items).values
     lists = lister(block.renumber(places, n_items), days, seen.renumber(places, n_items), count)
     lists = lists._replace(items=columns[lists.items])
-    return Lists(*(column[lists.items != UNKNOWN] for column in lists))
+    return lists.take(lists.items != UNKNOWN)
 
 
 def _predict(block: Block, pairs: tuple[Any, ...], model: FittedItems) -> Predicted:
     return model.predict_block(block, *pairs)
-
-
-def _recommend(
-    block: Block,
-    seen: Block,
-    dates: Dates,
-    ids: pa.Array,
-    start: int,
-    stop: int,
-    count: int,
-    shared: tuple[FittedItems, np.ndarray | None],
-) -> pa.Table:
-    (model, allowed), block = shared, block.rows(start, stop)
-    days = days_of(block, dates and (lambda: dates().rows(start, stop)))
-    lists, *more = model.recommend_block(block, days, seen.rows(start, stop), count, allowed)
-    return model.line_format.recommendations(ids.take(start + lists.rows), lists, *more)

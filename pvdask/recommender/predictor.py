@@ -1,7 +1,7 @@
 """The biases, the kernel ridges, BPMF and their blend, applied to any users from their ratings alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -47,27 +47,30 @@ class Predictor:
 
     def prepare(self, block: Block) -> Block:
         """Standardise the ratings, and drop those of items that had none in training."""
-        learnt = self.item_counts[block.indices] > 0
-        return self.scale.standardise(block if learnt.all() else block.keep(learnt))
+        learnt = self.learnt(block.indices) != UNKNOWN
+        block = replace(block if learnt.all() else block.keep(learnt), n_columns=len(self.item_counts))
+        return self.scale.standardise(block)
 
     def pair_scores(self, table: Table, rows: np.ndarray, items: np.ndarray) -> "Scores":
         """Score pairs of a row and an item, either of which may be UNKNOWN."""
-        items = self._learnt(items)
+        items = self.learnt(items)
         return self._scores(map_pairs(table, rows, items, _pair_terms, self, _TERMS), items)
 
     def block_scores(self, block: Block, rows: np.ndarray, items: np.ndarray) -> "Scores":
         """`pair_scores` inside a task. The rows ascend, and none is UNKNOWN."""
-        items = self._learnt(items)
+        items = self.learnt(items)
         return self._scores(_in_runs(block, (rows, items), self, _pair_terms, _TERMS), items)
 
     def ratings(self, block: Block, rows: np.ndarray, items: np.ndarray) -> np.ndarray:
         """The blend alone, which may not need the kernel."""
-        items, function = self._learnt(items), partial(_pair_terms, with_kernel=bool(self.weights[KARMA]))
+        items, function = self.learnt(items), partial(_pair_terms, with_kernel=bool(self.weights[KARMA]))
         scores = self._scores(_in_runs(block, (rows, items), self, function, _TERMS), items)
         return self.scale.restore(scores.blended(self.weights))
 
-    def _learnt(self, items: np.ndarray) -> np.ndarray:
-        return np.where((items != UNKNOWN) & (self.item_counts[items] > 0), items, UNKNOWN)
+    def learnt(self, items: np.ndarray) -> np.ndarray:
+        """UNKNOWN for an item that had no ratings, such as one that was added later."""
+        is_held = (items != UNKNOWN) & (items < len(self.item_counts))
+        return np.where(is_held & (self.item_counts[items * is_held] > 0), items, UNKNOWN)
 
     def _scores(self, terms: np.ndarray, items: np.ndarray) -> "Scores":
         user, karma, factors, informed, observed = terms

@@ -1,10 +1,12 @@
 """Which unseen items a user is likely to choose and like, from that user's events alone.
 
 The most popular items, the head, have a ridge regression each on all the others. Pairs that involve any
-other item, of the tail, have a cosine similarity if they are among the tail item's nearest.
+other item, of the tail, have a cosine similarity if they are among the tail item's nearest. An item that
+nobody has had borrows its weights from the head's items that have similar attributes.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,13 +16,13 @@ from dask.sizeof import sizeof
 from pvdask._loops import ranking as loops
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
-from pvdask.model_selection.splitters import later_events
+from pvdask.model_selection.entries import later_events
 from pvdask.recommender.events import Feedback
 
 RANKER, POPULAR = "ranker", "popular"
 # Popularity only breaks ties, unless nothing else is known.
-_TIE_BREAK = 1e-6
-_REASONS = 3
+TIE_BREAK = 1e-6
+REASONS = 3
 # A reason must add this share of what the best one does.
 _LEAST_REASON = 1 / 3
 
@@ -56,6 +58,35 @@ class Lists(NamedTuple):
     scores: np.ndarray
     fallback: np.ndarray
 
+    @classmethod
+    def joined(cls, parts: Iterable["Lists"]) -> "Lists":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, lines: np.ndarray | slice) -> "Lists":
+        return Lists(*(column[lines] for column in self))
+
+
+@saved_as("items-new")
+@dataclass(frozen=True, eq=False)
+class NewItems:
+    """Their weights from the ranker's inputs are `basis` times the transpose of `factors`."""
+
+    items: np.ndarray
+    factors: np.ndarray
+    basis: np.ndarray
+    # The mean input, in the same basis.
+    usual: np.ndarray
+
+    @classmethod
+    def none(cls) -> "NewItems":
+        empty = np.empty((0, 0), np.float32)
+        return cls(np.empty(0, np.int32), empty, empty, np.empty(0, np.float32))
+
+    @cached_property
+    def appeal(self) -> np.ndarray:
+        """Their mean scores over the users."""
+        return (self.factors @ self.usual).clip(0)
+
 
 @saved_as("items-ranker")
 @dataclass(frozen=True, eq=False)
@@ -74,6 +105,7 @@ class Ranker:
     # Items × items.
     neighbours: Block
     params: RankerParams = RankerParams()
+    new: NewItems = field(default_factory=NewItems.none)
 
     @classmethod
     def popular(
@@ -81,8 +113,7 @@ class Ranker:
     ) -> "Ranker":
         """The popularity baseline, which gives everyone the most liked items."""
         items, values = np.empty(0, np.int32), np.empty(0, np.float32)
-        neighbours = Block(np.zeros(len(counts) + 1, np.int64), items, values, len(counts))
-        weights = np.empty((0, 0), np.int16)
+        neighbours, weights = Block.empty(len(counts), len(counts)), np.empty((0, 0), np.int16)
         return cls(feedback, n_users, counts, likes, lateness, items, weights, values, neighbours)
 
     def baseline(self) -> "Ranker":
@@ -99,14 +130,18 @@ class Ranker:
     @cached_property
     def by_popularity(self) -> np.ndarray:
         order = np.lexsort((-self.counts, -self.likes))
-        return order[self.counts[order] > 0].astype(np.int32)
+        new = self.new.items[np.argsort(-self.new.appeal, kind="stable")]
+        return np.append(order[self.counts[order] > 0], new).astype(np.int32)
 
     @cached_property
     def places(self) -> np.ndarray:
         """Each item's place in the head, or −1."""
-        places = np.full(len(self.counts), -1, np.int32)
-        places[self.head] = np.arange(len(self.head))
-        return places
+        return places_of(self.head, len(self.counts))
+
+    @property
+    def head_factors(self) -> np.ndarray:
+        """What each column of `weights` is multiplied by."""
+        return self._links[2][self.head]
 
     def inputs(self, block: Block) -> np.ndarray:
         """For each entry, its row of the weights, or −1."""
@@ -124,39 +159,34 @@ class Ranker:
         allowed: np.ndarray | None = None,
     ) -> Lists:
         """Each row's best items, among those that its row of `seen` lacks and that are `allowed`."""
-        return self._lists(block, self._events(block, days), seen, count, allowed)
-
-    def explained_lists(
-        self, block: Block, days: np.ndarray | None, seen: Block, count: int, allowed: np.ndarray | None
-    ) -> tuple[Lists, np.ndarray]:
-        """Also lines × 3: the liked items that add most to each score, or −1."""
-        events = self._events(block, days)
-        lists = self._lists(block, events, seen, count, allowed)
-        _, reasons, shares = loops.explain_pairs(events, self._links, lists.rows, lists.items, _REASONS)
-        return lists, np.where(shares >= _LEAST_REASON * shares[:, :1], reasons, -1)
-
-    def _lists(
-        self, block: Block, events: loops.Events, seen: Block, count: int, allowed: np.ndarray | None
-    ) -> Lists:
-        priors, order = self._priors, self.by_popularity
+        events, priors, order = self._events(block, days), self._priors, self.by_popularity
         if allowed is not None:
             priors, order = np.where(allowed, priors, np.float32(-1)), order[allowed[order]]
         arguments = self.head, priors, order, seen.indptr, seen.indices, min(count, len(priors))
-        best, scores = loops.best_unseen(events, self._links, *arguments)
+        best, scores = loops.best_unseen(events, self._links, self._new, *arguments)
         rows, places = np.nonzero(best >= 0)
         items, fallback = best[rows, places], self._is_unknown(block, events)[rows]
         scores = np.where(fallback, self.likes[items] / self.n_users, scores[rows, places])
         return Lists(rows, items, places + 1, scores, fallback)
+
+    def reasons(
+        self, block: Block, days: np.ndarray | None, rows: np.ndarray, items: np.ndarray
+    ) -> np.ndarray:
+        """Pairs × 3: the liked items that add most to each score, or −1."""
+        events = self._events(block, days)
+        _, reasons, shares = loops.explain_pairs(events, self._links, self._new, rows, items, REASONS)
+        return np.where(shares >= _LEAST_REASON * shares[:, :1], reasons, -1)
 
     def pair_scores(
         self, block: Block, days: np.ndarray | None, rows: np.ndarray, items: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The scores, and which of them are fallbacks. An item of −1 is unknown, and scores 0."""
         events, known = self._events(block, days), np.maximum(items, 0)
-        scores = loops.explain_pairs(events, self._links, rows, known, 1)[0] + self._priors[known].clip(0)
+        scores = loops.explain_pairs(events, self._links, self._new, rows, known, 1)[0]
+        scores += self._priors[known].clip(0)
         fallback = self._is_unknown(block, events)[rows]
         scores = np.where(fallback, self.likes[known] / self.n_users, scores)
-        return scores * (items >= 0), fallback | (items < 0) | (self.counts[known] == 0)
+        return scores * (items >= 0), fallback | (items < 0) | (self._priors[known] < 0)
 
     def _events(self, block: Block, days: np.ndarray | None) -> loops.Events:
         params, strengths = self.params, np.ones(len(block.indices), np.float32)
@@ -180,7 +210,16 @@ class Ranker:
     @cached_property
     def _priors(self) -> np.ndarray:
         shares = (self.likes + self.counts / self.n_users) / self.n_users
-        return np.where(self.counts > 0, _TIE_BREAK * shares, -1).astype(np.float32)
+        priors = np.where(self.counts > 0, TIE_BREAK * shares, -1).astype(np.float32)
+        appeal = self.new.appeal / (self.new.appeal.max(initial=0) or 1)
+        priors[self.new.items] = TIE_BREAK * appeal / self.n_users**2
+        return priors
+
+    @cached_property
+    def _new(self) -> loops.Links:
+        new = self.new
+        basis = new.basis if len(new.items) else np.empty((0, 0), np.float32)
+        return new.items, places_of(new.items, len(self.counts)), new.factors, basis
 
     @cached_property
     def _links(self) -> loops.Links:
@@ -194,4 +233,13 @@ class Ranker:
         return self.weights, self.places, head, *self.neighbours.arrays, tail
 
 
-sizeof.register(Ranker, lambda ranker: ranker.weights.nbytes + ranker.neighbours.nbytes)
+def places_of(items: np.ndarray, n_items: int) -> np.ndarray:
+    """Each item's place among these, or −1."""
+    places = np.full(n_items, -1, np.int32)
+    places[items] = np.arange(len(items))
+    return places
+
+
+sizeof.register(
+    Ranker, lambda ranker: ranker.weights.nbytes + ranker.neighbours.nbytes + ranker.new.factors.nbytes
+)

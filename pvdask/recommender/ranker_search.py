@@ -11,7 +11,6 @@ from pvdask.recommender.events import Events, Feedback
 from pvdask.recommender.item_weights import ItemSums, solved
 from pvdask.recommender.list_scores import LIST_METRICS, Judged, judged_users
 from pvdask.recommender.ranker import Ranker, RankerParams
-from pvdask.recommender.ratings import combined
 
 # Each ridge needs an inverse, whose cost is the cube of the head, so they are compared on a small one.
 _SEARCHED_HEAD = 1024
@@ -35,7 +34,7 @@ _GRID = {
 def tune_ranker(tuning: Events, validation: Table, feedback: Feedback, most_head: int, metric: str) -> Ranker:
     """Fitted on `tuning`, which lacks the validation events."""
     sums = ItemSums.of(tuning, feedback, most_head)
-    users = combined(judged_users(tuning, validation, feedback), Judged.joined)
+    users = tasks.submit_reduce(judged_users(tuning, validation, feedback), Judged.joined)
     place = LIST_METRICS.index(metric)
 
     small = tasks.broadcast(replace(sums.ranker.baseline(), head=sums.ranker.head[:_SEARCHED_HEAD]))

@@ -24,16 +24,17 @@ def highest_rated(
     allowed: np.ndarray | None = None,
 ) -> Lists:
     """`Ranker.lists`, by predicted rating. Scores are not clipped to the scale, which would tie the best."""
-    barred = (predictor.item_counts == 0) | (False if allowed is None else ~allowed)
-    parts, scale = [], predictor.scale
+    n_items = len(predictor.item_counts)
+    barred = (predictor.item_counts == 0) | (False if allowed is None else ~allowed[:n_items])
+    parts, scale, seen = [], predictor.scale, seen.keep(seen.indices < n_items)
     for rows in batches(block.n_rows, predictor.rows_at_once):
         prepared = predictor.prepare(block.take(rows))
         scores = predictor.all_scores(prepared)
         scores[:, barred] = -np.inf
-        users, items, ranks = highest_unseen(scores, seen.take(rows), min(count, block.n_columns))
+        users, items, ranks = highest_unseen(scores, seen.take(rows), min(count, n_items))
         ratings = scale.mean + scale.spread * scores[users, items].astype(float)
-        parts.append((rows[users], items, ranks, ratings, prepared.row_counts[users] == 0))
-    return Lists(*map(np.concatenate, zip(*parts, strict=True)))
+        parts.append(Lists(rows[users], items, ranks, ratings, prepared.row_counts[users] == 0))
+    return Lists.joined(parts)
 
 
 def prediction_matrix(predictor: Predictor, table: Table, items: np.ndarray) -> np.ndarray:

@@ -20,8 +20,8 @@ FEW_USERS = 8
 _ENTRIES_A_GROUP, _MOST_GROUPS = 250_000, 128
 # Groups of users are cut from at most this many runs of rows, so that the driver holds nothing for a user.
 _MOST_RUNS = 2048
-# How many results one task combines, and into how many bands of items the ratings are first transposed.
-_FAN = 16
+# Into how many bands of items the ratings are first transposed.
+_BANDS = 16
 # A bias is shrunk as if it had this many more ratings, all at the mean.
 _BIAS_PRIOR = 5.0
 _BIAS_ROUNDS = 4
@@ -76,17 +76,9 @@ class Ratings:
         return int(self.item_counts.sum())
 
 
-def combined(handles: Sequence[tasks.Handle], combine: Callable[[list[Any]], Any]) -> tasks.Handle:
-    """Like `tasks.reduce`, but the last step too is a worker's, and its result stays there."""
-    while len(handles) > 1:
-        groups = ((list(handles[start : start + _FAN]),) for start in range(0, len(handles), _FAN))
-        handles = tasks.submit_each("reduce", combine, groups)
-    return handles[0]
-
-
 def total(table: Table, name: str, function: Callable[..., np.ndarray], *shared: Any) -> np.ndarray:
     """The sum of function(block, *shared) over the blocks. The driver receives one array, however many."""
-    return tasks.gather([combined(table.submit(name, function, *shared), sum)])[0]
+    return tasks.gather([tasks.submit_reduce(table.submit(name, function, *shared), sum)])[0]
 
 
 def _runs(block: Block, length: int) -> np.ndarray:
@@ -115,7 +107,7 @@ def _transposed(table: Table, sizes: Sequence[int]) -> Table:
     """By way of a few bands of items, since a task for each pair of groups would make too many."""
     flipped, offsets = table.submit("transpose-ratings", transpose), np.cumsum([0, *sizes]).tolist()
     bands = []
-    for start, stop in pairwise([*offsets[: -1 : -(-len(sizes) // _FAN)], offsets[-1]]):
+    for start, stop in pairwise([*offsets[: -1 : -(-len(sizes) // _BANDS)], offsets[-1]]):
         pieces = tasks.submit_each("cut-raters", _cut, ((piece, start, stop) for piece in flipped))
         bands.append(Part(tasks.submit("join-raters", _side_by_side, pieces), stop - start))
     return Table(tuple(bands), Columns(table.n_rows)).regroup(sizes)

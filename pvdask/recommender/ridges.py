@@ -24,7 +24,7 @@ from pvdask.karma.params import KernelParams
 from pvdask.karma.scaling import Scaling
 from pvdask.parallel import tasks
 from pvdask.preprocessing.moments import ColumnMoments
-from pvdask.recommender.ratings import FEW_USERS, Ratings, combined, less_item_biases, transpose, with_values
+from pvdask.recommender.ratings import FEW_USERS, Ratings, less_item_biases, transpose, with_values
 
 # Rows come less their items' biases, so centring them leaves the residuals from both biases.
 _KERNEL_PARAMS = KernelParams(
@@ -68,7 +68,7 @@ class Pool:
         # No one with fewer ratings than this can be among the most active.
         least = max(int((np.cumsum(ratings.count_frequencies[::-1]) >= size).sum()) - 1, 0)
         active = table.submit("find-active", _most_active, size, least)
-        [users] = tasks.gather([combined(active, partial(_most_active_of, size=size))])
+        [users] = tasks.gather([tasks.submit_reduce(active, partial(_most_active_of, size=size))])
         scaling = Scaling.of(_KERNEL_PARAMS, ColumnMoments.of(table))
         return cls(users, scaling.apply(users, _DTYPE)[1], scaling)
 

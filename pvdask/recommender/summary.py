@@ -7,24 +7,29 @@ import numpy as np
 import pyarrow as pa
 
 from pvdask.data.block import Block
+from pvdask.data.log import merged
 from pvdask.data.table import Table
 from pvdask.model_selection.metrics import RMSE
 from pvdask.recommender.events import Dates, Events, Feedback, days_of
+from pvdask.recommender.histories import Histories
 from pvdask.recommender.lines import load_ids
+from pvdask.recommender.listing import Request, listed
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import BLEND, FACTORS, KARMA, Predictor
 from pvdask.recommender.ranker import POPULAR
 from pvdask.recommender.scoring import Predicted
+from pvdask.recommender.splits import LATEST_PERIOD
 from pvdask.recommender.training import Trained
 
 _EXAMPLES, _SHOWN = 4, 6
 
 
 def summary_of(
-    trained: Trained, scored: Predicted, events: Events, metric: str, by_time: bool
+    trained: Trained, final: FittedItems, scored: Predicted, events: Events, metric: str, holdout: str
 ) -> dict[str, Any]:
     """The ratings' scores with `lists` among them or, of implicit feedback, the lists' scores twice."""
-    model, lists = trained.model, _lists(trained, events, metric, by_time)
+    model, lists = trained.model, _lists(trained, events, metric, holdout)
+    lists |= _attributes(final) if lists else {}
     if model.predictor is None:
         unrated: dict[str, Any] = {
             "title": None,
@@ -40,7 +45,9 @@ def summary_of(
         if name in trained.seconds:
             summary["models"][name]["seconds"] = trained.seconds[name]
     return (
-        summary | ({"lists": lists} if lists else {}) | ({"validation": {"latest": True}} if by_time else {})
+        summary
+        | ({"lists": lists} if lists else {})
+        | ({"validation": {"latest": True}} if holdout == "latest" else {})
     )
 
 
@@ -51,7 +58,7 @@ def _parameters(predictor: Predictor) -> dict[str, dict[str, Any]]:
     return {KARMA: karma, **others}  # type: ignore[dict-item]
 
 
-def _lists(trained: Trained, events: Events, metric: str, by_time: bool) -> dict[str, Any]:
+def _lists(trained: Trained, events: Events, metric: str, holdout: str) -> dict[str, Any]:
     model, scores, feedback = trained.model, trained.lists, trained.feedback
     if scores is None:
         return {}
@@ -69,12 +76,22 @@ def _lists(trained: Trained, events: Events, metric: str, by_time: bool) -> dict
         "chosen": model.ranked_by,
         "top": scores.count,
         "held_out": scores.n_users,
-        "holdout": "latest" if by_time else "random",
+        "holdout": holdout,
+        "repeats": model.repeats is not None,
+        "scores_repeats": events.is_log,
+        "returns": trained.returns,
+        "period_days": model.repeats.period if model.repeats and holdout == LATEST_PERIOD else None,
         "liked_from": None if feedback.is_implicit else feedback.liked_from,
         "models": models,
         "beats_popular": scores.clearly_worse(metric, POPULAR, model.ranked_by),
         "examples": _examples(model, events, feedback),
     }
+
+
+def _attributes(model: FittedItems) -> dict[str, Any]:
+    ridges = {"item_attributes": model.item_ridge, "user_attributes": model.user_ridge}
+    shares = {name: fitted.ridge.shares if fitted else {} for name, fitted in ridges.items()}
+    return shares | {"new_items": len(model.ranker.new.items) if model.ranker else 0}
 
 
 def _examples(model: FittedItems, events: Events, feedback: Feedback) -> list[dict[str, Any]]:
@@ -85,20 +102,24 @@ def _examples(model: FittedItems, events: Events, feedback: Feedback) -> list[di
     if not users:
         return []
     names = [title or item for item, title in zip(model.items, model.titles, strict=True)]
-    lists, _, reasons = model.recommend_block(block, days, block, _SHOWN, None)
-    examples = []
+    lists = listed(model, Histories(np.array(users, object), block, days), Request(_SHOWN))
+    told, examples, block = model.line_format.because(lists).to_pylist(), [], merged(block)
     for row, user in enumerate(users):
         history = block.rows(row, row + 1)
         # Ties go to the rarer item, which says more about the user.
         best = np.lexsort((model.counts[history.indices], -history.values))
         best = best[feedback.liked(history)[best]][:_SHOWN]
         favourites = [{"name": names[history.indices[n]], "value": float(history.values[n])} for n in best]
-        listed = [
-            {"name": names[item], "because": [names[reason] for reason in why[why >= 0]]}
-            for item, why in zip(lists.items[lists.rows == row], reasons[lists.rows == row], strict=True)
+        lines = [
+            {
+                "name": names[lists.items[line]],
+                "because": [names[reason] for reason in lists.reasons[line] if reason >= 0],
+                "repeat": told[line] if lists.times[line] else None,
+            }
+            for line in np.flatnonzero(lists.rows == row)
         ]
         examples.append(
-            {"user": user, "events": len(history.values), "favourites": favourites, "list": listed}
+            {"user": user, "events": len(history.values), "favourites": favourites, "list": lines}
         )
     return examples
 

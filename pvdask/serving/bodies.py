@@ -54,10 +54,11 @@ class Event(Body):
 
 
 class Recommend(Body):
-    """List one user's best unseen items, with the columns of recommendations.parquet."""
+    """List one user's best items, with the columns of recommendations.parquet."""
 
     user: Id | None = Field(None, description="One whose events are known.")
     events: list[Event] = Field([], max_length=10_000, description="They add to what is known of the user.")
+    attributes: dict[str, str | float | bool | None] = Field({}, description="For a user with no history.")
     top: int = Field(10, ge=1, le=1_000)
     items: list[Id] | None = Field(None, description="List only these.")
     exclude: list[Id] | None = Field(None, description="Never list these.")

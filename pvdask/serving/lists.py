@@ -6,42 +6,52 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from pvdask.exceptions import warn
-from pvdask.io.location import Location
-from pvdask.io.store.manifest import is_store
-from pvdask.io.store.store import Store
-from pvdask.recommender.catalogue import Catalogue
-from pvdask.recommender.events import Events, days_of
-from pvdask.recommender.histories import Histories, histories_in, history_of
+from pvdask.data.names import match_names
+from pvdask.exceptions import InputError, name_some, warn
+from pvdask.recommender.attributes import Attributes
+from pvdask.recommender.frames import histories_in, history_of
+from pvdask.recommender.histories import Histories
+from pvdask.recommender.known_users import KnownUsers
+from pvdask.recommender.listing import Request
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.queries import lists_for
-from pvdask.serving.bodies import Recommend
+from pvdask.recommender.queries import described_users, lists_for, request_of
+from pvdask.serving.bodies import Recommend, Record
 from pvdask.serving.tables import Answer, blaming
-
-# From a user's id to that user's events, if any are known.
-Users = Callable[[str], Histories | None]
 
 
 class ListModel:
-    def __init__(self, model: FittedItems, users: Users) -> None:
+    def __init__(self, model: FittedItems, users: Callable[[], KnownUsers | None]) -> None:
         self.model, self._users = model, users
 
     def warm_up(self) -> None:
-        lists_for(self.model, history_of(self.model, self.model.targets[:1]), 10, None, None)
+        lists_for(self.model, history_of(self.model, self.model.targets[:1]), Request(10))
 
     def recommend(self, body: Recommend) -> Answer:
         with blaming("events"):
-            history = self._given(body)
+            history, described = self._given(body), None
         if body.user is not None:
-            if known := self._users(str(body.user)):
-                history = known.followed_by(history)
-            else:
+            history, known = replace(history, users=np.array([str(body.user)], object)), self._users()
+            if known and known.ids.places(history.users)[0] != UNKNOWN:
+                history = known.histories(history.users).followed_by(history, self.model.today)
+            elif not body.attributes:
                 warn(f"No events of the user {body.user!r} are on record.")
-            history = replace(history, users=np.array([str(body.user)], object))
+            described = known.attributes if known else None
+        if body.attributes:
+            with blaming("attributes"):
+                described = self._described(history.users, body.attributes)
         with blaming("exclude" if body.items is None else "items"):
-            lines = lists_for(self.model, history, body.top, body.items, body.exclude)
-        return Answer(lines.to_dict("records"))
+            request = request_of(self.model, body.top, body.items, body.exclude, described)
+        with blaming("attributes"):
+            return Answer(lists_for(self.model, history, request).to_dict("records"))
+
+    def _described(self, users: np.ndarray, values: Record) -> Attributes:
+        if ridge := self.model.user_ridge:
+            names = ridge.ridge.columns.names or ()
+            if unknown := name_some(name for name in values if name not in match_names(values, names)):
+                raise InputError(f"The model knows no attribute {unknown}. It has {name_some(names, 12)}.")
+            values = {name: None for name in names if name not in match_names(names, list(values))} | values
+        return described_users(self.model, Attributes(pd.DataFrame([values], users)))
 
     def _given(self, body: Recommend) -> Histories:
         if not body.events:
@@ -50,33 +60,3 @@ class ListModel:
         frame["rating"] = frame["rating"].astype(float).fillna(self.model.liked_value)
         roles = ["item", "rating", *["time"] * bool(frame["time"].notna().any())]
         return histories_in(self.model, frame, {role: role for role in roles})
-
-
-def held_users(everyone: Histories) -> Users:
-    """A saved `Recommender` holds its users' events."""
-    index = Catalogue(tuple(everyone.users.tolist()), ())
-    return lambda user: None if (rows := index.places([user]))[0] == UNKNOWN else everyone.take(rows)
-
-
-class StoredUsers:
-    """A run's users are in its store. It is read as it is now: new events count, and erased ones do not."""
-
-    def __init__(self, model: FittedItems, location: Location) -> None:
-        self._model, self._location = model, location
-        self._opened: tuple[Store, Events, Catalogue] | None = None
-
-    def __call__(self, user: str) -> Histories | None:
-        if (opened := self._open()) is None or (rows := opened[2].places([user]))[0] == UNKNOWN:
-            return None
-        everyone = opened[1]
-        dates = everyone.dates and everyone.dates.at(rows)
-        events = self._model.aligned(replace(everyone, table=everyone.table.at(rows), dates=dates))
-        block = events.table.collect()
-        return Histories(np.array([user], object), block, days_of(block, events.date_loaders[0]))
-
-    def _open(self) -> tuple[Store, Events, Catalogue] | None:
-        if not is_store(self._location) or not (store := Store.open(self._location)).manifest.ratings:
-            return None
-        if (opened := self._opened) is None or opened[0].manifest != store.manifest:
-            opened = self._opened = store, Events.of_store(store), Catalogue(tuple(store.row_ids()), ())
-        return opened

@@ -11,14 +11,15 @@ from pvdask.exceptions import InputError, PvdaskError, collected_warnings
 from pvdask.io import serialization
 from pvdask.io.location import Location
 from pvdask.parallel import tasks
-from pvdask.recommender.estimator import Recommender
-from pvdask.recommender.histories import Histories
+from pvdask.recommender.estimator import held_users
+from pvdask.recommender.known_users import StoredUsers
 from pvdask.recommender.model import FittedItems
-from pvdask.serving.lists import ListModel, StoredUsers, held_users
+from pvdask.serving.lists import ListModel
 from pvdask.serving.metrics import Metrics
 from pvdask.serving.sharing import SharedCalls
 from pvdask.serving.tables import Answer, Batch, TableModel
 from pvdask.workflow.applying import for_site
+from pvdask.workflow.models import store_beside
 from pvdask.workflow.output import MODEL, version_in
 from pvdask.workflow.registry import Registry, is_registry
 
@@ -42,7 +43,7 @@ class Versions:
         self._registry = Registry(folder) if is_registry(folder) else None
         self.current: Served | None = None
         if self._registry is None:
-            self._serve(self._load(folder, version_in(folder), folder / "store"))
+            self._serve(self._load(folder, version_in(folder), store_beside(path)))
         elif version := self._registry.current():
             self._serve(self._load(version.location, version.name, self._registry.store))
         else:
@@ -87,9 +88,7 @@ class Versions:
             if not isinstance(fitted := for_site(saved, self._without), FittedItems):
                 (table := TableModel(fitted)).warm_up()
                 return Served(name, table, SharedCalls(table.predict_each))
-            if isinstance(saved, Recommender):
-                lists = ListModel(fitted, held_users(Histories(saved.users_, saved.histories_, saved.days_)))
-            else:
-                lists = ListModel(fitted, StoredUsers(fitted, store))
+            held = held_users(saved, fitted)
+            lists = ListModel(fitted, (lambda: held) if held else StoredUsers(fitted, store))
             lists.warm_up()
             return Served(name, lists, None)

@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from sklearn.base import is_classifier
 
 from pvdask.auto.ensemble import Ensemble
@@ -20,42 +20,46 @@ from pvdask.base import columns_of
 from pvdask.data.names import positions
 from pvdask.data.table import Kind, Table
 from pvdask.datasets.catalog import Located
-from pvdask.exceptions import InputError, name_some, warn
+from pvdask.exceptions import InputError, name_some
 from pvdask.io.databases.addresses import DatabaseTable
 from pvdask.io.databases.writing import check_table, write_table
 from pvdask.io.inputs import without_missing
 from pvdask.io.location import Location
-from pvdask.io.predictions import RATING_SCHEMA, RECOMMENDATION_SCHEMA, is_predictions_file
+from pvdask.io.predictions import (
+    RATING_SCHEMA,
+    RECOMMENDATION_SCHEMA,
+    SIMILAR_SCHEMA,
+    is_predictions_file,
+    starts_with,
+)
 from pvdask.io.readers.footers import knowing_labels
-from pvdask.io.readers.pairs import Pairs
+from pvdask.io.store.manifest import is_store
 from pvdask.io.store.options import ROLES, ReadOptions
 from pvdask.io.store.store import Store
 from pvdask.parallel import progress
 from pvdask.parallel.cluster.settings import LOCAL, ClusterSettings
-from pvdask.preprocessing.moments import ColumnMoments
 from pvdask.recommender.estimator import unwrapped
-from pvdask.recommender.events import Events
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.ratings import Scale
 from pvdask.validation import check_coverage
+from pvdask.workflow.applying_items import AskedItems, similar_for_all
 from pvdask.workflow.events import events_to_apply
-from pvdask.workflow.models import FittedRun, check_predicts, load_saved
+from pvdask.workflow.item_files import ItemFiles
+from pvdask.workflow.models import FittedRun, check_predicts, load_saved, store_beside
 from pvdask.workflow.predicting import Asked, all_lines, check_parts_folder, replace_parts
-from pvdask.workflow.probe import Probe, read_probe
-from pvdask.workflow.result_files import Lines, passing_folder, write_file
+from pvdask.workflow.probe import read_probe
+from pvdask.workflow.result_files import passing_folder, write_file
 from pvdask.workflow.settings import EVERY_ITEM
 from pvdask.workflow.sources import check_named, is_small, store_of, with_defaults
 from pvdask.workflow.targets import StoredTable
 
 # What the training data's flags say of its content. How a file was saved may differ each time.
 _INHERITED = ("missing", "id_column", "dates", "duplicates", "by_position", "absent")
-_MOST_UNASKED_PAIRS = 2_000_000
 
 
 def apply_model(
     model_path: str,
-    source: Located,
+    source: Located | None,
     out: Location | DatabaseTable,
     reading: ReadOptions,
     cluster: ClusterSettings,
@@ -68,8 +72,15 @@ def apply_model(
     coverage: float | None = None,
     without: Sequence[str] = (),
     events: str | None = None,
+    files: ItemFiles | None = None,
 ) -> None:
-    inputs = [*source.inputs, *map(Location.of, filter(None, [probe, events]))]
+    """Only lists for the users of `files` need no source."""
+    files = files or ItemFiles()
+    inputs = [
+        *(source.inputs if source else ()),
+        *map(Location.of, filter(None, [probe, events])),
+        *files.locations,
+    ]
     if isinstance(out, DatabaseTable):
         shared = Location.of(model_path).parent
     else:
@@ -79,25 +90,35 @@ def apply_model(
             check_parts_folder(out, overwrite)
         else:
             check_destination(out, inputs, overwrite, is_predictions_file)
-    model = load_for_site(model_path, without)
-    _check_request(model, probe, top, parts)
+    model = for_site(saved := load_saved(model_path), without)
+    _check_request(model, probe, top, files)
     model = model if threshold is None else with_threshold(model, threshold)
     model = model if coverage is None else _with_coverage(model, coverage)
-    reading = reading_for(model, with_defaults(reading, source.reading))
+    reading = reading_for(model, with_defaults(reading, source.reading if source else {}))
     pairs = read_probe(probe, reading)[0] if probe else None
     schema = model.schema if isinstance(model, FittedRun) else RECOMMENDATION_SCHEMA if top else RATING_SCHEMA
     if isinstance(out, DatabaseTable):
         check_table(out, schema)
+    asked = None
+    if isinstance(model, FittedItems):
+        model = files.extended(model, reading).ranking_by(rank_by)
+        asked = AskedItems.of(model, saved, model_path, source, files, reading, top)
+        source = source if asked.reads_source else None
     with (
-        ingested(source, reading, cluster, shared) as (store, here),
+        ingested(source, reading, cluster, shared) if source else _no_source(model_path, cluster, shared) as (
+            store,
+            here,
+        ),
         events_to_apply(model, events, reading, cluster, shared) as measured,
         progress.stage("predict"),
     ):
-        # In a table, row numbers would be joined to ids.
-        check_named(source, store, strict=isinstance(out, DatabaseTable))
+        if source and store:  # In a table, row numbers would be joined to ids.
+            check_named(source, store, strict=isinstance(out, DatabaseTable))
         if isinstance(model, FittedItems):
-            lines = _item_lines(model.ranking_by(rank_by), store, pairs, top)
+            assert asked is not None
+            lines = asked.lines(model, store, pairs)
         else:
+            assert store is not None
             lines = all_lines(model.models, model.schema, asked_rows(model, store, measured))
         if isinstance(out, DatabaseTable):
             count = write_file(lines, schema, Location.of(file := here / "predictions.parquet"))
@@ -122,8 +143,44 @@ def ingested(
 
 
 @contextmanager
+def _no_source(model_path: str, cluster: ClusterSettings, shared: Location) -> Iterator[tuple[None, Path]]:
+    """The size of the model's own store says whether a cluster is worth starting."""
+    store = store_beside(model_path)
+    with workspace(store if is_store(store) else None, cluster, shared) as (_, _, scratch):
+        yield None, scratch
+
+
+def write_similar(
+    model_path: str,
+    out: Location,
+    top: int,
+    names: Sequence[str],
+    files: ItemFiles,
+    reading: ReadOptions,
+    cluster: ClusterSettings,
+    overwrite: bool,
+) -> None:
+    """The work of `pvdask similar`."""
+    check_destination(out, files.locations, overwrite, partial(starts_with, names=SIMILAR_SCHEMA.names[:3]))
+    if not isinstance(model := load_for_site(model_path, ()), FittedItems):
+        raise InputError(
+            f"Similar items need a model fitted with --target all, and this one predicts only "
+            f"{name_some(model.targets)}."
+        )
+    model = files.extended(model, reading)
+    request = files.request(model, top, reading)
+    with (
+        workspace(None, cluster, out.parent),
+        passing_folder(cluster, out.parent) as scratch,
+        progress.stage("find similar items"),
+    ):
+        count = write_file(similar_for_all(model, names, request), SIMILAR_SCHEMA, out, scratch)
+    progress.note(f"Wrote {count:,} similar items to {out}")
+
+
+@contextmanager
 def workspace(
-    source: Location, cluster: ClusterSettings, shared: Location
+    source: Location | None, cluster: ClusterSettings, shared: Location
 ) -> Iterator[tuple[Any, Location, Path]]:
     """A client if the source needs one, a passing place that its workers reach, and a local folder."""
     with ExitStack() as stack:
@@ -133,7 +190,7 @@ def workspace(
             place = shared / f".store-{uuid.uuid4().hex}"
             stack.callback(place.remove)
         client = None
-        if cluster.is_asked_for or not is_small(source):
+        if cluster.is_asked_for or (source and not is_small(source)):
             from pvdask.parallel.cluster.connect import connect
 
             client = stack.enter_context(connect(cluster))
@@ -186,9 +243,11 @@ def check_destination(
         )
 
 
-def _check_request(model: FittedRun | FittedItems, probe: str | None, top: int | None, parts: bool) -> None:
-    if parts and isinstance(model, FittedItems):
-        raise InputError("--parts is for models of named targets, and this one predicts every item. Drop it.")
+def _check_request(
+    model: FittedRun | FittedItems, probe: str | None, top: int | None, files: ItemFiles
+) -> None:
+    if not top and (flags := [flag for flag in files.flags if flag != "--items" or not probe]):
+        raise InputError(f"{flags[0]} is for lists, so it needs --top N. Give that, or drop {flags[0]}.")
     if probe and top:
         raise InputError("--probe and --top each fill --out. Give one, and the other in a second command.")
     if (probe or top) and not isinstance(model, FittedItems):
@@ -283,44 +342,6 @@ def as_run_model(estimator: Any) -> FittedRun | FittedItems:
     )
     reading = {"format": "auto", "missing": list(columns.missing), "dates": columns.date_order}
     return FittedRun((target,), replace(columns, names=names), reading, columns.ratings)
-
-
-def _item_lines(model: FittedItems, store: Store, pairs: Pairs | None, top: int | None) -> Lines:
-    names = store.columns.names or ()
-    unknown = (places := model.catalogue.places(names)) == UNKNOWN
-    if unknown.all() and not store.columns.ratings:
-        raise InputError(
-            f"The source was read as a table with the columns {name_some(names)}, "
-            "none of which is an item of the model. If its lines are user,item,rating, add --format ratings."
-        )
-    if store.columns.ratings and (count := store.column_counts[unknown].sum()):
-        items = name_some(np.array(names)[unknown])
-        warn(f"The model does not know the items {items}, so it ignores {count:,} of the lines.")
-    probe = Probe.hidden_in(store, pairs) if pairs else None
-    given = Events.of_store(store, probe.layers if probe else ())
-    if given.is_implicit and model.predictor:
-        warn(f"The source has no ratings, so each of its events counts as a rating of {model.liked_value:g}.")
-    events, days = model.aligned(given), None
-    if model.predictor and (moments := ColumnMoments.of(events.table)).counts.any():
-        model.check_scale((scale := Scale.of(moments)).low, scale.high)
-    if top:
-        events = replace(events, table=events.table.persist())
-        return [model.recommendations(events, events.table, top)]
-    if probe:
-        rows, ids, days = probe.rows, (probe.pairs.users, probe.pairs.items), probe.pairs.days
-        codes, items = pd.factorize(ids[1])
-        places = model.catalogue.places(items)[codes]
-    else:
-        targets = np.array(model.targets, object)
-        if store.n_rows * len(targets) > _MOST_UNASKED_PAIRS:
-            raise InputError(
-                f"{store.n_rows:,} users × {len(targets):,} items are too many to write unasked. "
-                "Give --top N for each user's best, or --probe FILE for the pairs that you need."
-            )
-        rows, places = np.arange(store.n_rows).repeat(len(targets)), np.flatnonzero(model.counts)
-        ids, places = (store.row_ids()[rows], np.tile(targets, store.n_rows)), np.tile(places, store.n_rows)
-        events = replace(events, dates=None) if model.predictor else events
-    return model.lines(*ids, model.predict_pairs(events, rows, places, days))
 
 
 def _count_unknown_items(store: Store, known: Sequence[str]) -> np.ndarray:

@@ -23,6 +23,7 @@ from pvdask.model_selection.metrics import BRIER, RMSE, Scorer
 from pvdask.preprocessing.profile import Profile
 from pvdask.recommender.events import Events
 from pvdask.recommender.model import FittedItems
+from pvdask.workflow.event_checks import check_events
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.scoring import truth_of
 from pvdask.workflow.targets import StoredTable
@@ -58,7 +59,7 @@ def check_data(earlier: Store, staged: Store, current: object, targets: Collecti
         return [f"The source has no column {name_some(absent)}, which the store has."]
     changes = Changes.between(earlier, staged)
     reasons = list(_volume(earlier, staged, changes)) or list(_lost_labels(earlier, staged, targets))
-    reasons += _repeats(earlier, staged)
+    reasons += check_events(earlier, staged) if ratings else _repeats(earlier, staged)
     if len(changes.rows):
         with fewer_warnings(silent=True):
             old = _sample(earlier.table(), earlier.n_rows)
@@ -113,7 +114,7 @@ def _volume(earlier: Store, staged: Store, changes: Changes) -> Iterator[str]:
 def _repeats(earlier: Store, staged: Store) -> Iterator[str]:
     """Without ids, a row that is sent again would count twice."""
     added = staged.n_rows - earlier.n_rows
-    if staged.columns.ratings or staged.has_ids or added <= _FEWEST:
+    if staged.has_ids or added <= _FEWEST:
         return
     repeated, chance = repeated_rows(earlier, staged)
     if repeated > max((_MOST_REPEATED + 2 * chance) * added, _FEWEST):

@@ -28,18 +28,14 @@ from pvdask.io.inputs import as_table, without_missing
 from pvdask.io.location import Location
 from pvdask.io.store.options import ReadOptions
 from pvdask.io.store.store import Store
-from pvdask.model_selection.metrics import METRICS, Scorer
+from pvdask.model_selection.metrics import METRICS
 from pvdask.parallel import progress, tasks
 from pvdask.parallel.cluster.settings import ClusterSettings
 from pvdask.preprocessing.missing_codes import hide_codes
 from pvdask.preprocessing.profile import Drift
 from pvdask.recommender.estimator import unwrapped
 from pvdask.recommender.events import Events
-from pvdask.recommender.list_scores import ListScores
 from pvdask.recommender.model import FittedItems
-from pvdask.recommender.ranker import RANKER
-from pvdask.recommender.scoring import RatedPairs, count_entries
-from pvdask.recommender.training import splitter_of
 from pvdask.report.page import is_evaluation, render_evaluation
 from pvdask.workflow.applying import (
     as_run_model,
@@ -53,13 +49,11 @@ from pvdask.workflow.events import events_to_apply
 from pvdask.workflow.models import FittedRun, fitted_part, load_saved
 from pvdask.workflow.recalibrating import check_new_model, recalibrated, save_recalibrated
 from pvdask.workflow.scoring import Labelled, Labels
+from pvdask.workflow.scoring_items import score_holdout, score_items
 from pvdask.workflow.settings import EVERY_ITEM
 from pvdask.workflow.sources import with_defaults
 from pvdask.workflow.subgroups import Subgroups
 from pvdask.workflow.targets import StoredTable
-
-# By metric: "score", and its interval's "low" and "high".
-Scores = dict[str, dict[str, float]]
 
 
 def evaluate(model: Any, X: Any, y: Any, *, sample_weight: Any = None) -> dict[str, float]:
@@ -93,7 +87,7 @@ def evaluate(model: Any, X: Any, y: Any, *, sample_weight: Any = None) -> dict[s
         known, asked = (name_columns(data, run.targets, run.items) for data in (as_table(X), as_table(y)))
         if asked.n_rows != known.n_rows:
             raise InputError(f"X has {known.n_rows:,} users but y has {asked.n_rows:,}. Give the same ones.")
-        scores = _score_items(run, Events(known, ()), asked.regroup([part.n_rows for part in known.parts]))
+        scores = score_items(run, Events(known, ()), asked.regroup([part.n_rows for part in known.parts]))
     else:
         target = _named_target(run, y if isinstance(y, str) else getattr(y, "name", None))
         named = [argument for argument in (y, sample_weight) if isinstance(argument, str)]
@@ -159,7 +153,7 @@ def evaluate_source(settings: EvaluationSettings) -> dict[str, dict[str, Any]]:
             only = tuple(dict.fromkeys([*reading.only, *targets, *others]))
             reading = replace(reading, only=only, categorical=(*reading.categorical, *texts))
     else:
-        flags = "target", "weight", "group", "by", "report", "recalibrate"
+        flags = "target", "weight", "group", "by", "recalibrate"
         if given := [f"--{flag}" for flag in flags if getattr(settings, flag)]:
             raise InputError(
                 f"A model of every item is scored on all items alike. Drop {' and '.join(given)}."
@@ -171,11 +165,11 @@ def evaluate_source(settings: EvaluationSettings) -> dict[str, dict[str, Any]]:
         progress.stage("evaluate"),
     ):
         if isinstance(model, FittedItems):
-            count, scores = _score_holdout(model, store, settings.reading.time_column is not None)
-            return {EVERY_ITEM: {"rows": count, "scores": scores}}
-        found, adjusted = _score_store(model, store, measured, targets, settings)
-        if settings.recalibrate:
-            save_recalibrated(settings.model, model, adjusted, Location.of(settings.recalibrate))
+            found = {EVERY_ITEM: score_holdout(model, store, settings.reading.time_column is not None)}
+        else:
+            found, adjusted = _score_store(model, store, measured, targets, settings)
+            if settings.recalibrate:
+                save_recalibrated(settings.model, model, adjusted, Location.of(settings.recalibrate))
     if settings.report:
         simulated = any(map(is_simulated, source.inputs))
         page = render_evaluation(found, settings.model, str(source.location), simulated)
@@ -372,36 +366,3 @@ def _column(table: Table, position: int) -> list[tasks.Handle]:
 
 def _values(block: Block, position: int, labels: Sequence[str] | None) -> np.ndarray:
     return block.column(position) if labels is None else labels_at(labels, block.column(position))
-
-
-def _score_holdout(model: FittedItems, store: Store, by_time: bool) -> tuple[int, Scores]:
-    """Hide some of each user's ratings and predict them from the rest, so that none predicts itself."""
-    events = Events.of_store(store)
-    if by_time and events.dates is None:
-        raise InputError("--time needs dates or times, and these ratings have none. Drop it, or add them.")
-    held, rest = splitter_of(events, store.n_entries, by_time).holdout(events.table, 0)
-    progress.note("A tenth of each user's ratings are hidden, and predicted from the others.")
-    return count_entries(held), _score_items(model, replace(events, table=rest), held)
-
-
-def _score_items(model: FittedItems, given: Events, held: Table) -> Scores:
-    """The two tables must have the same blocks of rows."""
-    asked, names = RatedPairs.collect(held), held.columns.names or ()
-    items, known, scores = model.catalogue.places(names)[asked.items], model.aligned(given), {}
-    if not (items >= 0).any():
-        raise InputError(
-            "There is no rating of the model's items to score. "
-            f"Give users with several ratings, of items such as {model.items[0]!r}."
-        )
-    if model.predictor and not given.is_implicit:
-        predictions = model.predict_pairs(known, asked.rows, items).predictions
-        scores = _every_metric(Scorer.unweighted(asked.ratings[:, None]), predictions[:, None])
-    if model.ranker:
-        hidden = model.aligned(replace(given, table=held)).table
-        lists = ListScores.of({RANKER: model.lister}, known, hidden, model.ranker.feedback, 10)
-        scores |= lists.described(RANKER)
-    return scores
-
-
-def _every_metric(scorer: Scorer, outputs: np.ndarray) -> Scores:
-    return {metric.name: scorer.with_interval(metric, outputs) for metric in scorer.metrics}

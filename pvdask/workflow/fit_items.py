@@ -12,18 +12,24 @@ from pvdask.io.readers.pairs import Pairs
 from pvdask.io.store.store import Store
 from pvdask.karma.params import MOST_DEGREE
 from pvdask.model_selection.metrics import RMSE, Scorer
-from pvdask.model_selection.splitters import EntrySplitter
 from pvdask.parallel import checkpoint, progress
+from pvdask.recommender.attributes import Attributes, stored_attributes
+from pvdask.recommender.catalogue import Catalogue
 from pvdask.recommender.events import Events
 from pvdask.recommender.fitting import Options
-from pvdask.recommender.list_scores import LIST_METRICS, NDCG, ListScores
+from pvdask.recommender.list_scores import LIST_METRICS, NDCG, Lister, ListScores
+from pvdask.recommender.listing import recommendations
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.ranker import POPULAR
 from pvdask.recommender.ranking import RATING
 from pvdask.recommender.scoring import Predicted, RatedPairs, count_entries
+from pvdask.recommender.splits import EventSplitter
 from pvdask.recommender.summary import summary_of
-from pvdask.recommender.training import Trained, refitted, splitter_of, train
+from pvdask.recommender.training import Trained, as_learnt, described_by, refitted, train, with_attributes
 from pvdask.workflow import output
+from pvdask.workflow.applying_items import other_users
+from pvdask.workflow.held_out import held_out_schema
+from pvdask.workflow.item_files import ItemFiles, read_attributes
 from pvdask.workflow.output import Outcome
 from pvdask.workflow.probe import Probe
 from pvdask.workflow.promotion import Verdict
@@ -41,14 +47,16 @@ def learn_items(
     """Writes the result files into `folder`. `pairs` are the probe's."""
     options, by_time = _options(settings), settings.judging.time is not None
     with progress.stage("set ratings aside"):
+        described, newcomers = read_described(store, settings)
         probe = Probe.hidden_in(store, pairs) if pairs else None
-        known = Events.of_store(store, probe.layers if probe else ())
-        if settings.reading.feedback != "auto":
-            known = replace(known, is_implicit=settings.reading.feedback == "implicit")
-        splitter = splitter_of(known, count_entries(known.table) if probe else store.n_entries, by_time)
-        gate, table = splitter.gate(known.table) if retraining else (None, known.table.persist())
-    training = replace(known, table=table)
-    trained = train(training, splitter, tuple(map(store.titles.get, splitter.items)), options)
+        known = Events.of_store(store, probe.layers if probe else ()).as_feedback(settings.reading.feedback)
+        known, returns = as_learnt(known, settings.repeats)
+        n_events = count_entries(known.table) if probe or known.is_log else store.n_entries
+        splitter = EventSplitter.of(known, n_events, by_time)
+        gate, training = splitter.gate(known) if retraining else (None, known.persist())
+    trained = train(
+        training, splitter, tuple(map(store.titles.get, splitter.entries.items)), options, returns
+    )
     reading = store.options.to_dict() | ({} if store.columns.ratings else {"format": "table"})
     model, holdout, verdicts = trained.model, trained.holdout, {}
     # Without ids, users are known by their positions, which batches keep and a new snapshot may not.
@@ -57,11 +65,14 @@ def learn_items(
         with progress.stage("gate"):
             verdicts = _judge(trained, retraining.rival(gated_by), training, gate, splitter, options)
         with progress.stage("refit with the gate's pairs"), checkpoint.within("all pairs"):
-            known = replace(known, table=known.table.persist())
+            known = known.persist()
             model, _ = refitted(model, known, trained.feedback, options)
+    given = known if gate else training
     model = replace(model, reading=reading)
 
     with progress.stage("predict"):
+        with_truth = holdout.lines(known.ids, model.line_format, with_truth=True)
+        write_file([with_truth], held_out_schema(RATING_SCHEMA), folder / output.HELD_OUT)
         if probe:
             scored = _predict_probe(model, known, probe, folder)
             counts = {"predicted": len(scored.fallback), "fallbacks": int(scored.fallback.sum())}
@@ -69,11 +80,16 @@ def learn_items(
             lines = holdout.lines(known.ids, model.line_format)
             write_file([lines], RATING_SCHEMA, folder / output.PREDICTIONS)
             scored, counts = holdout.sample, {"predicted": holdout.count, "fallbacks": holdout.fallbacks}
+    model = with_attributes(model, given, described, options.seed)
     if settings.top:
         with progress.stage("recommend"):
-            given = known if gate else training
-            best = model.recommendations(given, store.table() if probe else given.table, settings.top)
-            write_file([best], RECOMMENDATION_SCHEMA, folder / output.RECOMMENDATIONS)
+            request = ItemFiles.of(settings).request(model, settings.top, settings.reading)
+            request = replace(request, users=described.get("user") if model.user_ridge else None)
+            hidden = model.aligned(Events.of_store(store)).table if probe else None
+            best = [recommendations(model, model.aligned(given), request, hidden)]
+            if newcomers and (others := other_users(model, newcomers, store)):
+                best.append(recommendations(model, others, request))
+            write_file(best, RECOMMENDATION_SCHEMA, folder / output.RECOMMENDATIONS)
 
     if model.predictor and np.isnan(scored.ratings).all():
         progress.note("No pair of the probe has a known rating, so the scores are those of a holdout.")
@@ -82,15 +98,27 @@ def learn_items(
     is_refitted = trained.refits_ratings or bool(gate)
     if on_holdout and is_refitted:
         progress.note("The scores are from before the refit: the saved model has learnt the holdout as well.")
-    _advise(model, store, by_time)
+    _advise(model, store, splitter.kind != "random")
     about = {
-        "labelled": splitter.n_ratings,
+        "labelled": splitter.entries.n_ratings,
         "scored_on": "holdout" if on_holdout else "probe",
         "scored_before_refit": on_holdout and (is_refitted or not model.predictor),
     }
-    summary = summary_of(trained, scored, training, options.metric, by_time)
+    summary = summary_of(trained, model, scored, training, options.metric, splitter.kind)
     output.announce_scores(EVERY_ITEM, summary)
     return Outcome(model, {EVERY_ITEM: summary | counts | about}, verdicts, trained.model, gated_by)
+
+
+def read_described(store: Store, settings: RunSettings) -> tuple[dict[str, Attributes], Attributes | None]:
+    """By side, the store's and the files'. Also those of --users alone. It checks the other files too."""
+    described, files, given = stored_attributes(store), ItemFiles.of(settings), {}
+    for side, file in (("item", files.items), ("user", files.users)):
+        if file:
+            given[side] = read_attributes(file, side, store.options.roles.get(side), settings.reading)
+            ids = store.row_ids() if side == "user" else store.columns.names or ()
+            described[side] = described_by(given[side], described.get(side), ids, file)
+    files.limits(Catalogue(store.columns.names or (), ()), settings.reading)
+    return described, given.get("user")
 
 
 def _advise(model: FittedItems, store: Store, by_time: bool) -> None:
@@ -117,12 +145,12 @@ def _options(run: RunSettings) -> Options:
         raise InputError(f"--degree is {settings.degree}. It must be at most {MOST_DEGREE}.")
     with_factors = not settings.models or "auto" in settings.models
     sizes = settings.degree, settings.alpha, settings.centres, settings.effort
-    lists = run.rank_by != RATING, metric if metric in LIST_METRICS else NDCG, run.top
+    lists = run.rank_by != RATING, metric if metric in LIST_METRICS else NDCG, run.top, run.repeats
     return Options(with_factors, *sizes, settings.seed, *lists)
 
 
 def _judge(
-    trained: Trained, current: object, known: Events, gated: Table, splitter: EntrySplitter, options: Options
+    trained: Trained, current: object, known: Events, gated: Table, splitter: EventSplitter, options: Options
 ) -> dict[str, Verdict]:
     """Ratings and lists have a verdict each. The current model sees the same events as the candidate."""
     candidate, verdicts = trained.model, {}
@@ -139,9 +167,13 @@ def _judge(
         theirs, mean = outputs(rival) if rival else None, candidate.predictor.scale.mean
         verdicts[EVERY_ITEM] = Verdict.of(RMSE, truth, outputs(candidate), theirs, mean)
     if trained.popular:
-        listers = {"candidate": candidate.lister, POPULAR: trained.popular.lists}
-        listers |= {"current": rival.lister_among(candidate.items)} if rival else {}
-        scores = ListScores.of(listers, known, splitter.latest(gated), trained.feedback, options.list_length)
+        listers: dict[str, Lister] = {"candidate": candidate.lister, POPULAR: trained.popular.lists}
+        listers |= (
+            {"current": rival.as_of(candidate.today or 0).lister_among(candidate.items)} if rival else {}
+        )
+        scores = ListScores.of(
+            listers, known, splitter.entries.latest(gated), trained.feedback, options.list_length
+        )
         verdict = Verdict.of_lists(options.metric, scores, candidate.ranker is not None)
         verdicts[LISTS if candidate.predictor else EVERY_ITEM] = verdict
     return verdicts
@@ -152,12 +184,18 @@ def check_flags(settings: RunSettings) -> None:
     given = {
         "--top": settings.top,
         "--rank-by": settings.rank_by == RATING,
+        "--repeats": settings.repeats != "auto",
+        **dict.fromkeys(ItemFiles.of(settings).flags, True),
         f"--metric {settings.judging.metric}": settings.judging.metric in LIST_METRICS,
     }
     if not names_all(settings) and (flag := next(filter(given.get, given), None)):
         raise InputError(
             f"{flag} is for lists, so it needs --target {EVERY_ITEM}. Give that, or drop {flag}."
         )
+    if not settings.top and (settings.only or settings.exclude):
+        raise InputError("--only and --exclude limit the lists that --top N writes. Give that, or drop them.")
+    if settings.rank_by == RATING and (settings.repeats == "yes" or settings.users):
+        raise InputError("--rank-by rating has no use for --repeats yes or --users. Drop one or the other.")
 
 
 def is_for_every_item(settings: RunSettings, store: Store) -> bool:

@@ -28,6 +28,7 @@ from pvdask.io.frames import read_like
 from pvdask.io.inputs import as_table
 from pvdask.io.location import Location
 from pvdask.io.predictions import prediction_schema
+from pvdask.io.readers.sources import OUTPUT_MARKER
 from pvdask.io.serialization import migration, saved_as
 from pvdask.recommender.estimator import ItemsModel, unwrapped
 from pvdask.recommender.model import FittedItems
@@ -250,10 +251,19 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     return (
         RunModel(saved)
         if isinstance(saved, FittedRun)
-        else ItemsModel(saved)
+        else ItemsModel(saved, store_beside(path).url)
         if isinstance(saved, FittedItems)
         else saved
     )
+
+
+def store_beside(path: str | os.PathLike[str]) -> Location:
+    """Where the store of this registry or run would be."""
+    folder = Location.of(path)
+    if is_registry(folder):
+        return Registry(folder).store
+    is_of_run = folder.name == MODEL and (folder.parent / OUTPUT_MARKER).info()
+    return (folder.parent if is_of_run else folder) / "store"
 
 
 def load_saved(path: str | os.PathLike[str]) -> Any:

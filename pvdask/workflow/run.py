@@ -9,7 +9,7 @@ from typing import Any
 
 from pvdask.datasets.catalog import Located, locate
 from pvdask.datasets.simulate import is_simulated
-from pvdask.exceptions import RejectedError, warn
+from pvdask.exceptions import RejectedError, fewer_warnings, warn
 from pvdask.io.location import Location
 from pvdask.io.store.store import Store
 from pvdask.parallel import checkpoint, deadline, progress
@@ -19,8 +19,9 @@ from pvdask.report.run_summary import Recorder, describe_run
 from pvdask.workflow.destinations import Destinations
 from pvdask.workflow.events import events_digest, events_to_fit
 from pvdask.workflow.fit_columns import learn_columns
-from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_items, names_all
+from pvdask.workflow.fit_items import check_flags, is_for_every_item, learn_items, names_all, read_described
 from pvdask.workflow.forgetting import check_forgotten, forgotten_in
+from pvdask.workflow.item_files import ItemFiles
 from pvdask.workflow.models import FittedRun
 from pvdask.workflow.monitoring import DATA_REJECTED, Ending, monitored
 from pvdask.workflow.probe import read_probe
@@ -60,7 +61,7 @@ def _run(settings: RunSettings, started: float, ending: Ending) -> dict[str, Any
     pairs, probe_digest = read_probe(settings.probe, settings.reading) if settings.probe else (None, "")
     places = Destinations.claim(settings, source, ending)
     key, recorder, how = (
-        settings.key + probe_digest + events_digest(settings.events),
+        settings.key + probe_digest + events_digest(settings.events) + ItemFiles.of(settings).digest,
         Recorder(),
         _how_to_ingest(settings, source),
     )
@@ -150,6 +151,9 @@ def _how_to_ingest(settings: RunSettings, source: Located) -> dict[str, Any]:
 def _review(settings: RunSettings, source: Location, retraining: Retraining | None, staged: Store) -> None:
     """A run that is refused leaves the store as it was."""
     _check_targets(staged, settings)
+    if ItemFiles.of(settings).flags:
+        with fewer_warnings(silent=True):
+            read_described(staged, settings)
     if retraining:
         admit(staged, source, retraining, settings.targets, settings.accept_data)
 

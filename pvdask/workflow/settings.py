@@ -89,6 +89,12 @@ class RunSettings:
     events: str | None = None
     top: int | None = None
     rank_by: str = "score"
+    repeats: str = "auto"
+    # Files of attributes, and of the items that lists may or may not have.
+    items: str | None = None
+    users: str | None = None
+    only: str | None = None
+    exclude: str | None = None
     model: ModelSettings = field(default_factory=ModelSettings)
     judging: JudgingSettings = field(default_factory=JudgingSettings)
 
@@ -136,6 +142,7 @@ class RunSettings:
         )
         # Registries hold keys, so a setting that is left at its default must not show in one.
         judging = sorted(self.judging.given.items()) + [("rank_by", self.rank_by)] * (self.rank_by != "score")
+        judging += [("repeats", self.repeats)] * (self.repeats != "auto")
         return hashlib.sha256(
             repr((__version__, asked, self.model, bool(self.registry), *judging)).encode()
         ).hexdigest()[:16]

@@ -14,6 +14,7 @@ from pvdask.recommender import ratings as ratings_module
 from pvdask.recommender.events import Events
 from pvdask.recommender.fitting import Options, refit, tune
 from pvdask.recommender.gibbs import Schedule, sample_factors
+from pvdask.recommender.listing import Request, recommendations
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
 from pvdask.recommender.ranking import prediction_matrix
@@ -111,7 +112,7 @@ def test_the_best_items_are_the_highest_unseen(predictor, count):
     table = table_of(SEEN)
     ids, names = [partial(pa.array, own) for own in table.split(np.arange(2200))], tuple(map(str, range(30)))
     model = FittedItems(predictor, names, names, (0, 0), {})
-    found = pa.concat_tables(model.recommendations(Events(table, ids), table, count)).to_pandas()
+    found = pa.concat_tables(recommendations(model, Events(table, ids), Request(count))).to_pandas()
     rows, items, ranks = (found[name].to_numpy(int) for name in ("row", "target", "rank"))
     eligible = np.isnan(SEEN) & (np.arange(30) != 7)
     assert eligible[rows, items].all()

@@ -12,7 +12,7 @@ from pvdask.data.block import Block
 from pvdask.io.location import Location
 from pvdask.io.readers.ingest import ingest
 from pvdask.io.store.options import ReadOptions
-from pvdask.model_selection.splitters import EntrySplitter
+from pvdask.model_selection.entries import EntrySplitter
 from pvdask.parallel import tasks
 from pvdask.recommender import fitting
 from pvdask.recommender.estimator import ItemsModel
@@ -32,8 +32,8 @@ def small_limits(monkeypatch):
         "recommender.ratings._ENTRIES_A_GROUP": 1000,
         "recommender.ratings._MOST_GROUPS": 4,
         "recommender.ratings._MOST_RUNS": 50,
-        "model_selection.splitters._GATE": (0.05, 300),
-        "model_selection.splitters._VALIDATION": (0.05, 300),
+        "model_selection.entries._GATE": (0.05, 300),
+        "model_selection.entries._VALIDATION": (0.05, 300),
         "io.store.build_ratings.rows_per_block": lambda n_rows, _: n_rows // 2,
     }.items():
         monkeypatch.setattr(f"pvdask.{name}", value)

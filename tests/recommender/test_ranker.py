@@ -6,7 +6,7 @@ from sklearn.metrics import ndcg_score
 
 from pvdask.data.block import Block
 from pvdask.data.table import Table
-from pvdask.model_selection.splitters import later_events
+from pvdask.model_selection.entries import later_events
 from pvdask.parallel import tasks
 from pvdask.recommender import item_weights
 from pvdask.recommender.events import Events, Feedback
@@ -59,7 +59,8 @@ def test_the_tail_keeps_its_nearest_items_by_cosine(monkeypatch):
 @pytest.mark.parametrize("head", [20, 100])
 def test_lists_are_the_best_allowed_scores_and_reasons_are_liked_items(head):
     ranker, allowed = fitted(head, intensity=0.4, popularity=-0.3), np.arange(60) % 4 > 0
-    lists, reasons = ranker.explained_lists(BLOCK, None, BLOCK, 5, allowed)
+    lists = ranker.lists(BLOCK, None, BLOCK, 5, allowed)
+    reasons = ranker.reasons(BLOCK, None, lists.rows, lists.items)
     expected = -np.sort(-np.where(allowed & ~SEEN, every_score(ranker), -np.inf))[:, :5]
     np.testing.assert_allclose(lists.scores.reshape(-1, 5), expected, atol=1e-5)
     assert (allowed & ~SEEN)[lists.rows, lists.items].all()

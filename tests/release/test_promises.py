@@ -18,6 +18,9 @@ def promised(release, name):
 def test_every_call_still_binds(release):
     found = record.signatures()
     for name, parameters in promised(release, "signatures").items():
+        # A parameter that was required may have gained a default.
+        required = {own[0]: own[2] for own in parameters if "_empty" in own[2]}
+        found[name] = [[own, kind, required.get(own, default)] for own, kind, default in found[name]]
         positional = [own for own in parameters if own[1] != "KEYWORD_ONLY"]
         assert found[name][: len(positional)] == positional, name
         assert all(own in found[name] for own in parameters), name

@@ -35,3 +35,44 @@ def niches(n_users=400, seed=0):
     times = 1_700_000_000 + 1000 * users + 3_000_000 * is_late + np.arange(len(users)) % 14
     events = pd.DataFrame({"user": users, "item": items, "rating": ratings, "timestamp": times})
     return events.drop_duplicates(["user", "item"], ignore_index=True)
+
+
+AISLES, SEGMENTS = ("fruit", "dairy", "baby care", "pet food"), ("student", "couple", "family", "retired")
+
+
+def products(count=80):
+    """Product j is in aisle j % 4, which its name and its price also tell."""
+    ids, rng = np.arange(count), np.random.default_rng(1)
+    aisles = np.array(AISLES)[ids % 4]
+    names = [
+        f"{['Fresh', 'Value', 'Organic'][n % 3]} {aisle} {chr(97 + n % 26)}{n}"
+        for n, aisle in enumerate(aisles)
+    ]
+    prices = np.where(rng.random(count) < 0.2, np.nan, (1 + ids % 4 + rng.random(count)).round(2))
+    return pd.DataFrame({"sku": [f"P{n}" for n in ids], "name": names, "aisle": aisles, "price": prices})
+
+
+def customers(count=240):
+    """Customer i is of segment i % 4, and keeps to that aisle."""
+    return pd.DataFrame({"customer": [f"c{n}" for n in range(count)], "segment": np.resize(SEGMENTS, count)})
+
+
+def orders(n_customers=240, n_days=150, seed=0):
+    """Each buys three staples at intervals that follow the product, and now and then any of the aisle."""
+    rng, lines = np.random.default_rng(seed), []
+    for customer in range(n_customers):
+        for product in customer % 4 + 4 * rng.choice(20, 3, replace=False):
+            interval = (12, 50)[product // 4 % 2]
+            lines += [
+                (customer, product, day) for day in np.arange(rng.random() * interval, n_days, interval)
+            ]
+        others = np.where(
+            rng.random(12) < 0.85, customer % 4 + 4 * rng.integers(20, size=12), rng.integers(80, size=12)
+        )
+        lines += [(customer, product, rng.random() * n_days) for product in others]
+    who, what, days = np.transpose(lines)
+    times = pd.Timestamp("2024-01-01") + pd.to_timedelta((days * 86_400).round(), "s")
+    frame = pd.DataFrame(
+        {"customer": [f"c{n:.0f}" for n in who], "sku": [f"P{n:.0f}" for n in what], "time": times}
+    )
+    return frame.sort_values("time", ignore_index=True)

@@ -27,6 +27,7 @@ from tests.rigs.browser import browser_page
 from tests.rigs.minio import bucket, minio  # noqa: F401
 from tests.rigs.programs import ROOT, program, wait_for
 from tests.rigs.serving import promote, serving, wait_until_served
+from tests.rigs.tastes import customers, orders
 
 pytestmark = pytest.mark.filterwarnings("ignore::pvdask.PvdaskWarning")
 
@@ -336,6 +337,23 @@ def test_lists_are_for_a_known_user_or_for_events(serve, registry, tmp_path):
     lines = answer(serve(tmp_path / "run/model"), "/recommend", user=3, top=4)["rows"]
     assert_same(lines, records(written[written.row == "3"]))
     assert "unheard" not in server.log.read_text()
+
+
+def test_a_shops_registry_serves_its_customers_and_new_ones(serve, registry, tmp_path):
+    lines, place = orders().merge(customers()), tmp_path / "shop"
+    lines.to_csv(tmp_path / "orders.csv", index=False)
+    run("fit", tmp_path / "orders.csv", "--target=all", "--effort=0.1", "--quiet", "--registry", place)
+    (model := pvdask.load_model(place)).save(tmp_path / "saved")
+    registry.use_store(Location.of(place / "store"))
+    server = serve(tmp_path / "saved")
+    event = {"item": "P1", "time": "2024-06-03 10:00"}
+    found = answer(server, "/recommend", user="c1", events=[event], top=80)["rows"]
+    assert_same(found, records(model.recommend(pd.DataFrame([event]), 80, user="c1")))
+    assert sum(line["because"].startswith("bought") for line in found if line["because"]) > 5
+    newcomer = answer(server, "/recommend", user="new", attributes={"segment": "family"})
+    assert {int(line["target"][1:]) % 4 for line in newcomer["rows"]} == {2}
+    refused = server.post("/recommend", json={"attributes": {"sgement": "family"}})
+    assert (refused.status_code, "'sgement'" in refused.text) == (422, True)
 
 
 def test_the_page_shows_a_case_and_keeps_markup_as_text(serve, varied):

@@ -14,16 +14,17 @@ from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
+from pvdask.io.readers.attributes import last_values, read_attributes
 from pvdask.io.readers.cells import are_floats
 from pvdask.io.readers.files import Export, File, check_unchanged
 from pvdask.io.readers.footers import knowing_labels
 from pvdask.io.readers.lakes import with_partitions
 from pvdask.io.readers.pieces import LineError
 from pvdask.io.readers.prize import is_prize, read_prize
+from pvdask.io.readers.published import read_films, read_users
 from pvdask.io.readers.ratings import ParsedRatings, read_ratings
-from pvdask.io.readers.roles import describe_roles, find_roles, is_implicit, roles_by_name
+from pvdask.io.readers.roles import describe_roles, find_roles, is_implicit, roles_by_name, title_among
 from pvdask.io.readers.settling import again_if_changed
-from pvdask.io.readers.sources import read_titles, read_users
 from pvdask.io.readers.tables import read_table
 from pvdask.io.readers.tabular import Tabular, open_tabular
 from pvdask.io.store import ids, versions
@@ -35,7 +36,7 @@ from pvdask.io.store.manifest import Manifest, NewerFormatError, digest, is_stor
 from pvdask.io.store.options import ROLES, ReadOptions
 from pvdask.io.store.rewriting import without_forgotten
 from pvdask.io.store.shuffle import Entries, Partition, RepeatedEntryError, write_partition
-from pvdask.io.store.store import Store
+from pvdask.io.store.store import ID, Store
 from pvdask.io.store.versions import Draft
 from pvdask.parallel import progress, tasks
 
@@ -216,11 +217,8 @@ def _holds_batch(store: Store, identity: str) -> bool:
 
 def _serves(store: Store, expect: tuple[str, ...]) -> bool:
     """False if the store's source might be read differently now, as when these names are asked for."""
-    # Earlier releases read codes as numbers, and kept no record of how a table's columns were spelt.
-    if store.manifest.conventions is None and not store.manifest.ratings:
-        return False
-    # Earlier releases took any spare column for the rating.
-    if (roles := _recorded_roles(store)) and "rating" not in roles and store.options.feedback != "implicit":
+    # Earlier releases read a table's codes as numbers, and kept neither repeats nor items' attributes.
+    if (store.manifest.item_attributes if store.manifest.ratings else store.manifest.conventions) is None:
         return False
     if expect == store.options.expect:
         return True
@@ -237,7 +235,7 @@ def _read(
         options = replace(options, format="ratings" if earlier.columns.ratings else "table")
     first = next((file for file in source.data if file.size), source.data[0])
     if options.format == "netflix" or (options.format != "table" and is_prize(first)):
-        parsed = read_prize(source.data, options, scratch)
+        parsed, described = read_prize(source.data, options, scratch), {}
     else:
         options = knowing_labels(options, earlier.columns) if earlier else options
         table = open_tabular(with_partitions(source.data, location), options)
@@ -251,9 +249,19 @@ def _read(
             f"Reading {table.name} with {taken}" + ". If it is a table, give --format table" * is_guess
         )
         parsed = read_ratings(table, roles, options, scratch)
-    titles = read_titles(source.titles) if source.titles else {}
-    users = tasks.submit("read-users", read_users, source.users) if source.users else None
-    return replace(parsed, titles=titles, users=users)
+        described = read_attributes(table, roles, options, earlier)
+    titles, films = read_films(source.titles) if source.titles else ({}, None)
+    items = [*filter(None, [films]), *tasks.gather([described["item"]] if "item" in described else [])]
+    parsed = replace(parsed, titles=titles, items=last_values(items) if items else None)
+    if parsed.items and (title := title_among(parsed.items.column_names)):
+        named = parsed.items.select([ID, title]).drop_null().to_pydict()
+        parsed = replace(parsed, titles=dict(zip(*named.values(), strict=True)) | titles)
+    users = [described["user"]] if "user" in described else []
+    if source.users:
+        users.append(tasks.submit("read-users", read_users, source.users))
+        to_predict = tasks.run("list-users", _users_to_predict, users[-1], scratch / "users")
+        parsed = replace(parsed, partitions=[*parsed.partitions, to_predict])
+    return replace(parsed, users=tasks.submit("join-attributes", last_values, users) if users else None)
 
 
 def open_table(location: Location, options: ReadOptions, scratch: Location) -> tuple[Tabular, TableSource]:
@@ -337,34 +345,35 @@ def _assemble(
 
 
 def _with_labels(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Ratings:
-    partitions = list(parsed.partitions)
-    users = [held for held in (parsed.users, earlier and held_users(earlier)) if held is not None]
-    if parsed.users is not None:
-        partitions.append(tasks.run("list-users", _users_to_predict, parsed.users, draft.scratch / "users"))
-    titles = (earlier.titles if earlier else {}) | parsed.titles
-    joined = tasks.submit("join-users", _join_users, users) if users else None
-    ratings = Ratings.of(partitions, earlier, titles, joined)
+    users = [held for held in (earlier and held_users(earlier), parsed.users) if held is not None]
+    items = [held for held in (earlier and earlier.items(), parsed.items) if held]
+    ratings = Ratings.of(
+        parsed.partitions,
+        earlier,
+        (earlier.titles if earlier else {}) | parsed.titles,
+        tasks.submit("join-attributes", last_values, users) if users else None,
+        last_values(items) if items else None,
+    )
     if not ratings.n_users or not ratings.columns.count:
         raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")
     return ratings
 
 
-def _join_users(tables: list[pa.Table]) -> pa.Table:
-    return pa.concat_tables(tables)
-
-
 def _users_to_predict(users: pa.Table, location: Location) -> Partition:
     """A user whose attribute is empty is there to be predicted, even without ratings."""
     unknown = reduce(pc.or_, (pc.equal(column, "") for column in users.columns[1:]))
-    listed, nothing = users["user"].filter(unknown).combine_chunks(), np.empty(0, np.int32)
+    listed, nothing = users[ID].filter(unknown).combine_chunks(), np.empty(0, np.int32)
     entries = Entries(ids.encode(listed)[0], nothing, np.empty(0, np.int64), nothing, np.empty(0, np.float32))
     return write_partition(entries, location)
 
 
 def _parse_store(store: Store, earlier: Store | None, draft: Draft) -> ParsedRatings | TableSource:
     if store.columns.ratings:
-        partitions = shuffle_store(store, range(store.grid.n_blocks), draft.scratch / "source")
-        return ParsedRatings(partitions, lambda user, item: [], (), store.titles, held_users(store))
+        blocks, duplicates = range(store.grid.n_blocks), store.options.duplicates
+        partitions = shuffle_store(store, blocks, draft.scratch / "source", duplicates)
+        return ParsedRatings(
+            partitions, lambda user, item: [], (), store.titles, held_users(store), store.items()
+        )
     if earlier is not None:
         raise InputError(
             f"{store.location} is the store of a table, which cannot be a batch. Give the table's file."

@@ -35,6 +35,7 @@ class ParsedRatings:
     fields: tuple[str, ...] = ()  # Asking for one of these names would make the file a table.
     titles: dict[str, str] = field(default_factory=dict)
     users: tasks.Handle | None = None  # a table of the ids, and then the attributes
+    items: pa.Table | None = None  # likewise
     is_implicit: bool = False
     # By role, the columns of the header that were read.
     roles: dict[str, str] = field(default_factory=dict)

@@ -22,6 +22,15 @@ _ROLE_NAMES = {
     "rating": re.compile(r"(book|movie|user)?ratings?|stars?|score"),
     "time": re.compile(r"(rating|review)?(date|time|timestamp|datetime)|ts|day|ratedat|createdat"),
 }
+# These serve only where no column has one of the names above.
+_SHOP_NAMES = {
+    "user": re.compile(r"(household|client|shopper|buyer|account|customer)(id|no|number)?"),
+    "item": re.compile(r"(sku|article|upc|ean|gtin)(id)?|(stock|product|item)(code|no|number)"),
+    "time": re.compile(
+        r"(order|transaction|purchase|invoice|event)(date|time|timestamp)|(order|purchas)edat"
+    ),
+}
+_TITLE_NAMES = re.compile(r"(item|movie|film|product|article|book|song|track|game)?(title|name)")
 _COUNT_NAMES = re.compile(
     r"weight|quantity|qty|frequency|(play|click|view|listen|visit|purchase)?counts?"
     r"|(n|num)?(play|click|view|listen|visit|purchase)s"
@@ -58,10 +67,21 @@ def _plain(name: str) -> str:
 def roles_by_name(header: Sequence[str]) -> dict[str, int]:
     """The first column that has a usual name for each role. Counts serve where there are no ratings."""
     plain, found = list(map(_plain, header)), dict[str, int]()
-    for role, pattern in [*_ROLE_NAMES.items(), ("rating", _COUNT_NAMES)]:
+    for role, pattern in [*_ROLE_NAMES.items(), ("rating", _COUNT_NAMES), *_SHOP_NAMES.items()]:
         if places := [j for j, name in enumerate(plain) if pattern.fullmatch(name)]:
             found.setdefault(role, places[0])
     return found
+
+
+def column_of(role: str, header: Sequence[str], name: str | None) -> int | None:
+    """The position of the column of this name, or else of one with a usual name for the role."""
+    return next(iter(match_names([name] if name else [], header).values()), roles_by_name(header).get(role))
+
+
+def title_among(names: Sequence[str]) -> str | None:
+    """Of items' attributes, the one to show."""
+    found = [name for name in names if _TITLE_NAMES.fullmatch(_plain(name))]
+    return next(iter(found + [name for name in names if _plain(name) == "description"]), None)
 
 
 def names_counts(name: str) -> bool:
@@ -125,7 +145,7 @@ def find_roles(table: Tabular, options: ReadOptions, named_as_ratings: bool) -> 
 def warn_of_unused(names: Sequence[object], naming: str, confirming: str) -> None:
     warn(
         f"No column is named as a rating or a count, so each line is one event, and {name_some(names)} is "
-        f"not used. If that holds ratings or counts, name it with {naming}. If not, give {confirming}."
+        f"not used as one. If that holds ratings or counts, name it with {naming}. If not, give {confirming}."
     )
 
 

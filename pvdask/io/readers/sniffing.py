@@ -50,6 +50,10 @@ _UNREAD_FORMATS = {
 GAPS = (EMPTY, NOT_AVAILABLE)
 
 
+class NoRowsError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Dialect:
     separator: str
@@ -79,7 +83,7 @@ def sniff(file: File, options: ReadOptions) -> Dialect:
     records = split(head, separator, whole=head.stop == file.size)
     records = records.take(~np.isin(records.lines + 1, options.skip))
     if not len(records):
-        raise InputError(f"{file.name} holds no data. Check that it was saved.")
+        raise NoRowsError(f"{file.name} holds no data. Check that it was saved.")
     if records.counts.max() > MOST_COLUMNS and records.filled_counts().max() > MOST_COLUMNS:
         raise InputError(
             f"{file.name} has more than {MOST_COLUMNS:,} columns, which is the limit for a table. "
@@ -182,8 +186,12 @@ def _merit(records: Records, separator: str, names: set[str]) -> float:
     """A good separator gives rows of one width, fields free of other separators, and the names asked for."""
     records = records.take(slice(_SAMPLED_ROWS))
     rows = [records.row(record)[:_SAMPLED_COLUMNS] for record in range(len(records))]
+    # Spaces cut any text into words, and one of those may by chance be a name.
+    headers = [row for row in rows if separator != " " or not _HOLDS_SEPARATOR.search("".join(row))]
     named = any(
-        loosely(field) in names for row in rows[: 1 if separator == NO_SEPARATOR else None] for field in row
+        loosely(field) in names
+        for row in headers[: 1 if separator == NO_SEPARATOR else None]
+        for field in row
     )
     if separator == NO_SEPARATOR:
         return 0.3 + named

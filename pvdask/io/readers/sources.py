@@ -1,26 +1,17 @@
-"""Choosing a source's files of data, and reading the titles and users' attributes that come with them."""
+"""Choosing a source's files of data, and those of titles and attributes that come with them."""
 
-import csv
 import hashlib
-import io
 import posixpath
 import re
 from dataclasses import dataclass
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from pvdask.exceptions import InputError
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import spelling_of
-from pvdask.io.readers.delimited import split
 from pvdask.io.readers.files import File, file_if_seen, list_files
 from pvdask.io.readers.lakes import logged_files, refuse_part_of_table, refuse_table_formats
-from pvdask.io.readers.pieces import LineError, Span
+from pvdask.io.readers.published import PRIZE_TITLES, TITLES, USERS
 from pvdask.io.readers.shares import unpack_all
-from pvdask.io.readers.spellings import EMPTY, NOT_AVAILABLE
 from pvdask.io.readers.unpack import is_plain
-from pvdask.io.store import ids
 from pvdask.io.store.files import VERSIONS
 from pvdask.io.store.manifest import MANIFEST, digest
 from pvdask.io.store.options import ReadOptions
@@ -29,15 +20,10 @@ from pvdask.parallel import tasks
 # This file lists what a run wrote in its folder, after a line of explanation.
 OUTPUT_MARKER = ".pvdask-output"
 
-_PRIZE_TITLES = ("movie_titles.csv", "movie_titles.txt")
-# These were published in Latin-1. MovieLens 10M and copies that were saved again have them in UTF-8.
-_LATIN_TITLES = (*_PRIZE_TITLES, "u.item", "movies.dat")
-_TITLES = (*_LATIN_TITLES, "movies.csv")
-_USERS = ("u.user", "users.dat")
 # The publishers' names for ratings, the most complete first, each with the files that describe them.
 _RATINGS = {
-    re.compile(r"combined_data_\d+\.txt"): _PRIZE_TITLES,
-    re.compile(r"mv_\d+\.txt"): _PRIZE_TITLES,
+    re.compile(r"combined_data_\d+\.txt"): PRIZE_TITLES,
+    re.compile(r"mv_\d+\.txt"): PRIZE_TITLES,
     re.compile(r"u\.data"): ("u.item", "u.user"),
     re.compile(r"ratings\.dat"): ("movies.dat", "users.dat"),
     re.compile(r"ratings\.csv"): ("movies.csv",),
@@ -51,10 +37,6 @@ _NOT_DATA = re.compile(
 _ARCHIVE = re.compile(r".*\.(zip|tar|tgz)")
 _HIDDEN_FOLDER = re.compile(r"/(\.[^./]|_temporary/|__MACOSX/)")
 _SAMPLED_FILES = 16
-_USER_FIELDS = {
-    "u.user": ("|", ("age", "gender", "occupation")),
-    "users.dat": ("::", ("gender", "age", "occupation")),
-}
 
 
 @dataclass(frozen=True)
@@ -76,7 +58,7 @@ def find_files(source: Location) -> list[File]:
         refuse_part_of_table(source)
         if not (chosen := choose(_without_outputs(files))):
             raise InputError(f"{source} holds no data. Give a file, or the folder that holds the files.")
-        if source.name != "training_set" or any(file.short_name in _TITLES for file in chosen):
+        if source.name != "training_set" or any(file.short_name in TITLES for file in chosen):
             return chosen
         files = chosen
     folder = source.parent.parent if source.parent.name == "training_set" else source.parent
@@ -119,7 +101,7 @@ def choose(files: list[File]) -> list[File]:
             return ratings + [file for file in files if file.short_name in metadata]
     loose = [file for file in files if not _ARCHIVE.fullmatch(file.short_name)]
     # An archive beside data is most likely the download that the data came from.
-    return loose if any(file.short_name not in _TITLES + _USERS for file in loose) else files
+    return loose if any(file.short_name not in TITLES + USERS for file in loose) else files
 
 
 def open_source(files: list[File], scratch: Location, options: ReadOptions) -> Source:
@@ -132,12 +114,12 @@ def open_source(files: list[File], scratch: Location, options: ReadOptions) -> S
         if not opened:
             raise InputError(f"{files[0].name} holds no data. Check what was packed into it.")
         files = opened
-    data = [file for file in files if file.short_name not in _TITLES + _USERS] or files
-    others = [file for file in files if file.short_name in _TITLES + _USERS] if data is not files else []
+    data = [file for file in files if file.short_name not in TITLES + USERS] or files
+    others = [file for file in files if file.short_name in TITLES + USERS] if data is not files else []
     if len(data) > 1 and not _metadata_names(data[0]) and others:
         data, others = files, []
-    titles = next((file for file in others if file.short_name in _TITLES), None)
-    users = next((file for file in others if file.short_name in _USERS), None)
+    titles = next((file for file in others if file.short_name in TITLES), None)
+    users = next((file for file in others if file.short_name in USERS), None)
     return Source(data, titles, users, bool(_metadata_names(data[0])))
 
 
@@ -167,47 +149,3 @@ def _metadata_names(file: File) -> tuple[str, ...]:
 def _natural_order(file: File) -> tuple[str, str]:
     """part-2 comes before part-10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name
-
-
-def read_titles(file: File) -> dict[str, str]:
-    """Titles are only for display, so a line without one is skipped."""
-    try:
-        text = Span(file, 0, file.size).text().decode()
-    except LineError:
-        if file.short_name not in _LATIN_TITLES:
-            raise
-        text = file.read(0, file.size).decode("latin-1")
-    lines = text.replace("\r", "\n").split("\n")
-    if file.short_name.startswith("movie_titles"):
-        # id,year,title: the Prize leaves the commas in a title unquoted.
-        separator = ";" if text.count(";") >= len(text.splitlines()) else ","
-        rows = [line.split(separator, 2)[::2] for line in lines]
-        rows = [[row[0], _unquoted(row[1].rstrip(separator))] for row in rows if len(row) > 1]
-    elif file.short_name == "movies.csv":
-        separator = max(",;\t", key=lines[0].count)
-        rows = list(csv.reader(io.StringIO(text.replace("\0", ""), newline=""), delimiter=separator))
-    else:
-        rows = [line.split("|" if file.short_name == "u.item" else "::") for line in lines]
-    return {row[0].strip(' "'): row[1].strip() for row in rows if len(row) > 1}
-
-
-def read_users(file: File) -> pa.Table:
-    """Each user's id, age, gender and occupation as text, with empty for missing."""
-    separator, names = _USER_FIELDS[file.short_name]
-    records = split(Span(file, 0, file.size), separator).fitted(4, 5)
-    users = records.column(0)
-    if repeated := ids.repeated(users):
-        raise InputError(f"{file.name} lists user {repeated[0]} more than once. Keep one of the lines.")
-    columns = {name: _without_gaps(records.column(place)) for place, name in enumerate(names, 1)}
-    return pa.table({"user": users, **dict(sorted(columns.items()))})
-
-
-def _without_gaps(column: pa.Array) -> pa.Array:
-    gaps = [text for text in column.unique().to_pylist() if spelling_of(text) in (EMPTY, NOT_AVAILABLE)]
-    return pc.if_else(pc.is_in(column, pa.array(gaps, pa.string())), "", column)
-
-
-def _unquoted(title: str) -> str:
-    title = title.strip()
-    quoted = len(title) > 1 and title[0] == title[-1] == '"'
-    return title[1:-1].replace('""', '"') if quoted else title

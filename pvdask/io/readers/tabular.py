@@ -17,7 +17,7 @@ from pvdask.io.readers.files import File
 from pvdask.io.readers.footers import without_footer
 from pvdask.io.readers.parquet import ParquetRows, RowRange
 from pvdask.io.readers.pieces import Span, cut
-from pvdask.io.readers.sniffing import MOST_COLUMNS, sniff
+from pvdask.io.readers.sniffing import MOST_COLUMNS, NoRowsError, sniff
 from pvdask.io.readers.unpack import PARQUET_MARK
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import progress, tasks
@@ -140,7 +140,7 @@ def open_tabular(files: list[File], options: ReadOptions) -> Tabular:
     for caution in dict.fromkeys(caution for file in files for caution in file.cautions):
         warn(caution)
     if (first := next(filter(None, opened), None)) is None:
-        raise InputError(f"{name} has no rows. Check that it was saved whole.")
+        raise NoRowsError(f"{name} has no rows. Check that it was saved whole.")
     pieces, formats, numbers, texts, labelled = [], [], first.numbers, first.texts, first.labelled
     alike: dict[Format, Format] = {}  # Equal formats share one object, to save memory.
     for part in chain([first], filter(None, opened)):

@@ -10,16 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from pvdask.data.block import Block
+from pvdask.data.log import merged_with_days
 from pvdask.data.table import Columns, Kind
 from pvdask.data.texts import listed_labels
 from pvdask.io.location import Location
 from pvdask.io.store import ids
-from pvdask.io.store.files import Checksums, save_array, save_root
-from pvdask.io.store.layouts import Grid, compact, save_block, save_grid
+from pvdask.io.store.files import Checksums, save_array, save_groups, save_root
+from pvdask.io.store.layouts import LOGS, Grid, compact, save_block, save_grid, save_sparse
 from pvdask.io.store.manifest import Manifest, digest
 
 _DENSE_FROM = 0.25
-_OF_BLOCK = re.compile(r"(?:(?:value|observed|date|row|text/\d+)/c|blocks)/(\d+)")
+_OF_BLOCK = re.compile(r"(?:(?:value|observed|date|row|text/\d+)/c|blocks|repeats)/(\d+)")
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,25 @@ def write_block(
 ) -> Written:
     """The digest covers `hashed` if it is given, and otherwise the block."""
     arrays = compact(block, days)
+    content = _digest_arrays(arrays if hashed is None else compact(hashed, days))
+    record = {"digest": content, "float32": bool(arrays["value"].dtype != np.float64)}
+    return Written(save_block(folder, grid, number, block, arrays), record)
+
+
+def write_log(folder: Location, grid: Grid, number: int, log: Block, days: np.ndarray | None) -> Written:
+    """Each pair's total as the block, and the events beside it."""
+    written, arrays = write_block(folder, grid, number, *merged_with_days(log, days)), compact(log, days)
+    is_narrow = written.record["float32"] and arrays["value"].dtype != np.float64
+    record = {"digest": _digest_arrays(arrays), "float32": bool(is_narrow)}
+    return Written(written.checksums | save_sparse(folder, f"{LOGS}/{number}", arrays), record)
+
+
+def _digest_arrays(arrays: dict[str, np.ndarray]) -> str:
     content = hashlib.sha256()
-    for array in (arrays if hashed is None else compact(hashed, days)).values():
+    for array in arrays.values():
         content.update(array.dtype.name.encode())
         content.update(array.data)
-    record = {"digest": content.hexdigest(), "float32": bool(arrays["value"].dtype != np.float64)}
-    return Written(save_block(folder, grid, number, block, arrays), record)
+    return content.hexdigest()
 
 
 def keep_blocks(earlier: Manifest, numbers: Collection[int]) -> dict[int, Written]:
@@ -95,6 +109,7 @@ def conclude(
 ) -> Manifest:
     """Write what is left, and describe the version. `labels` are the other arrays' files and their digest."""
     checksums = {name: checksum for block in blocks for name, checksum in block.checksums.items()}
+    checksums |= save_groups(folder, [LOGS] * any(name.startswith(f"{LOGS}/") for name in checksums))
     checksums |= labels[0] | save_grid(folder, grid, has_dates)
     checksums |= save_array(folder, "column_count", column_counts, "column")
     # A zarr reader would take the chunks that lie in other versions' folders for missing data.

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from pvdask._loops.regroup import count_codes
 from pvdask.data.block import Block
+from pvdask.data.log import has_repeats, merged
 from pvdask.data.table import Columns, Table, rows_per_block
 from pvdask.io.location import Location
 from pvdask.io.store import ids
@@ -22,6 +23,7 @@ from pvdask.io.store.build import (
     keep_blocks,
     layout_for,
     write_block,
+    write_log,
 )
 from pvdask.io.store.files import Checksums, save_array, save_groups
 from pvdask.io.store.layouts import Grid, narrowed
@@ -35,11 +37,12 @@ from pvdask.io.store.shuffle import (
     route,
     write_partition,
 )
-from pvdask.io.store.store import Store
+from pvdask.io.store.store import ID, Store
 from pvdask.io.store.versions import Draft
 from pvdask.parallel import tasks
 
 _MERGED_AT_ONCE = 8
+_DIMENSIONS = {"column": "column", "title": "column", "item_attributes": "item"}
 
 
 @dataclass(frozen=True)
@@ -52,8 +55,9 @@ class Ratings:
     n_users: int
     columns: Columns
     titles: dict[str, str]
-    # A table of the ids, and then the attributes. Of two rows with one id, the first counts.
+    # A table of the ids, and then the attributes.
     users: tasks.Handle | None
+    items: pa.Table | None
 
     @classmethod
     def of(
@@ -62,12 +66,13 @@ class Ratings:
         earlier: Store | None,
         titles: dict[str, str],
         users: tasks.Handle | None,
+        described: pa.Table | None,
     ) -> "Ratings":
         earlier_ids = tasks.submit("read-ids", _ids_of, earlier) if earlier else None
         all_ids = _all_ids([*partitions, earlier_ids] if earlier else list(partitions))
         n_users, items = tasks.run("list-items", _count_users, all_ids)
         columns = Columns(len(items), tuple(ids.as_text(items).to_pylist()), ratings=True)
-        return cls(partitions, all_ids, earlier_ids, n_users, columns, titles, users)
+        return cls(partitions, all_ids, earlier_ids, n_users, columns, titles, users, described)
 
     def user(self, row: int) -> str:
         return tasks.run("name-user", _user_at, self.all_ids, row)
@@ -89,13 +94,12 @@ def _all_ids(handles: list[Partition | tasks.Handle]) -> tasks.Handle:
 
 
 def shuffle_store(
-    store: Store, numbers: Sequence[int], scratch: Location, kept: np.ndarray | None = None
+    store: Store, numbers: Sequence[int], scratch: Location, duplicates: str, kept: np.ndarray | None = None
 ) -> list[Partition]:
     """These blocks of a store, each as a partition. The boolean array `kept` may leave out users."""
-    parts, loaders = store.table().parts, store.id_loaders()
-    dates = (
-        [part.source for part in store.table(dates=True).parts] if store.has_dates else [None] * len(parts)
-    )
+    log = duplicates == "sum"
+    parts, loaders = store.table(log=log).parts, store.id_loaders()
+    dates = store.table(dates=True, log=log).loaders() if store.has_dates else [None] * len(parts)
     each = [
         (loaders[n], dates[n], scratch / str(n), None if kept is None else kept[store.grid.rows(n)])
         for n in numbers
@@ -137,12 +141,12 @@ def build_ratings(
         changed = [number for number in range(earlier.grid.n_blocks) if number not in blocks]
         if blocks:
             counts[: earlier.grid.n_columns] = earlier.column_counts - _column_counts(earlier, changed)
-        before = routes_of(shuffle_store(earlier, changed, draft.scratch / "earlier"))
+        before = routes_of(shuffle_store(earlier, changed, draft.scratch / "earlier", duplicates))
 
     all_routes = tasks.submit("join-routes", list, before + routes)
     shared = (all_routes, len(before), duplicates, has_dates, grid, folder)
     numbers = [number for number in range(grid.n_blocks) if number not in blocks]
-    described = (ratings.all_ids, tasks.broadcast(ratings.titles), ratings.users, folder, size)
+    described = (ratings.all_ids, tasks.broadcast(ratings.titles), ratings.users, ratings.items, folder, size)
     labelling = tasks.submit("write-labels", _write_labels, *described)
     try:
         handles = tasks.submit_each("write-rows", _write_block, [(number, *shared) for number in numbers])
@@ -155,7 +159,10 @@ def build_ratings(
         blocks[number] = result
     counts += tasks.reduce(handles, _add_counts)[1] if handles else 0
     in_order = [blocks[number] for number in range(grid.n_blocks)]
-    return conclude(folder, grid, ratings.columns, in_order, counts, labels, origin, has_dates, attributes)
+    manifest = conclude(
+        folder, grid, ratings.columns, in_order, counts, labels, origin, has_dates, attributes
+    )
+    return replace(manifest, item_attributes=ratings.items.column_names[1:] if ratings.items else [])
 
 
 def _can_keep(earlier: Store, grid: Grid, columns: Columns) -> bool:
@@ -245,13 +252,15 @@ def _write_block(
     except RepeatedEntryError as error:
         # The first in row order is reported, whichever worker is quickest.
         return error, np.zeros(0, np.int32)
-    return write_block(folder, grid, number, block, days if has_dates else None), _count(block)
+    write = write_log if has_repeats(block) else write_block
+    return write(folder, grid, number, block, days if has_dates else None), _count(merged(block))
 
 
 def _write_labels(
     all_ids: tuple[ids.Ids, ids.Ids],
     titles: dict[str, str],
     users: pa.Table | None,
+    described: pa.Table | None,
     folder: Location,
     rows_per_block: int,
 ) -> tuple[tuple[Checksums, str], list[str]]:
@@ -259,14 +268,18 @@ def _write_labels(
     rows, items = map(ids.as_text, all_ids)
     arrays, attributes = {"row": rows, "column": items}, []
     if users is not None:
-        attributes, places = users.column_names[1:], pc.index_in(rows, users["user"].combine_chunks())
+        attributes, places = users.column_names[1:], pc.index_in(rows, users[ID].combine_chunks())
         for place, name in enumerate(attributes):
             arrays[f"attributes/{place}"] = users[name].take(places).combine_chunks()
-    labels_digest = digest([attributes, [digest_texts(texts) for texts in arrays.values()]])
+    names = attributes + (described.column_names if described else [])
+    for place, column in enumerate(described.columns if described else ()):
+        arrays[f"item_attributes/{place}"] = column.combine_chunks()
+    labels_digest = digest([names, [digest_texts(texts) for texts in arrays.values()]])
     if titles:
         arrays["title"] = pa.array([titles.get(name) for name in items.to_pylist()], pa.string())
-    checksums = save_groups(folder, ["attributes"] if attributes else [])
+    checksums = save_groups(folder, ["attributes"] * bool(attributes) + ["item_attributes"] * bool(described))
     for path, texts in arrays.items():
-        dimension, chunk = ("column", 2**18) if path in ("column", "title") else ("row", rows_per_block)
+        dimension = _DIMENSIONS.get(path.partition("/")[0], "row")
+        chunk = rows_per_block if dimension == "row" else 2**18
         checksums |= save_array(folder, path, texts, dimension, chunk)
     return (checksums, labels_digest), attributes

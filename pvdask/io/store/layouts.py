@@ -23,6 +23,8 @@ from pvdask.io.store.files import (
 # A dense block is cut into chunks of this many columns, so that a wide one never lies in memory whole.
 _STRIP = 1_024
 _GLANCE = 64
+# A block in which users came back to items also has its events one by one in this group.
+LOGS = "repeats"
 
 
 @dataclass(frozen=True)
@@ -126,29 +128,39 @@ def save_block(
     """`arrays` are those that `compact` makes of the block."""
     if grid.layout == "dense":
         return _save_dense(folder, grid, number, block, arrays.get("date"))
-    checksums = save_groups(folder, [f"blocks/{number}"])
+    return save_sparse(folder, f"blocks/{number}", arrays)
+
+
+def save_sparse(folder: Location, group: str, arrays: dict[str, np.ndarray]) -> Checksums:
+    checksums = save_groups(folder, [group])
     for name, values in arrays.items():
-        dimension = "boundary" if name == "indptr" else "entry"
-        checksums |= save_array(folder, f"blocks/{number}/{name}", values, dimension)
+        checksums |= save_array(
+            folder, f"{group}/{name}", values, "boundary" if name == "indptr" else "entry"
+        )
     return checksums
 
 
-def block_files(files: Files, grid: Grid, number: int, field: str) -> Files:
+def sparse_group(files: Files, grid: Grid, number: int, log: bool) -> str | None:
+    """The group that holds a block, or its log if that is asked for and differs. None if it is dense."""
+    if log and f"{LOGS}/{number}/{METADATA}" in files.checksums:
+        return f"{LOGS}/{number}"
+    return None if grid.layout == "dense" else f"blocks/{number}"
+
+
+def block_files(files: Files, grid: Grid, number: int, field: str, group: str | None) -> Files:
     """The files that `load_block` needs. `field` is "value" or "date"."""
-    if grid.layout == "dense":
+    if group is None:
         paths, chunks = [field], [f"c/{number}/{strip}" for strip in range(len(grid.strips))]
     else:
-        paths, chunks = [f"blocks/{number}/{name}" for name in (field, "indptr", "indices")], ["c/0"]
+        paths, chunks = [f"{group}/{name}" for name in (field, "indptr", "indices")], ["c/0"]
     return files.only(f"{path}/{name}" for path in paths for name in (METADATA, *chunks))
 
 
-def load_block(files: Files, grid: Grid, number: int, field: str) -> Block:
+def load_block(files: Files, grid: Grid, number: int, field: str, group: str | None) -> Block:
     value_type = grid.value_type if field == "value" else "float64"
-    if grid.layout == "dense":
+    if group is None:
         return _load_dense(files, grid, number, field, value_type)
-    indptr, indices, values = (
-        files.array(f"blocks/{number}/{name}") for name in ("indptr", "indices", field)
-    )
+    indptr, indices, values = (files.array(f"{group}/{name}") for name in ("indptr", "indices", field))
     if field == "date" and values.dtype.kind != "f":  # Whole days need only half the memory.
         value_type = "float32"
     indices, values = indices.astype(np.int32, copy=False), values.astype(value_type, copy=False)
@@ -157,9 +169,7 @@ def load_block(files: Files, grid: Grid, number: int, field: str) -> Block:
     bounded = len(indptr) == span.stop - span.start + 1 and indptr[0] == 0 and (np.diff(indptr) >= 0).all()
     in_range = indices.view(np.uint32).max(initial=0) < grid.n_columns
     if not (bounded and in_range and indptr[-1] == len(indices) == len(values)):
-        raise InputError(
-            f"The store {files.root} is damaged: blocks/{number} is invalid. Ingest its source again."
-        )
+        raise InputError(f"The store {files.root} is damaged: {group} is invalid. Ingest its source again.")
     return Block(indptr, indices, values, grid.n_columns)
 
 

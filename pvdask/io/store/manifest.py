@@ -44,6 +44,8 @@ class Manifest:
     forgotten: list[dict[str, Any]] = field(default_factory=list)
     # `Columns.conventions`. Earlier formats have None.
     conventions: dict[str, dict[str, Any]] | None = None
+    # The names of items' attributes. With None, the source's further columns and repeats were not kept.
+    item_attributes: list[str] | None = None
 
     @property
     def format_version(self) -> int:
@@ -56,7 +58,7 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         later = ["blocks", "kinds"] * (not self.blocks) + ["forgotten"] * (not self.forgotten)
-        later += ["conventions"] * (self.conventions is None)
+        later += [name for name in ("conventions", "item_attributes") if getattr(self, name) is None]
         content = {name: value for name, value in vars(self).items() if name not in later}
         whole = {"format_version": self.format_version, "checksum": digest(content), **content}
         return json.dumps(whole, indent=1).encode()

@@ -112,8 +112,8 @@ def _with_rows(store: Store, kept: np.ndarray, draft: Draft) -> Manifest:
     if not store.columns.ratings:
         return build_table(_kept_rows(store, kept), None, draft, store.layout, origin)
     numbers = [number for number in range(store.grid.n_blocks) if kept[store.grid.rows(number)].any()]
-    partitions = shuffle_store(store, numbers, draft.scratch / "kept", kept)
-    ratings = Ratings.of(partitions, None, store.titles, held_users(store))
+    partitions = shuffle_store(store, numbers, draft.scratch / "kept", store.options.duplicates, kept)
+    ratings = Ratings.of(partitions, None, store.titles, held_users(store), store.items())
     return build_ratings(ratings, None, draft, store.layout, origin)
 
 

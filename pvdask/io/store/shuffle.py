@@ -125,7 +125,10 @@ def route(piece: Partition, all_ids: tuple[ids.Ids, ids.Ids], rows_per_block: in
 def gather_block(
     routes: Sequence[Route], n_earlier: int, grid: Grid, number: int, duplicates: str
 ) -> tuple[Block, np.ndarray]:
-    """A block and its days. Unless they add up, entries of the first `n_earlier` routes give way."""
+    """A block and its days. Entries of the first `n_earlier` routes give way.
+
+    If `duplicates` add up, none gives way, and the block is a log.
+    """
     span = grid.rows(number)
     present = [
         (place < n_earlier, piece, _read_runs(piece, number))
@@ -164,18 +167,22 @@ def _sort_and_merge(
     order = scipy.sparse.csr_array(places, (block.n_rows, block.n_columns)).tocsc().tocsr().data
     rows, indices = block.entry_rows, block.indices[order]
     repeats = np.append((indices[1:] == indices[:-1]) & (rows[1:] == rows[:-1]), False)
-    if not repeats.any():
+    if duplicates == "sum" and repeats.any():
+        # In time, so that the order of a source's lines changes nothing.
+        pairs = np.cumsum(~repeats) - ~repeats
+        order = order[np.lexsort((block.values[order], days[order], pairs))]
+    if duplicates == "sum" or not repeats.any():
         return Block(block.indptr, indices, block.values[order], block.n_columns), days[order]
-    kept = ~(repeats & (order - block.indptr[rows] < earlier_counts[rows]) & (duplicates != "sum"))
+    kept = ~(repeats & (order - block.indptr[rows] < earlier_counts[rows]))
     order, rows, indices, repeats = order[kept], rows[kept], indices[kept], repeats[kept]
     if duplicates == "error" and repeats.any():
         raise RepeatedEntryError(first_row + int(rows[repeats][0]), int(indices[repeats][0]))
     lasts = np.flatnonzero(~repeats)
     values, days = block.values[order], days[order]
-    if duplicates in ("mean", "sum"):
+    if duplicates == "mean":
         firsts = np.concatenate([[0], lasts[:-1] + 1])
         values, days = (
-            np.add.reduceat(values, firsts) / (lasts - firsts + 1 if duplicates == "mean" else 1),
+            np.add.reduceat(values, firsts) / (lasts - firsts + 1),
             np.maximum.reduceat(days, firsts),
         )
     else:

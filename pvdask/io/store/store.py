@@ -13,13 +13,14 @@ import pyarrow as pa
 
 from pvdask._loops.regroup import find_entries
 from pvdask.data.block import Block
+from pvdask.data.log import has_repeats, ordinals
 from pvdask.data.table import Columns, Kind, Part, Table, block_sizes
 from pvdask.data.texts import Texts, stored_texts
 from pvdask.exceptions import InputError, name_some
 from pvdask.io.location import Location
 from pvdask.io.store import ids, versions
 from pvdask.io.store.files import METADATA, Files, save_array, save_groups
-from pvdask.io.store.layouts import Grid, Recoding, block_files, load_block
+from pvdask.io.store.layouts import Grid, Recoding, block_files, load_block, sparse_group
 from pvdask.io.store.manifest import MANIFEST, Manifest
 from pvdask.io.store.options import ReadOptions
 from pvdask.parallel import tasks
@@ -27,6 +28,8 @@ from pvdask.parallel import tasks
 if TYPE_CHECKING:
     import pandas as pd
 
+# The name of the first column in a table of attributes. No attribute has it.
+ID = ""
 _CHECKING_TASKS = 16
 _PAIRS_PER_CHUNK = 2**17
 _IDS_PER_CHUNK_IN_FORMAT_1 = 2**18
@@ -147,7 +150,7 @@ class Store:
     def users(self) -> pa.Table | None:
         """The ids, and then the attributes, if there are any."""
         texts = self.attribute_texts()
-        return pa.table({"user": self.files.texts("row"), **texts}) if texts else None
+        return pa.table({ID: self.files.texts("row"), **texts}) if texts else None
 
     def attributes(self) -> "pd.DataFrame":
         """What is known of each row besides its entries, as text. Empty text means missing."""
@@ -158,10 +161,20 @@ class Store:
         }
         return pd.DataFrame(texts, index=pd.RangeIndex(self.n_rows), dtype=object)
 
-    def table(self, hide: Sequence[str] = (), dates: bool = False, hashed: bool = False) -> Table:
+    def items(self) -> pa.Table | None:
+        """Like `users`. It may have items that are in no entry."""
+        if not (names := self.manifest.item_attributes):
+            return None
+        texts = [self.files.texts(f"item_attributes/{place}") for place in range(len(names) + 1)]
+        return pa.table(texts, names=[ID, *names])
+
+    def table(
+        self, hide: Sequence[str] = (), dates: bool = False, hashed: bool = False, log: bool = False
+    ) -> Table:
         """The entries, less those of the layers in `hide`. With `dates`, they hold days since 1970.
 
         An entry of text holds its row's number, which is its code in `Texts`, or if `hashed` the text's hash.
+        With `log`, repeated events are not added up.
         """
         if dates and not self.has_dates:
             raise InputError(f"The store {self.location} has no dates. Ingest ratings that have them.")
@@ -173,8 +186,9 @@ class Store:
         recoding = Recoding.between(self.stored_categories, self.columns.categories, grid.n_columns)
         for number, size in enumerate(block_sizes(self.n_rows, grid.rows_per_block)):
             hidden = [self._layer_part(name, number) for name in hide]
-            held = block_files(files, grid, number, field)
-            parts.append(Part(partial(_load, held, grid, number, field, hidden, recoding, texts), size))
+            group = sparse_group(files, grid, number, log)
+            load = partial(_load, block_files(files, grid, number, field, group), grid, number, field, group)
+            parts.append(Part(partial(load, hidden, recoding, texts), size))
         return Table(tuple(parts), self.columns)
 
     def _layer_part(self, name: str, number: int) -> _LayerPart:
@@ -225,11 +239,12 @@ def _load(
     grid: Grid,
     number: int,
     field: str,
+    group: str | None,
     layers: list[_LayerPart],
     recoding: Recoding | None,
     texts: list[int],
 ) -> Block:
-    block = load_block(files, grid, number, field)
+    block = load_block(files, grid, number, field, group)
     if texts:
         rows = grid.rows(number).start + block.entry_rows
         block = replace(block, values=np.where(np.isin(block.indices, texts), rows, block.values))
@@ -247,7 +262,7 @@ def _hide(block: Block, keys: np.ndarray) -> Block:
     found = find_entries(block.indptr, block.indices, rows[inside], columns[inside])
     kept = np.ones(len(block.indices), bool)
     kept[found[found >= 0]] = False
-    return block.keep(kept)
+    return block.keep(kept[np.arange(len(kept)) - ordinals(block)] if has_repeats(block) else kept)
 
 
 def _layer_keys(name: str, rows: np.ndarray, columns: np.ndarray, grid: Grid) -> np.ndarray:

@@ -1,0 +1,149 @@
+"""Items that nobody has had, and users who have had nothing, from their attributes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import scipy.sparse
+
+from pvdask.data.block import Block
+from pvdask.io.serialization import saved_as
+from pvdask.parallel import tasks
+from pvdask.recommender.attribute_ridge import MOST_CENTRES, AttributeRidge
+from pvdask.recommender.attributes import Attributes
+from pvdask.recommender.events import Events, Feedback
+from pvdask.recommender.lines import load_ids
+from pvdask.recommender.predictor import UNKNOWN
+from pvdask.recommender.ranker import Lists, NewItems, Ranker, places_of
+from pvdask.recommender.ranking import highest_unseen
+from pvdask.recommender.ridges import batches
+
+# The ridges give an item no weight from itself, but liking it does speak for a new one that is like it.
+_OWN_WEIGHT = 0.3
+_NEIGHBOURS = 20
+_FEWEST_ROWS, _ROWS_AT_ONCE = 3, 2048
+
+
+@saved_as("items-by-attributes")
+@dataclass(frozen=True, eq=False)
+class ItemRidge:
+    """From an item's attributes to the ranker's weights for it."""
+
+    ridge: AttributeRidge
+    # The item at each of its centres.
+    items: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, ranker: Ranker, ids: tuple[str, ...], attributes: Attributes, seed: int
+    ) -> "tuple[ItemRidge, Ranker] | None":
+        """Also the ranker, ready for new items. None if the head's attributes say nothing."""
+        rows = attributes.rows_of(ids[item] for item in ranker.head)
+        if len(places := np.flatnonzero(rows != UNKNOWN)) < _FEWEST_ROWS:
+            return None
+        weights = tasks.submit("list-weights", _weights, tasks.broadcast(ranker), places)
+        frame, items = attributes.frame.iloc[rows[places]], ranker.head[places]
+        if not (fitted := AttributeRidge.fit(frame, ranker.likes[items], weights, seed)):
+            return None
+        (ridge, basis), likes = fitted, ranker.likes[ranker.head]
+        others = [] if ranker.feedback.is_implicit else [ranker.counts[ranker.head] - likes]
+        usual = (np.ravel([*others, likes], "F") / ranker.n_users @ basis).astype(np.float32)
+        new = NewItems(np.empty(0, np.int32), np.empty((0, len(usual)), np.float32), basis, usual)
+        return cls(ridge, items), replace(ranker, new=new)
+
+    def added(self, ranker: Ranker, n_items: int, items: np.ndarray, frame: pd.DataFrame) -> Ranker:
+        """With these items, which nobody has had, in a catalogue that may have grown.
+
+        Each also votes for its nearest in the head, so that it can be in a history.
+        """
+        shared = tasks.broadcast(self)
+        calls = ((shared, frame.iloc[rows]) for rows in batches(len(items), _ROWS_AT_ONCE))
+        parts = tasks.run_each("add-items", _describe, calls)
+        factors, nearest, similarities = map(np.concatenate, zip(*parts, strict=True))
+
+        old = ranker.neighbours.keep(~np.isin(ranker.neighbours.entry_rows, items))
+        ends = np.append(old.entry_rows, items.repeat(nearest.shape[1])), np.append(old.indices, nearest)
+        links = scipy.sparse.csr_array((np.append(old.values, similarities), ends), (n_items, n_items))
+        kept, more = ~np.isin(ranker.new.items, items), (0, n_items - len(ranker.counts))
+        new = replace(
+            ranker.new,
+            items=np.append(ranker.new.items[kept], items).astype(np.int32),
+            factors=np.vstack([ranker.new.factors[kept], factors]),
+        )
+        return replace(
+            ranker,
+            counts=np.pad(ranker.counts, more),
+            likes=np.pad(ranker.likes, more),
+            lateness=np.pad(ranker.lateness, more, constant_values=1),
+            neighbours=Block.from_scipy(links),
+            new=new,
+        )
+
+
+def _weights(ranker: Ranker, places: np.ndarray) -> np.ndarray:
+    """These items of the head × the inputs."""
+    factors, width = ranker.head_factors[places], len(ranker.weights) // len(ranker.head)
+    weights = ranker.weights[:, places].T * factors[:, None]
+    weights[np.arange(len(places)), width * places + width - 1] = _OWN_WEIGHT * factors / ranker.steps[places]
+    return weights
+
+
+def _describe(model: ItemRidge, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows' factors, their nearest items, and the similarities to those."""
+    similarities = model.ridge.similarities(frame)
+    count = min(_NEIGHBOURS, len(model.items))
+    nearest = np.argpartition(-similarities, count - 1)[:, :count]
+    factors = model.ridge.mean + model.ridge.factors(similarities)
+    return factors, model.items[nearest], np.take_along_axis(similarities, nearest, axis=1)
+
+
+@saved_as("users-by-attributes")
+@dataclass(frozen=True, eq=False)
+class UserRidge:
+    """From a user's attributes to how much likelier than others they are to like each item of the head."""
+
+    ridge: AttributeRidge
+    basis: np.ndarray
+
+    @classmethod
+    def fit(cls, ranker: Ranker, events: Events, attributes: Attributes, seed: int) -> "UserRidge | None":
+        """None if the attributes of the users who have events say nothing."""
+        table, stride = events.table, -(-min(events.table.n_rows, len(attributes.frame)) // MOST_CENTRES)
+        shared = tasks.broadcast((attributes, ranker.feedback, ranker.places, len(ranker.head), stride or 1))
+        blocks = zip(table.handles(), load_ids(events.ids), strict=True)
+        parts = tasks.run_each("pick-users", _described_users, ((*call, shared) for call in blocks))
+        rows = np.concatenate([rows for rows, _ in parts])[:MOST_CENTRES]
+        if len(rows) < _FEWEST_ROWS:
+            return None
+        likes = Block.stack([likes for _, likes in parts]).take(np.arange(len(rows)))
+        outputs = tasks.submit("list-likes", Block.to_dense, likes, 0.0)
+        fitted = AttributeRidge.fit(attributes.frame.iloc[rows], likes.row_counts, outputs, seed)
+        return cls(*fitted) if fitted else None
+
+    def lists(
+        self, ranker: Ranker, frame: pd.DataFrame, seen: Block, count: int, allowed: np.ndarray | None
+    ) -> Lists:
+        """`Ranker.lists` for the frame's rows. A score is the share of such users who like the item."""
+        items = ranker.by_popularity
+        items = items if allowed is None else items[allowed[items]]
+        items = items[: len(ranker.head) + count + seen.row_counts.max(initial=0)]
+        places, seen = ranker.places[items], seen.renumber(places_of(items, seen.n_columns), len(items))
+        basis, shares = self.basis[places] * (places >= 0)[:, None], ranker.likes[items] / ranker.n_users
+        parts = []
+        for run in batches(len(frame), _ROWS_AT_ONCE):
+            scores = self.ridge.factors(self.ridge.similarities(frame.iloc[run])) @ basis.T + shares
+            rows, best, ranks = highest_unseen(scores, seen.take(run), min(count, len(items)))
+            parts.append(Lists(run[rows], items[best], ranks, scores[rows, best], np.zeros(len(rows), bool)))
+        return Lists.joined(parts)
+
+
+def _described_users(
+    block: Block, ids: pa.Array, shared: tuple[Attributes, Feedback, np.ndarray, int, int]
+) -> tuple[np.ndarray, Block]:
+    """A sample of the users who have attributes and events: their rows there, and their likes in the head."""
+    attributes, feedback, places, size, stride = shared
+    rows = attributes.rows_of(ids.to_pylist())
+    users = np.flatnonzero((rows != UNKNOWN) & (rows % stride == 0) & (block.row_counts > 0))
+    likes = (block := block.take(users)).keep(feedback.liked(block)).renumber(places, size)
+    return rows[users], replace(likes, values=np.ones(len(likes.values), np.float32))
