@@ -67,8 +67,9 @@ class _Features:
             squares += np.bincount(distinct.entry_rows, distinct.values**2, distinct.n_rows)[owners]
         return squares
 
-    def kernel(self, other: "_Features") -> np.ndarray:
-        exponents = self.products(other)
+    def kernel(self, other: "_Features", products: np.ndarray | None = None) -> np.ndarray:
+        """It overwrites the `products`, if they are given."""
+        exponents = self.products(other) if products is None else products
         exponents -= self.squares[:, None] / 2
         exponents -= other.squares / 2
         return np.exp(exponents, out=exponents)
@@ -122,12 +123,19 @@ class AttributeRidge:
         if lacking := [name for name in self.shares if name not in given]:
             warn(f"The {what} have no column {name_some(lacking)}, so it counts as missing.")
 
-    def similarities(self, frame: pd.DataFrame) -> np.ndarray:
-        """Rows × centres. A column that the frame lacks is all gaps."""
+    def predict(self, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' outputs in the basis, less their mean, and their cosines with the centres.
+
+        A column that the frame lacks is all gaps.
+        """
         with tasks.in_place(), fewer_warnings(silent=True):
             table = with_columns(self._read(frame), self.columns.names or ())
-            rows = self.encoder.encode(table.collect(), table.columns)
-            return _Features.of(rows, self.scales, self.word_scales).kernel(self.centres)
+            rows = _Features.of(
+                self.encoder.encode(table.collect(), table.columns), self.scales, self.word_scales
+            )
+            products = rows.products(self.centres)
+            cosines = products / np.sqrt(rows.squares[:, None] + 1e-9) / np.sqrt(self.centres.squares + 1e-9)
+            return rows.kernel(self.centres, products) @ self.coefficients, cosines
 
     def _read(self, frame: pd.DataFrame) -> Table:
         """The fit's decimal mark and order of dates decide, unless these values plainly have others."""
@@ -137,10 +145,6 @@ class AttributeRidge:
             return as_table(frame, replace(self.columns, conventions={}))
         except InputError as error:
             raise InputError(str(error).replace("X, row", "The attributes' row")) from None
-
-    def factors(self, similarities: np.ndarray) -> np.ndarray:
-        """Times the transposed basis, they give the outputs less their mean."""
-        return similarities @ self.coefficients
 
 
 def _readable(frame: pd.DataFrame) -> pd.DataFrame:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import scipy.sparse
 
 from pvdask.data.block import Block
 from pvdask.io.serialization import saved_as
@@ -33,38 +32,51 @@ class ItemRidge:
     ridge: AttributeRidge
     # The item at each of its centres.
     items: np.ndarray
+    # Items × items: for each of the tail, its nearest in the head by their attributes.
+    nearest: Block
 
     @classmethod
     def fit(
         cls, ranker: Ranker, ids: tuple[str, ...], attributes: Attributes, seed: int
     ) -> "tuple[ItemRidge, Ranker] | None":
         """Also the ranker, ready for new items. None if the head's attributes say nothing."""
-        rows = attributes.rows_of(ids[item] for item in ranker.head)
-        if len(places := np.flatnonzero(rows != UNKNOWN)) < _FEWEST_ROWS:
+        rows = attributes.rows_of(ids)
+        if len(places := np.flatnonzero(rows[ranker.head] != UNKNOWN)) < _FEWEST_ROWS:
             return None
-        weights = tasks.submit("list-weights", _weights, tasks.broadcast(ranker), places)
-        frame, items = attributes.frame.iloc[rows[places]], ranker.head[places]
+        weights, items = (
+            tasks.submit("list-weights", _weights, tasks.broadcast(ranker), places),
+            ranker.head[places],
+        )
+        frame = attributes.frame.iloc[rows[items]]
         if not (fitted := AttributeRidge.fit(frame, ranker.likes[items], weights, seed)):
             return None
         (ridge, basis), likes = fitted, ranker.likes[ranker.head]
         others = [] if ranker.feedback.is_implicit else [ranker.counts[ranker.head] - likes]
         usual = (np.ravel([*others, likes], "F") / ranker.n_users @ basis).astype(np.float32)
         new = NewItems(np.empty(0, np.int32), np.empty((0, len(usual)), np.float32), basis, usual)
-        return cls(ridge, items), replace(ranker, new=new)
+        model = cls(ridge, items, Block.empty(len(ids), len(ids)))
+        if len(tail := np.flatnonzero((rows != UNKNOWN) & (ranker.places < 0) & (ranker.counts > 0))):
+            model = replace(
+                model, nearest=model.described(tail, attributes.frame.iloc[rows[tail]], len(ids))[1]
+            )
+        return model, replace(ranker, new=new)
+
+    def described(self, items: np.ndarray, frame: pd.DataFrame, n_items: int) -> tuple[np.ndarray, Block]:
+        """These items' factors, and items × items with their similarities to their nearest in the head."""
+        shared = tasks.broadcast(replace(self, nearest=Block.empty(0, 0)))
+        calls = ((shared, frame.iloc[rows]) for rows in batches(len(items), _ROWS_AT_ONCE))
+        parts = tasks.run_each("describe-items", _describe, calls)
+        factors, nearest, similarities = map(np.concatenate, zip(*parts, strict=True))
+        links = items.repeat(nearest.shape[1]), nearest.ravel(), similarities.ravel()
+        return factors, Block.empty(n_items, n_items).with_entries(*links)
 
     def added(self, ranker: Ranker, n_items: int, items: np.ndarray, frame: pd.DataFrame) -> Ranker:
         """With these items, which nobody has had, in a catalogue that may have grown.
 
         Each also votes for its nearest in the head, so that it can be in a history.
         """
-        shared = tasks.broadcast(self)
-        calls = ((shared, frame.iloc[rows]) for rows in batches(len(items), _ROWS_AT_ONCE))
-        parts = tasks.run_each("add-items", _describe, calls)
-        factors, nearest, similarities = map(np.concatenate, zip(*parts, strict=True))
-
+        factors, nearest = self.described(items, frame, n_items)
         old = ranker.neighbours.keep(~np.isin(ranker.neighbours.entry_rows, items))
-        ends = np.append(old.entry_rows, items.repeat(nearest.shape[1])), np.append(old.indices, nearest)
-        links = scipy.sparse.csr_array((np.append(old.values, similarities), ends), (n_items, n_items))
         kept, more = ~np.isin(ranker.new.items, items), (0, n_items - len(ranker.counts))
         new = replace(
             ranker.new,
@@ -76,7 +88,7 @@ class ItemRidge:
             counts=np.pad(ranker.counts, more),
             likes=np.pad(ranker.likes, more),
             lateness=np.pad(ranker.lateness, more, constant_values=1),
-            neighbours=Block.from_scipy(links),
+            neighbours=nearest.with_entries(old.entry_rows, old.indices, old.values),
             new=new,
         )
 
@@ -91,11 +103,13 @@ def _weights(ranker: Ranker, places: np.ndarray) -> np.ndarray:
 
 def _describe(model: ItemRidge, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows' factors, their nearest items, and the similarities to those."""
-    similarities = model.ridge.similarities(frame)
-    count = min(_NEIGHBOURS, len(model.items))
-    nearest = np.argpartition(-similarities, count - 1)[:, :count]
-    factors = model.ridge.mean + model.ridge.factors(similarities)
-    return factors, model.items[nearest], np.take_along_axis(similarities, nearest, axis=1)
+    (factors, cosines), count = model.ridge.predict(frame), min(_NEIGHBOURS, len(model.items))
+    nearest = np.argpartition(-cosines, count - 1)[:, :count]
+    return (
+        model.ridge.mean + factors,
+        model.items[nearest],
+        np.take_along_axis(cosines, nearest, axis=1).clip(0),
+    )
 
 
 @saved_as("users-by-attributes")
@@ -132,7 +146,7 @@ class UserRidge:
         basis, shares = self.basis[places] * (places >= 0)[:, None], ranker.likes[items] / ranker.n_users
         parts = []
         for run in batches(len(frame), _ROWS_AT_ONCE):
-            scores = self.ridge.factors(self.ridge.similarities(frame.iloc[run])) @ basis.T + shares
+            scores = self.ridge.predict(frame.iloc[run])[0] @ basis.T + shares
             rows, best, ranks = highest_unseen(scores, seen.take(run), min(count, len(items)))
             parts.append(Lists(run[rows], items[best], ranks, scores[rows, best], np.zeros(len(rows), bool)))
         return Lists.joined(parts)

@@ -176,7 +176,7 @@ def _exclusions(model: FittedItems, lines: pd.DataFrame) -> tuple[Any, KnownUser
     """The items of the lines that have no user, and the others by user."""
     names = [*map(str, lines.columns)]
     user, item = (column_of(role, names, model.column(role)) for role in ("user", "item"))
-    if len(names) == 2 and item != 0:
+    if len(names) == 2 and item is None:
         user, item = (1, 0) if user == 1 else (0, 1)
     if len(names) > 1 and (user is None or item is None):
         raise InputError(

@@ -172,7 +172,7 @@ def similar_for_all(model: FittedItems, names: Sequence[str], request: Request) 
         raise InputError("Similar items are the same for all users. Give --exclude only items.")
     items = known_places(model, names) if names else np.sort(ranker.by_popularity)
     shared, top = (
-        tasks.broadcast(replace(model, drift=None, item_ridge=None)),
+        tasks.broadcast(replace(model, drift=None)),
         min(request.top, len(model.items)),
     )
     calls = (

@@ -216,3 +216,11 @@ def test_new_items_are_read_as_the_others_were(model):
         model.with_items(NEW.assign(price="ask"))
     with pytest.raises(InputError, match="none of the model's attributes"):
         model.with_items(NEW[["sku"]].assign(colour="red"))
+
+
+def test_a_rare_product_is_like_those_with_its_attributes():
+    # It was bought once, by someone who keeps to another aisle, and a small head leaves it in the tail.
+    events = pd.concat([ORDERS, ORDERS[ORDERS.customer == "c0"][:1].assign(sku="P81")])
+    assert (
+        aisles_of(Recommender(effort=5e-6).fit(events, items=products(82)).similar_items("P81", 5)) == 1
+    ).all()

@@ -136,6 +136,7 @@ def test_only_and_exclude_as_people_write_them(predict, tmp_path, only, exclude,
     [
         ("--only", "sku\n", "names no item"),
         ("--exclude", "sku,who,why\nP1,c1,asked\n", "call two of them 'user' and 'item'"),
+        ("--exclude", "why,sku\nrecalled,P1\n", "give the items alone"),
         ("--items", "sku,aisle\nP90,fruit\nP90,dairy\n", "several rows for 'P90'"),
     ],
 )
