@@ -12,7 +12,7 @@ import click
 import numpy as np
 import pandas as pd
 
-from benchmarks.common import data_folder, local_workers, print_table
+from benchmarks.common import data_folder, print_table
 from pvdask.cli.main import commands
 from pvdask.io.location import Location
 from pvdask.io.readers.ingest import ingest
@@ -100,7 +100,7 @@ def catches(registry: Path, source: Path, mode: str) -> bool:
     return False
 
 
-def nights(replay: Replay, mode: str, scheduler: str) -> Iterator[list[object]]:
+def nights(replay: Replay, mode: str) -> Iterator[list[object]]:
     frame, periods, flags, spoils = replay
     with tempfile.TemporaryDirectory() as scratch:
         source, registry = Path(scratch, "data.parquet"), Path(scratch, "registry")
@@ -111,7 +111,7 @@ def nights(replay: Replay, mode: str, scheduler: str) -> Iterator[list[object]]:
                 pd.concat([earlier, spoil(batch)]).sort_index().to_parquet(source, index=False)
                 caught.append(catches(registry, source, mode) if registry.exists() else "")
             pd.concat([earlier, batch]).sort_index().to_parquet(source, index=False)
-            words = [source, *flags, f"--registry={registry}", f"--ingest={mode}", f"--cluster={scheduler}"]
+            words = [source, *flags, f"--registry={registry}", f"--ingest={mode}"]
             with progress.listening(outcomes := Outcomes()), warnings.catch_warnings(record=True) as said:
                 commands.main(["fit", *map(str, words), "--quiet"], standalone_mode=False)
             why = said[-1].message if "rejected" in outcomes[0] else ""
@@ -124,15 +124,13 @@ def nights(replay: Replay, mode: str, scheduler: str) -> Iterator[list[object]]:
 @click.option("--target", default="", help="Default: the most rated film, or rain tomorrow.")
 @click.option("--first", default="2003-12", help="The first run gets all up to this period.")
 @click.option("--effort", default=1.0)
-@click.option("--workers", default=2)
-def main(data: str, mode: str, target: str, first: str, effort: float, workers: int) -> None:
+def main(data: str, mode: str, target: str, first: str, effort: float) -> None:
     frame, periods, flags, spoils = {"netflix": netflix, "weather": weather, "groceries": groceries}[data](
         target
     )
     replay = frame, periods.clip(lower=first), [*flags, f"--effort={effort}"], spoils
-    with local_workers(workers) as client:
-        header = ["period", "rows", "outcome", *(f"caught {name}" for name in spoils), "why"]
-        print_table(header, nights(replay, mode, client.scheduler.address))
+    header = ["period", "rows", "outcome", *(f"caught {name}" for name in spoils), "why"]
+    print_table(header, nights(replay, mode))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import numpy as np
 from pvdask._loops.regroup import rows_ascend
 from pvdask.data.block import Block
 
+_MOST_EVENTS = 100
+
 
 def has_repeats(log: Block) -> bool:
     return not rows_ascend(log.indptr, log.indices)
@@ -40,3 +42,11 @@ def latest(dates: Block) -> Block:
 def merged_with_days(log: Block, days: np.ndarray | None) -> tuple[Block, np.ndarray | None]:
     """Each pair's total, and its latest day."""
     return merged(log), None if days is None else latest(replace(log, values=days)).values
+
+
+def as_log(counts: Block) -> Block:
+    """Each count as so many entries, with the same total."""
+    times = counts.values.round().clip(1, _MOST_EVENTS).astype(np.int64)
+    indptr = np.append(0, np.cumsum(times))[counts.indptr]
+    values = (counts.values / times).astype(counts.values.dtype)
+    return Block(indptr, counts.indices.repeat(times), values.repeat(times), counts.n_columns)

@@ -29,7 +29,7 @@ class GaussianImputer:
         pairs = mask.T @ mask
         covariance = (filled.T @ filled + 5 * np.eye(width)) / (pairs + 5)
         # The ridge stands for the sampling error of a regression on the other columns.
-        ridge = 0.002 + 0.5 * seen.sum(axis=1).mean() / (n_rows * max(seen.mean(), 0.1))
+        ridge = 0.002 + 0.5 * seen.sum(axis=1).mean() / (n_rows * max(seen.sum() / max(seen.size, 1), 0.1))
         spectrum, axes = np.linalg.eigh(covariance.astype(float))
         floor = max(ridge, -spectrum.min(initial=0) / 2)
         model = cls(np.zeros(width), (axes / (np.maximum(spectrum, 0) + floor)) @ axes.T)

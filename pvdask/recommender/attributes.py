@@ -120,5 +120,10 @@ def _lists_as_text(column: pd.Series) -> pd.Series:
     """Tags often come as lists."""
     if column.dtype != object:
         return column
-    is_list = column.map(lambda cell: isinstance(cell, list | tuple | set | np.ndarray)).astype(bool)
-    return column.mask(is_list, column[is_list].map(lambda cell: "|".join(sorted(map(str, cell)))))
+    is_list = column.map(lambda cell: isinstance(cell, list | tuple | set | dict | np.ndarray)).astype(bool)
+    return column.mask(
+        is_list,
+        column[is_list].map(
+            lambda cell: "|".join(sorted(map(str, cell.items() if isinstance(cell, dict) else cell)))
+        ),
+    )

@@ -30,6 +30,9 @@ class Catalogue:
         exact, texts = self.exact, (name if type(name) is str else label_text(name) for name in names)
         return np.array([exact[text] if text in exact else self._find(text) for text in texts], np.int64)
 
+    def has(self, name: str) -> bool:
+        return bool(name) and self.places([name])[0] != UNKNOWN
+
     def aligned(self, table: Table, is_log: bool = False) -> Table:
         """With these items as its columns. Any others are dropped."""
         names, columns = table.columns.names, Columns(len(self.items), self.items, ratings=True)

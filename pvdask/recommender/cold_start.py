@@ -21,7 +21,7 @@ from pvdask.recommender.ridges import batches
 # The ridges give an item no weight from itself, but liking it does speak for a new one that is like it.
 _OWN_WEIGHT = 0.3
 _NEIGHBOURS = 20
-_FEWEST_ROWS, _ROWS_AT_ONCE = 3, 2048
+_FEWEST_ROWS, _ROWS_AT_ONCE, _CELLS_AT_ONCE = 3, 2048, 2**24
 
 
 @saved_as("items-by-attributes")
@@ -141,11 +141,21 @@ class UserRidge:
         """`Ranker.lists` for the frame's rows. A score is the share of such users who like the item."""
         items = ranker.by_popularity
         items = items if allowed is None else items[allowed[items]]
-        items = items[: len(ranker.head) + count + seen.row_counts.max(initial=0)]
+        is_near = np.arange(len(items)) < len(ranker.head) + count + seen.row_counts.max(initial=0)
+        items = items[is_near | (ranker.counts[items] == 0)]
         places, seen = ranker.places[items], seen.renumber(places_of(items, seen.n_columns), len(items))
         basis, shares = self.basis[places] * (places >= 0)[:, None], ranker.likes[items] / ranker.n_users
+        new, is_new = ranker.new, np.isin(items, ranker.new.items)
+        if is_new.any():
+            # A new item gets the ranker's score for a history of such users' mean likes.
+            width, factors = (
+                len(new.basis) // len(ranker.head),
+                new.factors[places_of(new.items, len(ranker.counts))[items[is_new]]],
+            )
+            basis[is_new] = factors @ (new.basis[width - 1 :: width].T @ self.basis)
+            shares[is_new] = factors @ new.usual
         parts = []
-        for run in batches(len(frame), _ROWS_AT_ONCE):
+        for run in batches(len(frame), min(_ROWS_AT_ONCE, _CELLS_AT_ONCE // len(items) + 1)):
             scores = self.ridge.predict(frame.iloc[run])[0] @ basis.T + shares
             rows, best, ranks = highest_unseen(scores, seen.take(run), min(count, len(items)))
             parts.append(Lists(run[rows], items[best], ranks, scores[rows, best], np.zeros(len(rows), bool)))

@@ -296,6 +296,7 @@ class Recommender(BaseEstimator):
         Otherwise users × items, from `history` and `user` as in `recommend`, by default of all items.
         """
         model = self._fitted
+        history = as_pandas(history)
         columns = queries.event_columns(model, history) if items is None and user is None else {}
         if "user" not in columns:
             return queries.predictions_for(

@@ -22,7 +22,7 @@ IdLoaders = Sequence[Callable[[], pa.Array]]
 # hidden events have one too.
 Dates = Callable[[], Block] | None
 
-_SAMPLED_DAYS = 100_000
+_SAMPLED_DAYS, _LONGEST_PAUSE = 100_000, 180
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +36,15 @@ class Events:
     is_implicit: bool = False
     # Whether a user may have an item several times, with an entry for each event.
     is_log: bool = False
+    # Whether some entries of the log are totals of several events, as an earlier release stored them.
+    has_totals: bool = False
 
     @classmethod
     def of_store(cls, store: Store, hide: Sequence[str] = ()) -> "Events":
         is_log = store.options.feedback == "implicit"
         dates = store.table(hide if is_log else (), dates=True, log=is_log) if store.has_dates else None
-        return cls(store.table(hide, log=is_log), store.id_loaders(), dates, is_log, is_log)
+        has_totals = is_log and store.options.duplicates == "sum" and not store.manifest.is_whole
+        return cls(store.table(hide, log=is_log), store.id_loaders(), dates, is_log, is_log, has_totals)
 
     def merged(self) -> "Events":
         """With each pair's total, on its latest day."""
@@ -71,11 +74,12 @@ class Events:
         stride = count_entries(self.dates) // _SAMPLED_DAYS + 1
         return np.concatenate(self.dates.map("sample-dates", _some_days, stride))
 
-    def last_day(self) -> float:
-        """It is 0 without dates."""
+    def last_day(self, known: float = 0.0) -> float:
+        """See `last_credible`."""
         if self.dates is None or not len(self.some_days):
-            return 0.0
-        return self.dates.reduce("find-last-day", _last_day, latest_credible(self.some_days), combine=max)
+            return known
+        most = last_credible(self.some_days, known) + _LONGEST_PAUSE
+        return max(self.dates.reduce("find-last-day", _last_day, most, combine=max), known)
 
     @cached_property
     def date_loaders(self) -> list[Dates]:
@@ -91,10 +95,14 @@ def days_of(block: Block, dates: Dates) -> np.ndarray | None:
     return dated.values_at(block.entry_rows, block.indices)
 
 
-def latest_credible(days: np.ndarray) -> float:
-    """A few events long after all the others have a mistyped date, and must not age every purchase."""
-    first, last = np.quantile(days, [0.001, 0.999], method="higher").tolist()
-    return last + 0.05 * (last - first) + 1
+def last_credible(days: np.ndarray, known: float = 0.0) -> float:
+    """The latest of these days and one that is `known`.
+
+    A few events long after all the others have a mistyped year, and must not age every purchase.
+    """
+    count = min(max(len(days) // 100, 2), max(len(days) - 1, 0) // 2)
+    latest = np.sort(np.append(days, known))[-count - 1 :]
+    return max(float(latest[np.append(np.diff(latest) > _LONGEST_PAUSE, True).argmax()]), known)
 
 
 def _some_days(dates: Block, stride: int) -> np.ndarray:

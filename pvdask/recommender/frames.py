@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from pvdask.data.log import are_first, has_repeats
+from pvdask.data.log import are_first, as_log, has_repeats
 from pvdask.data.names import label_text, match_names
 from pvdask.exceptions import InputError, name_some, warn
 from pvdask.io.dates import as_days
@@ -20,8 +20,6 @@ from pvdask.recommender.attributes import Attributes
 from pvdask.recommender.histories import Histories
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-
-_MOST_COUNTED = 100
 
 
 def find_columns(frame: pd.DataFrame, named: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,13 +98,11 @@ def history_of(model: FittedItems, history: Any, label: str = "0") -> Histories:
     if isinstance(history, Mapping | pd.Series):
         pairs = list(history.items())
         names, values = [item for item, _ in pairs], _numbers([value for _, value in pairs], "The ratings")
-        if model.reads_logs:  # A count stands for so many events.
-            times = np.nan_to_num(values).round().clip(1, _MOST_COUNTED).astype(int)
-            names, values = np.array(names, object).repeat(times).tolist(), (values / times).repeat(times)
     else:
         names = some_items(history)
         values = np.full(len(names), model.liked_value)
-    return _known(model, np.array([label], object), np.zeros(len(names), int), names, values, None)
+    found = _known(model, np.array([label], object), np.zeros(len(names), int), names, values, None)
+    return Histories(found.users, as_log(found.block)) if model.reads_logs else found
 
 
 def histories_in(model: FittedItems, frame: pd.DataFrame, columns: dict[str, Any]) -> Histories:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pvdask.data.block import Block
 from pvdask.data.log import are_first, merged_with_days
 from pvdask.data.table import Columns, Table
-from pvdask.recommender.events import Events, IdLoaders, latest_credible
+from pvdask.recommender.events import Events, IdLoaders, last_credible
 
 _SECONDS = 86_400
 
@@ -88,15 +88,14 @@ class Histories:
 
     @property
     def _moments(self) -> np.ndarray:
-        """Each entry's pair and second, as one number that can be sorted."""
+        """Each entry's pair, its second and whether it is a refund, as one number that can be sorted."""
         pairs = self.block.entry_rows * self.block.n_columns + self.block.indices
-        return pairs + 1j * np.rint(self.dates.values.astype(float) * _SECONDS)
+        return pairs + 1j * (
+            np.rint(self.dates.values.astype(float) * _SECONDS) + (self.block.values <= 0) / 2
+        )
 
-    @property
-    def last_day(self) -> float:
-        if self.days is None or not len(days := self.days[self.days != 0]):
-            return 0.0
-        return float(days[days <= latest_credible(days)].max())
+    def last_day(self, known: float) -> float:
+        return known if self.days is None else last_credible(self.days[self.days != 0], known)
 
     @property
     def dates(self) -> Block:

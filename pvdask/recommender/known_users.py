@@ -30,6 +30,8 @@ class KnownUsers:
     blocks: Sequence[Callable[[], Histories]]
     n_items: int
     attributes: Attributes | None = None
+    # For a model with repeats. A store may have later events than the model has learnt.
+    last_day: float = 0.0
 
     @classmethod
     def of_histories(cls, everyone: Histories, attributes: Attributes | None = None) -> "KnownUsers":
@@ -44,7 +46,14 @@ class KnownUsers:
         ]
         attributes = Attributes.of_stored(store.users()) if model.user_ridge else None
         ids = Catalogue(tuple(store.row_ids()), ())
-        return cls(ids, events.table.offsets[:-1], blocks, len(model.items), attributes)
+        return cls(
+            ids,
+            events.table.offsets[:-1],
+            blocks,
+            len(model.items),
+            attributes,
+            events.last_day() if model.repeats else 0.0,
+        )
 
     def histories(self, users: np.ndarray) -> Histories:
         """An unknown user has no events."""

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from pvdask.data.log import as_log
 from pvdask.data.names import label_text
 from pvdask.data.schema import name_columns
 from pvdask.data.table import FEW_ROWS
@@ -73,6 +74,7 @@ def users_in(model: FittedItems, X: Any) -> Histories | Events:
     frames.warn_of_unknown(names[place] for place in np.flatnonzero(unknown))
     labels = np.array([*map(str, X.index if isinstance(X, pd.DataFrame) else range(table.n_rows))], object)
     table = model.catalogue.aligned(table)
+    table = table.then(as_log) if model.reads_logs else table
     return Events(table.persist(), id_loaders(table, labels))
 
 
@@ -120,11 +122,9 @@ def _as_events(model: FittedItems, users: Histories | Events) -> Events:
     return users.events(model.items, is_log=model.reads_logs) if isinstance(users, Histories) else users
 
 
-def last_day(model: FittedItems, users: Histories | Events) -> float:
-    """Of the model's events and these. It matters only to repeats."""
-    if not model.repeats:
-        return 0.0
-    return max(model.repeats.today, users.last_day if isinstance(users, Histories) else users.last_day())
+def last_day(model: FittedItems, users: Histories | Events, known: float = 0.0) -> float:
+    """Of the model's events, these, and any that are `known`. It matters only to repeats."""
+    return users.last_day(max(model.repeats.today, known)) if model.repeats else 0.0
 
 
 def predictions_for(model: FittedItems, users: Histories | Events, items: Any) -> np.ndarray:
@@ -156,14 +156,16 @@ def request_of(
     if isinstance(exclude := as_pandas(exclude), pd.DataFrame):
         exclude, excluded = _exclusions(model, exclude)
     if isinstance(items := as_pandas(items), pd.DataFrame):
-        items = items.iloc[
-            :, column_of("item", [*map(str, items.columns)], model.column("item")) or 0
-        ].dropna()
+        items = items_in(items, model.column("item"))
     allowed = None if items is None and exclude is None else np.full(len(model.items), items is None)
     for given, is_allowed in ((items, True), (exclude, False)):
         if given is not None and allowed is not None:
             allowed[(places := _places(model, given))[places != UNKNOWN]] = is_allowed
     return Request(top, allowed, excluded, users)
+
+
+def items_in(lines: pd.DataFrame, column: str | None) -> pd.Series:
+    return lines.iloc[:, column_of("item", [*map(str, lines.columns)], column) or 0].dropna()
 
 
 def _places(model: FittedItems, items: Any) -> np.ndarray:
@@ -198,7 +200,7 @@ def _exclusions(model: FittedItems, lines: pd.DataFrame) -> tuple[Any, KnownUser
 
 
 def lists_for(model: FittedItems, users: Histories | Events, request: Request) -> pd.DataFrame:
-    request = replace(request, today=last_day(model, users))
+    request = replace(request, today=last_day(model, users, request.today))
     if isinstance(users, Histories) and 0 < len(users.users) <= FEW_ROWS:
         found = listed(model, users, request)
         return model.line_format.frame(users.users[found.rows], found)
@@ -225,7 +227,8 @@ def recommend(
     if described and stored:  # Joining them all would take longer than the lists.
         rows = stored.ids.places(asked.users if isinstance(asked, Histories) else ())
         stored = Attributes(stored.frame.iloc[np.unique(rows[rows != UNKNOWN])])
-    return lists_for(model, asked, request_of(model, top, items, exclude, joined(stored, described)))
+    request = request_of(model, top, items, exclude, joined(stored, described))
+    return lists_for(model, asked, replace(request, today=known.last_day if known else 0.0))
 
 
 def described_users(model: FittedItems, users: Attributes) -> Attributes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pvdask.data.names import match_names
 from pvdask.data.table import Table
-from pvdask.exceptions import InputError, name_some
+from pvdask.exceptions import InputError, name_some, warn
 from pvdask.model_selection.entries import EntrySplitter
 from pvdask.parallel import checkpoint, progress, tasks
 from pvdask.recommender.attributes import Attributes
@@ -52,6 +52,12 @@ class Trained:
 def as_learnt(events: Events, repeats: str, uses_dates: bool = True) -> tuple[Events, float]:
     """A log if lists are to learn repeats from it, and else each pair's total. Also `share_of_returns`."""
     returns = share_of_returns(events) if events.is_log else 0.0
+    if events.has_totals and repeats == "auto":
+        warn(
+            "An earlier release kept only the total of each user's events of an item, so lists leave out "
+            "what users have had. For repeats, ingest all the events again, into a new store."
+        )
+        repeats = "no"
     if repeats != "no" and returns >= (LEAST_RETURNS if repeats == "auto" else np.finfo(float).tiny):
         progress.note(
             f"Lists mix what is due again with what is new, since {returns:.0%} of the events are returns "

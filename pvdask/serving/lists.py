@@ -29,21 +29,21 @@ class ListModel:
 
     def recommend(self, body: Recommend) -> Answer:
         with blaming("events"):
-            history, described = self._given(body), None
+            history, described, today = self._given(body), None, 0.0
         if body.user is not None:
             history, known = replace(history, users=np.array([str(body.user)], object)), self._users()
             if known and known.ids.places(history.users)[0] != UNKNOWN:
                 history = known.histories(history.users).followed_by(history, self.model.today)
             elif not body.attributes:
                 warn(f"No events of the user {body.user!r} are on record.")
-            described = known.attributes if known else None
+            described, today = (known.attributes, known.last_day) if known else (None, 0.0)
         if body.attributes:
             with blaming("attributes"):
                 described = self._described(history.users, body.attributes)
         with blaming("exclude" if body.items is None else "items"):
             request = request_of(self.model, body.top, body.items, body.exclude, described)
         with blaming("attributes"):
-            return Answer(lists_for(self.model, history, request).to_dict("records"))
+            return Answer(lists_for(self.model, history, replace(request, today=today)).to_dict("records"))
 
     def _described(self, users: np.ndarray, values: Record) -> Attributes:
         if ridge := self.model.user_ridge:

@@ -22,6 +22,7 @@ from pvdask.recommender.attributes import Attributes, joined
 from pvdask.recommender.catalogue import Catalogue
 from pvdask.recommender.estimator import held_users
 from pvdask.recommender.events import Events
+from pvdask.recommender.frames import named_columns
 from pvdask.recommender.histories import Histories
 from pvdask.recommender.known_users import KnownUsers, StoredUsers
 from pvdask.recommender.listing import Request, recommendations
@@ -65,10 +66,10 @@ class AskedItems:
         on_record = cache(lambda: held_users(saved, model) or StoredUsers(model, store_beside(path), 0)())
 
         def is_user(text: str) -> bool:
-            return bool((known := on_record()) and known.ids.places([text])[0] != UNKNOWN)
+            return bool((known := on_record()) and known.ids.has(text))
 
         def read(file: str) -> Attributes:
-            return read_attributes(file, "user", model.column("user"), reading, is_user)
+            return read_attributes(file, "user", named_columns(model), reading, is_user)
 
         users = read(str(source.location)) if top and source and _has_one_column(source, reading) else None
         reads_source = source is not None and users is None
@@ -103,7 +104,7 @@ def _list_lines(model: FittedItems, store: Store | None, known: KnownUsers | Non
         described = joined(described, Attributes.of_stored(store.users()) if model.user_ridge else None)
     if request.users and (others := other_users(model, request.users, store)):
         groups.append(others)
-    today = max(last_day(model, events) for events in groups)
+    today = max(last_day(model, events, known.last_day if known else 0.0) for events in groups)
     request = replace(request, users=joined(described, request.users), today=today)
     groups = [known.before(model, events) for events in groups] if known else groups
     return [recommendations(model, events.persist(), request) for events in groups]

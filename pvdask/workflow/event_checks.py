@@ -41,7 +41,7 @@ def check_events(earlier: Store, staged: Store) -> Iterator[str]:
     order = np.lexsort((old.event, old.day))
     old["is_usual"] = np.argsort(order) >= (1 - _USUAL_SHARE) * len(old)
     # A store from an earlier release has only each pair's total, so its snapshot brings old events anew.
-    if earlier.manifest.item_attributes is not None or len(staged.manifest.sources) > 1:
+    if earlier.manifest.is_whole or len(staged.manifest.sources) > 1:
         yield from _replays(old, now)
     yield from _shuffled(old, now[now.is_new])
     yield from _bursts(old, now[now.is_new], items, share)
@@ -52,7 +52,8 @@ def _sample(store: Store, items: tuple[str, ...], share: float) -> pd.DataFrame:
     events, places = Events.of_store(store), tasks.broadcast(positions(store.columns.names or (), items))
     each = list(zip(events.ids, events.date_loaders, strict=True))
     frame = pd.concat(
-        events.table.map("sample-events", _some_events, places, share, each=each), ignore_index=True
+        events.table.map("sample-events", _some_events, places, share, events.is_log, each=each),
+        ignore_index=True,
     )
     frame["pair"] = mix_bits(frame.user.to_numpy() + mix_bits(frame["item"].to_numpy(np.uint64)))
     # A rating that is given again replaces the first.
@@ -65,12 +66,17 @@ def _sample(store: Store, items: tuple[str, ...], share: float) -> pd.DataFrame:
 
 
 def _some_events(
-    block: Block, loaders: tuple[Callable[[], pa.Array], Dates], places: np.ndarray, share: float
+    block: Block,
+    loaders: tuple[Callable[[], pa.Array], Dates],
+    places: np.ndarray,
+    share: float,
+    is_log: bool,
 ) -> pd.DataFrame:
+    """A refund is no event."""
     users = hash_ids(loaders[0]().to_numpy(zero_copy_only=False), "row")[block.entry_rows]
     days, items = days_of(block, loaders[1]), places[block.indices]
     frame = pd.DataFrame({"user": users, "item": items, "day": 0.0 if days is None else days.astype(float)})
-    return frame[(users / 2.0**64 <= share) & (items >= 0)]
+    return frame[(users / 2.0**64 <= share) & (items >= 0) & ((block.values > 0) | (not is_log))]
 
 
 def _replays(old: pd.DataFrame, now: pd.DataFrame) -> Iterator[str]:

@@ -114,10 +114,17 @@ def read_described(store: Store, settings: RunSettings) -> tuple[dict[str, Attri
     described, files, given = stored_attributes(store), ItemFiles.of(settings), {}
     for side, file in (("item", files.items), ("user", files.users)):
         if file:
-            given[side] = read_attributes(file, side, store.options.roles.get(side), settings.reading)
-            ids = store.row_ids() if side == "user" else store.columns.names or ()
+            ids = tuple(store.row_ids()) if side == "user" else store.columns.names or ()
+            given[side] = read_attributes(
+                file, side, store.options.roles, settings.reading, Catalogue(ids, ()).has
+            )
             described[side] = described_by(given[side], described.get(side), ids, file)
-    files.limits(Catalogue(store.columns.names or (), ()), settings.reading)
+    if files.only or files.exclude:
+        items, titles = list(store.columns.names or ()), store.titles
+        if "item" in described:
+            items, titles = [*{*items, *described["item"].frame.index}], titles | described["item"].titles
+        catalogue = Catalogue(tuple(sorted(items)), tuple(map(titles.get, sorted(items))))
+        files.limits(catalogue, store.options.roles, settings.reading)
     return described, given.get("user")
 
 

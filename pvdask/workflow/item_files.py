@@ -1,6 +1,6 @@
 """The files that say more of items and users: --items, --users, --only and --exclude."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
 
 import pandas as pd
@@ -13,10 +13,10 @@ from pvdask.io.readers.sources import listing_digest
 from pvdask.io.store.options import ReadOptions
 from pvdask.recommender.attributes import Attributes
 from pvdask.recommender.catalogue import Catalogue
+from pvdask.recommender.frames import named_columns
 from pvdask.recommender.listing import Request
 from pvdask.recommender.model import FittedItems
-from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.queries import request_of
+from pvdask.recommender.queries import items_in, request_of
 from pvdask.workflow.settings import RunSettings
 
 
@@ -50,41 +50,34 @@ class ItemFiles:
         """With the --items."""
         if not self.items:
             return model
-        return model.with_items(read_attributes(self.items, "item", model.column("item"), reading))
+        is_id = Catalogue(model.items, ()).has
+        return model.with_items(read_attributes(self.items, "item", named_columns(model), reading, is_id))
 
     def limits(
-        self, items: Catalogue, reading: ReadOptions
+        self, items: Catalogue, columns: Mapping[str, str], reading: ReadOptions
     ) -> tuple[pd.DataFrame | None, pd.DataFrame | None]:
-        """The lines of --only and of --exclude."""
-
-        def is_item(text: str) -> bool:
-            return bool(text) and items.places([text])[0] != UNKNOWN
-
+        """The lines of --only and of --exclude. `columns` are the events', by role."""
         only, exclude = (
-            None if file is None else read_listing(Location.of(file), reading, is_item)
+            None if file is None else read_listing(Location.of(file), reading, items.has, [*columns.values()])
             for file in (self.only, self.exclude)
         )
-        if only is not None and only.empty:
-            raise InputError(f"{self.only} names no item, so every list would be empty. Check the file.")
+        if only is not None and (only.empty or not any(map(items.has, items_in(only, columns.get("item"))))):
+            raise InputError(
+                f"{self.only} names no item, so every list would be empty. Give ids such as "
+                f"{items.items[0]!r}, or titles."
+            )
         return only, None if exclude is None or exclude.empty else exclude
 
     def request(self, model: FittedItems, top: int, reading: ReadOptions) -> Request:
-        request = request_of(model, top, *self.limits(model.catalogue, reading))
+        request = request_of(model, top, *self.limits(model.catalogue, named_columns(model), reading))
         if request.allowed is not None and not request.allowed.any():
-            raise InputError(
-                f"{' and '.join(filter(None, [self.only, self.exclude]))} would leave no item to list. "
-                f"Give ids such as {model.items[0]!r}, or titles."
-            )
+            raise InputError(f"{self.exclude} would leave no item to list. Check the file.")
         return request
 
 
 def read_attributes(
-    file: str,
-    side: str,
-    column: str | None,
-    reading: ReadOptions,
-    is_id: Callable[[str], bool] = lambda _: False,
+    file: str, side: str, columns: Mapping[str, str], reading: ReadOptions, is_id: Callable[[str], bool]
 ) -> Attributes:
-    if (frame := read_listing(Location.of(file), reading, is_id)).empty:
+    if (frame := read_listing(Location.of(file), reading, is_id, [*columns.values()])).empty:
         raise InputError(f"{file} has no rows. Give a line for each {side}, with the id first.")
-    return Attributes.of(frame, side, column, file)
+    return Attributes.of(frame, side, columns.get(side), file)

@@ -368,7 +368,7 @@ def test_a_store_whose_rating_was_a_spare_column_is_read_again(tmp_path):
     with pytest.warns(PvdaskWarning, match="not used"):
         store = read(file, format="ratings")
     # This is what 0.2.0 recorded for the same command.
-    earlier = replace(store.manifest, options=ReadOptions(format="ratings").to_dict(), item_attributes=None)
+    earlier = replace(store.manifest, options=ReadOptions(format="ratings").to_dict(), is_whole=None)
     (store.location / MANIFEST).write(earlier.to_bytes())
     with pytest.warns(PvdaskWarning, match="not used"):
         assert read(file, format="ratings").options.feedback == "implicit"

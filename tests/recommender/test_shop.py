@@ -67,7 +67,8 @@ def test_the_reason_counts_purchases_and_days(model):
         when = {0: "today", 1: "1 day ago"}.get(days, f"{days} days ago")
         assert line.because == (f"bought {count} times, last {when}" if count > 1 else f"bought once, {when}")
     assert set(lists.because[~had(lists)].str.split("; ").explode().dropna()) <= set(PRODUCTS.name)
-    assert model.recommend({"P0": 6}, top=1).because.item() == "bought 6 times"
+    for counts in ({"P0": 6}, pd.DataFrame({"P0": [6]})):
+        assert model.recommend(counts, top=1).because.item() == "bought 6 times"
 
 
 def test_ready_lists_are_those_that_would_be_computed(model):
@@ -141,6 +142,25 @@ def test_a_mistyped_year_ages_nothing(model):
     )
     reasons = [set(lists.because[had(lists)]) for lists in (found, expected)]
     assert reasons[0] == reasons[1] != set()
+    tonight = ORDERS.tail(12).assign(
+        time=lambda own: own.time.mask(own.index == own.index[0], pd.Timestamp("2042-01-01"))
+    )
+    others = [
+        model.recommend(lines).set_index("row").drop(tonight.customer.iloc[0])
+        for lines in (tonight, ORDERS.tail(12))
+    ]
+    pd.testing.assert_frame_equal(*others)
+
+
+def test_a_refund_on_the_day_of_a_purchase_counts():
+    days = ORDERS.assign(time=ORDERS.time.dt.floor("D"), quantity=1)
+    fitted, line = (
+        Recommender(**QUICK).fit(days),
+        days[~days.duplicated(["customer", "sku"], keep=False)].tail(1),
+    )
+    asked = {"user": line.customer.item(), "items": line.sku}
+    assert fitted.recommend(line, **asked).because.item().startswith("bought once")
+    assert fitted.recommend(line.assign(quantity=-1), **asked).empty
 
 
 def test_new_products_are_added_without_a_refit(model, tmp_path):
@@ -157,7 +177,7 @@ def test_new_products_are_added_without_a_refit(model, tmp_path):
         assert model.recommend(user="c0", items=["P80"]).empty
 
 
-@pytest.mark.parametrize("column", ["name", "aisle", "price", "tags", "size"])
+@pytest.mark.parametrize("column", ["name", "aisle", "price", "tags", "facts", "size"])
 def test_any_kind_of_attribute_places_a_new_film(column):
     films = pd.DataFrame({"item": range(66), "niche": [*np.arange(60) // 10, *range(6)]})
     words = np.array(["western", "space", "romance", "crime", "musical", "war"])[films.niche]
@@ -168,6 +188,7 @@ def test_any_kind_of_attribute_places_a_new_film(column):
         .mask(films.item % 7 == 3)
         .where(films.item < 60, films.niche),
         "tags": [[word, "film"] for word in words],
+        "facts": [{"genre": word} for word in words],
         "size": np.array(["6", "XL", "8", "S", "10", "12"])[films.niche],
     }
     fitted = Recommender(**QUICK).fit(niches(), items=films[["item"]].assign(**{column: values[column]}))
@@ -185,6 +206,8 @@ def test_a_new_customer_gets_the_list_of_similar_ones(model):
     ):
         np.testing.assert_array_equal(aisles_of(lists), np.arange(4).repeat(10))
         assert set(lists.because) == {"popular with similar users"}
+    both_new = model.with_items(NEW).recommend(user=newcomers.customer, items=NEW.sku, top=1)
+    np.testing.assert_array_equal(aisles_of(both_new), range(4))
     with pytest.warns(PvdaskWarning, match="does not know the users 'w'"):
         assert model.recommend(users=pd.DataFrame({"customer": ["w"], "segment": [None]})).fallback.all()
 

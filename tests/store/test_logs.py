@@ -92,3 +92,17 @@ def test_films_are_described_by_the_file_beside_their_ratings(tmp_path):
     pd.testing.assert_frame_equal(
         store.items().to_pandas(), pd.DataFrame(expected | {"genres": ["Comedy|War", "Drama", "War"]})
     )
+
+
+def test_a_note_on_each_order_is_no_title_and_dropped_columns_leave_the_store(tmp_path):
+    store = stored(
+        LINES.assign(description=[f"note {n}" for n in LINES.index]).drop(columns="name"), tmp_path, "noted"
+    )
+    assert (store.titles, store.manifest.item_attributes) == ({}, ["aisle", "price"])
+    stored(LINES, tmp_path)
+    LINES[:3].to_csv(tmp_path / "batch.csv", index=False)
+    options = ReadOptions(expect=("all",), drop=("name", "segment"))
+    store = ingest(
+        Location.of(tmp_path / "batch.csv"), Location.of(tmp_path / "store"), options, mode="append"
+    )
+    assert (store.titles, store.manifest.item_attributes, store.users()) == ({}, ["aisle", "price"], None)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,9 @@ from pvdask import InputError, PvdaskWarning
 from pvdask.cli.main import commands
 from pvdask.io.location import Location
 from pvdask.io.readers.ingest import ingest
+from pvdask.io.store.manifest import MANIFEST
 from pvdask.io.store.options import ReadOptions
+from pvdask.io.store.rewriting import erase_rows
 from pvdask.io.store.store import Store
 from pvdask.workflow.data_checks import check_data
 from tests.rigs.commands import invoke, results
@@ -213,6 +216,7 @@ ACCOUNTS = pd.DataFrame({"customer": [f"bot{n}" for n in range(40)], "sku": "P9"
     [
         (WEEK, None),
         (WEEK.head(25), None),
+        (LAST_DAY.assign(quantity=-1), None),
         (orders(seed=2).assign(customer=lambda own: "n" + own.customer), None),
         (
             pd.concat(
@@ -255,3 +259,58 @@ def test_a_replayed_day_leaves_the_registry_as_it_was(shop, shared_cluster, tmp_
     pd.testing.assert_frame_equal(
         pvdask.load_model(registry).recommend(user=LAST_DAY.customer.unique()), before
     )
+
+
+def test_titles_with_commas_and_a_header_with_a_digit_are_read_as_meant(shared_cluster, tmp_path):
+    titles = {n: f"Film {n}, The ({1950 + n})" for n in range(60)}
+    saved(niches().rename(columns={"item": "ean13"}), tmp_path / "ratings.csv")
+    saved(pd.DataFrame({"ean13": [f"{n}" for n in titles], "title": titles.values()}), tmp_path / "items.csv")
+    (tmp_path / "only.txt").write_text("".join(f"{titles[n]}\n" for n in (3, 14, 25)))
+    (tmp_path / "exclude.txt").write_text("The Film 14\n")
+    files = (f"--{name}={next(tmp_path.glob(f'{name}.*'))}" for name in ("items", "only", "exclude"))
+    invoke(
+        shared_cluster,
+        "fit",
+        tmp_path / "ratings.csv",
+        *FLAGS,
+        "--item=ean13",
+        *files,
+        f"--out={tmp_path / 'out'}",
+    )
+    assert set(pd.read_parquet(tmp_path / "out/recommendations.parquet").title) == {titles[3], titles[25]}
+
+
+def test_days_count_from_a_store_that_is_newer_than_its_model(shop, shared_cluster, tmp_path):
+    registry = shutil.copytree(shop / "registry", tmp_path / "registry")
+    store = Location.of(registry / "store")
+    ingest(
+        Location.of(saved(WEEK, tmp_path / "week.csv")), store, ReadOptions(expect=("all",)), mode="append"
+    )
+    (tmp_path / "ids.csv").write_text("newguy\nc1\n")
+    with pytest.warns(PvdaskWarning, match="does not know the users 'newguy'"):
+        invoke(
+            shared_cluster,
+            "predict",
+            registry,
+            tmp_path / "ids.csv",
+            "--top=3",
+            f"--out={tmp_path / 'best.parquet'}",
+        )
+    found = pvdask.load_model(registry).recommend(user="c1", top=3)
+    pd.testing.assert_frame_equal(
+        pd.read_parquet(tmp_path / "best.parquet")[3:].reset_index(drop=True), found, atol=1e-6
+    )
+    last = ORDERS[(ORDERS.customer == "c1") & (ORDERS.sku == found.target[0])].time.max()
+    assert found.because[0].endswith(f" {(ORDERS.time.max().normalize() - last.normalize()).days} days ago")
+
+
+def test_a_store_of_totals_does_not_pass_for_a_log(tmp_path):
+    options, place = ReadOptions(expect=("all",)), Location.of(tmp_path / "store")
+    store = ingest(
+        Location.of(saved(EARLY.drop_duplicates(["customer", "sku"]), tmp_path / "early.csv")), place, options
+    )
+    (place / MANIFEST).write(replace(store.manifest, item_attributes=None, is_whole=None).to_bytes())
+    erase_rows(Store.open(place), ["c7"])
+    ingest(Location.of(saved(WEEK, tmp_path / "week.csv")), place, options, mode="append")
+    with pytest.warns(PvdaskWarning, match="ingest all the events again"):
+        assert not pvdask.Recommender(effort=0.1).fit(tmp_path / "store").repeats_

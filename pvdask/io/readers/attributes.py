@@ -20,14 +20,15 @@ from pvdask.parallel import progress, tasks
 
 SIDES = ("item", "user")
 # An attribute may differ among the lines of one id, at this share of the rate at which any two lines differ.
-_MOST_CHANGES = 0.1
+# Titles are typed in several ways.
+_MOST_CHANGES, _MOST_TITLE_CHANGES = 0.1, 0.4
 _EXAMINED_PIECES = 4
 
 _Source = tuple[Piece, Format]
 
 
 def find_attributes(ids: Mapping[str, pd.Series], further: pd.DataFrame) -> dict[str, list[Any]]:
-    """By side, the columns whose value follows from the line's id. A title is always its item's."""
+    """By side, the columns whose value follows from the line's id."""
     owners, title = {side: pd.factorize(ids[side])[0] for side in SIDES}, title_among([*map(str, further)])
     found: dict[str, list[Any]] = {side: [] for side in SIDES}
     for name, column in further.items():
@@ -37,10 +38,8 @@ def find_attributes(ids: Mapping[str, pd.Series], further: pd.DataFrame) -> dict
             continue
         changes = {side: _changes(owners[side], values) for side in SIDES}
         side = min(SIDES, key=changes.__getitem__)
-        if changes[side] <= _MOST_CHANGES:
+        if changes[side] <= (_MOST_TITLE_CHANGES if str(name) == title and side == "item" else _MOST_CHANGES):
             found[side].append(name)
-        elif str(name) == title:
-            found["item"].append(name)
     return found
 
 
@@ -98,6 +97,12 @@ def last_values(tables: Sequence[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables, promote_options="default")
     last = table.to_pandas(types_mapper=pd.ArrowDtype).groupby(ID, as_index=False).last()
     return pa.Table.from_pandas(last, table.schema, preserve_index=False).replace_schema_metadata()
+
+
+def without_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    return table.drop_columns(
+        [table.column_names[j] for j in set(match_names(names, table.column_names).values()) if j]
+    )
 
 
 def _texts(source: _Source, ids: dict[str, int], further: dict[str, int], options: ReadOptions) -> pa.Table:

@@ -14,7 +14,7 @@ from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.location import Location
 from pvdask.io.readers import sources
-from pvdask.io.readers.attributes import last_values, read_attributes
+from pvdask.io.readers.attributes import last_values, read_attributes, without_columns
 from pvdask.io.readers.cells import are_floats
 from pvdask.io.readers.files import Export, File, check_unchanged
 from pvdask.io.readers.footers import knowing_labels
@@ -218,7 +218,7 @@ def _holds_batch(store: Store, identity: str) -> bool:
 def _serves(store: Store, expect: tuple[str, ...]) -> bool:
     """False if the store's source might be read differently now, as when these names are asked for."""
     # Earlier releases read a table's codes as numbers, and kept neither repeats nor items' attributes.
-    if (store.manifest.item_attributes if store.manifest.ratings else store.manifest.conventions) is None:
+    if not (store.manifest.is_whole if store.manifest.ratings else store.manifest.conventions is not None):
         return False
     if expect == store.options.expect:
         return True
@@ -297,6 +297,7 @@ def _assemble(
     options: ReadOptions,
     sources: list[str],
 ) -> Manifest:
+    is_whole = all(held.manifest.is_whole for held in (parsed, earlier) if isinstance(held, Store))
     if isinstance(parsed, Store):
         options = parsed.options
         parsed = _parse_store(parsed, earlier, draft)
@@ -329,10 +330,10 @@ def _assemble(
             f"The store {earlier.location} spells ids such as 1 as 1.0, so a batch would not match them. "
             "Ingest its whole source again, into a new store."
         )
-    ratings = _with_labels(parsed, earlier, draft)
+    ratings = _with_labels(parsed, earlier, options.drop)
     try:
         return build_ratings(
-            ratings, earlier, draft, layout, Origin(options.to_dict(), sources, parsed.fields)
+            ratings, earlier, draft, layout, Origin(options.to_dict(), sources, parsed.fields, is_whole)
         )
     except RepeatedEntryError as error:
         user, item = ratings.user(error.args[0]), ratings.columns.name(error.args[1])
@@ -344,15 +345,22 @@ def _assemble(
         ) from None
 
 
-def _with_labels(parsed: ParsedRatings, earlier: Store | None, draft: Draft) -> Ratings:
-    users = [held for held in (earlier and held_users(earlier), parsed.users) if held is not None]
-    items = [held for held in (earlier and earlier.items(), parsed.items) if held]
+def _with_labels(parsed: ParsedRatings, earlier: Store | None, drop: tuple[str, ...]) -> Ratings:
+    """A column that a batch drops leaves the store's attributes too."""
+    users, items, titles = [parsed.users], [parsed.items], parsed.titles
+    if earlier:
+        if held := held_users(earlier):
+            users.insert(0, tasks.submit("drop-attributes", without_columns, held, drop))
+        items.insert(0, (described := earlier.items()) and without_columns(described, drop))
+        title = title_among(earlier.manifest.item_attributes or [])
+        titles = titles if title and match_names(drop, [title]) else earlier.titles | titles
+    users, items = ([table for table in tables if table is not None] for tables in (users, items))
     ratings = Ratings.of(
         parsed.partitions,
         earlier,
-        (earlier.titles if earlier else {}) | parsed.titles,
+        titles,
         tasks.submit("join-attributes", last_values, users) if users else None,
-        last_values(items) if items else None,
+        joined if items and (joined := last_values(items)).num_columns > 1 else None,
     )
     if not ratings.n_users or not ratings.columns.count:
         raise InputError("The source holds no ratings. Check that it was saved whole, and what --drop names.")

@@ -1,13 +1,14 @@
 """Small files about items or users, such as their attributes or what is in stock, read in this process."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import pandas as pd
 import pyarrow as pa
 
+from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, fewer_warnings
 from pvdask.io.location import Location
 from pvdask.io.readers.cells import as_ids, read_texts
@@ -15,21 +16,23 @@ from pvdask.io.readers.files import File, list_files
 from pvdask.io.readers.pieces import LineError, read_pieces
 from pvdask.io.readers.prize import is_prize
 from pvdask.io.readers.published import PRIZE_TITLES, TITLES, USERS, read_films, read_users
-from pvdask.io.readers.roles import roles_by_name
+from pvdask.io.readers.roles import roles_by_name, title_among
 from pvdask.io.readers.shares import unpack_all
-from pvdask.io.readers.sniffing import NoRowsError
+from pvdask.io.readers.sniffing import NO_SEPARATOR, NoRowsError
 from pvdask.io.readers.sources import choose
 from pvdask.io.readers.tabular import Format, Piece, Tabular, open_tabular
 from pvdask.io.store.options import ReadOptions
 
-_LARGEST_FILE = 2**30
+_LARGEST_FILE, _EXAMINED_LINES = 2**30, 40
 _FILM_HEADER = ("movieId", "title", "genres")
 
 
-def read_listing(location: Location, reading: ReadOptions, is_id: Callable[[str], bool]) -> pd.DataFrame:
+def read_listing(
+    location: Location, reading: ReadOptions, is_id: Callable[[str], bool], names: Sequence[str]
+) -> pd.DataFrame:
     """Its cells as text, with gaps as such. Without a header, the columns are numbered from 1.
 
-    A first line that has an id is no header. A file with no rows gives no columns.
+    `names` are those of the events' columns. A file with no rows gives no columns.
     """
     # The other options describe the source's own files.
     options = ReadOptions("table", reading.missing, encoding=reading.encoding)
@@ -39,7 +42,7 @@ def read_listing(location: Location, reading: ReadOptions, is_id: Callable[[str]
     with tempfile.TemporaryDirectory() as scratch:
         files = unpack_all(files if location.info() else choose(files), Location.of(scratch), options, choose)
         try:
-            table = _read(files, options, is_id) if files else pa.table({})
+            table = _read(files, options, is_id, names) if files else pa.table({})
         except LineError as error:
             raise error.explained() from None
     frame = table.to_pandas()
@@ -59,25 +62,38 @@ def n_columns_of(file: Location, reading: ReadOptions) -> int:
     return 0
 
 
-def _read(files: list[File], options: ReadOptions, is_id: Callable[[str], bool]) -> pa.Table:
-    def are_ids(cells: tuple[str, ...]) -> bool:
-        return not roles_by_name(cells) and (any(map(str.isdigit, cells[0])) or any(map(is_id, cells[:2])))
+def _read(
+    files: list[File], options: ReadOptions, is_id: Callable[[str], bool], known: Sequence[str]
+) -> pa.Table:
+    def are_names(cells: Sequence[str]) -> bool:
+        return bool(roles_by_name(cells) or title_among(cells) or match_names([*known, "id", "ids"], cells))
 
-    name, table = files[0].short_name, None
-    if name in USERS:
+    if (name := files[0].short_name) in USERS:
         return _with_key("user", read_users(files[0]))
-    if name == "movies.csv" or name in PRIZE_TITLES or name not in TITLES:
-        table = _opened(files, options)
-    if (
-        name in TITLES
-        and (table is None or table.header == _FILM_HEADER)
-        and (films := read_films(files[0])[1])
-    ):
+    is_published = name in TITLES and name not in PRIZE_TITLES
+    if is_published and name == "movies.csv":
+        is_published = getattr(_opened(files, options), "header", None) == _FILM_HEADER
+    if is_published and (films := read_films(files[0])[1]):
         return _with_key("item", films)
+    # Titles have spaces and commas, which would pass for separators.
+    with suppress(LineError):  # Quoted fields do not fit whole lines.
+        lines = _opened(files, by_line := replace(options, separator=NO_SEPARATOR, header=0))
+        if (
+            lines
+            and lines.separator == NO_SEPARATOR
+            and 2 * sum(map(is_id, some := _first_lines(lines))) >= len(some)
+        ):
+            options = replace(by_line, header=None)
+    table = _opened(files, options)
     # A lone line, or the first of lines of words, passes for a header.
-    if table is None or (table.separator is not None and table.header and are_ids(table.header)):
+    if table is None or (
+        table.separator
+        and table.header
+        and not are_names(table.header)
+        and (len(table.header) == 1 or any(map(is_id, table.header[:2])))
+    ):
         table = _opened(files, replace(options, header=0))
-        if table is None or (len(table.sample) == 1 and roles_by_name(_first_line(table))):
+        if table is None or are_names([str(table.sample.column(j)[0]) for j in range(table.least)]):
             return pa.table({})
     names = list(table.header or map(str, range(1, table.least + 1)))
     # pandas saves a frame's numbered index as a first column with no name.
@@ -96,8 +112,8 @@ def _opened(files: list[File], options: ReadOptions) -> Tabular | None:
         return None
 
 
-def _first_line(table: Tabular) -> list[str]:
-    return [str(table.sample.column(j)[0]) for j in range(table.least)]
+def _first_lines(table: Tabular) -> list[str]:
+    return table.sample.column(0)[:_EXAMINED_LINES].to_pylist()
 
 
 def _with_key(name: str, table: pa.Table) -> pa.Table:

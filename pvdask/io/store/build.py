@@ -38,6 +38,7 @@ class Origin:
     options: dict[str, Any]
     sources: list[str]
     fields: tuple[str, ...] = ()
+    is_whole: bool = True
 
 
 def layout_for(n_entries: float, n_rows: int, n_columns: int) -> str:

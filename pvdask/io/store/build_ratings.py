@@ -162,7 +162,8 @@ def build_ratings(
     manifest = conclude(
         folder, grid, ratings.columns, in_order, counts, labels, origin, has_dates, attributes
     )
-    return replace(manifest, item_attributes=ratings.items.column_names[1:] if ratings.items else [])
+    names = ratings.items.column_names[1:] if ratings.items else []
+    return replace(manifest, item_attributes=names, is_whole=origin.is_whole)
 
 
 def _can_keep(earlier: Store, grid: Grid, columns: Columns) -> bool:

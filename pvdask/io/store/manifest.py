@@ -44,8 +44,9 @@ class Manifest:
     forgotten: list[dict[str, Any]] = field(default_factory=list)
     # `Columns.conventions`. Earlier formats have None.
     conventions: dict[str, dict[str, Any]] | None = None
-    # The names of items' attributes. With None, the source's further columns and repeats were not kept.
     item_attributes: list[str] | None = None
+    # Of ratings: whether repeated events and further columns were kept from the first source on.
+    is_whole: bool | None = None
 
     @property
     def format_version(self) -> int:
@@ -58,7 +59,9 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         later = ["blocks", "kinds"] * (not self.blocks) + ["forgotten"] * (not self.forgotten)
-        later += [name for name in ("conventions", "item_attributes") if getattr(self, name) is None]
+        later += [
+            name for name in ("conventions", "item_attributes", "is_whole") if getattr(self, name) is None
+        ]
         content = {name: value for name, value in vars(self).items() if name not in later}
         whole = {"format_version": self.format_version, "checksum": digest(content), **content}
         return json.dumps(whole, indent=1).encode()

@@ -108,7 +108,8 @@ def without_forgotten(staged: Store, draft: Draft, first: int) -> Iterator[tuple
 
 def _with_rows(store: Store, kept: np.ndarray, draft: Draft) -> Manifest:
     # The sources stay on record, so that they are not read again.
-    origin = Origin(store.manifest.options, store.manifest.sources, tuple(store.manifest.fields))
+    held = store.manifest
+    origin = Origin(held.options, held.sources, tuple(held.fields), bool(held.is_whole))
     if not store.columns.ratings:
         return build_table(_kept_rows(store, kept), None, draft, store.layout, origin)
     numbers = [number for number in range(store.grid.n_blocks) if kept[store.grid.rows(number)].any()]
