@@ -4,7 +4,6 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from pvdask.data.block import Block
 from pvdask.data.log import merged
@@ -12,7 +11,6 @@ from pvdask.data.table import Table
 from pvdask.model_selection.metrics import RMSE
 from pvdask.recommender.events import Dates, Events, Feedback, days_of
 from pvdask.recommender.histories import Histories
-from pvdask.recommender.lines import load_ids
 from pvdask.recommender.listing import Request, listed
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import BLEND, FACTORS, KARMA, Predictor
@@ -21,15 +19,26 @@ from pvdask.recommender.scoring import Predicted
 from pvdask.recommender.splits import LATEST_PERIOD
 from pvdask.recommender.training import Trained
 
-_EXAMPLES, _SHOWN = 4, 6
+_EXAMPLES, _SHOWN, _POPULAR = 4, 6, 40
 
 
 def summary_of(
-    trained: Trained, final: FittedItems, scored: Predicted, events: Events, metric: str, holdout: str
+    trained: Trained,
+    final: FittedItems,
+    scored: Predicted,
+    events: Events,
+    metric: str,
+    holdout: str,
+    show_rows: bool,
 ) -> dict[str, Any]:
     """The ratings' scores with `lists` among them or, of implicit feedback, the lists' scores twice."""
     model, lists = trained.model, _lists(trained, events, metric, holdout)
-    lists |= _attributes(final) if lists else {}
+    if lists:
+        users = _real_users(final.aligned(events), trained.feedback) if show_rows else _made_up_users(final)
+        lists |= _attributes(final) | {
+            "examples": _examples(final, users, trained.feedback),
+            "shows_users": show_rows,
+        }
     if model.predictor is None:
         unrated: dict[str, Any] = {
             "title": None,
@@ -84,7 +93,6 @@ def _lists(trained: Trained, events: Events, metric: str, holdout: str) -> dict[
         "liked_from": None if feedback.is_implicit else feedback.liked_from,
         "models": models,
         "beats_popular": scores.clearly_worse(metric, POPULAR, model.ranked_by),
-        "examples": _examples(model, events, feedback),
     }
 
 
@@ -94,17 +102,28 @@ def _attributes(model: FittedItems) -> dict[str, Any]:
     return shares | {"new_items": len(model.ranker.new.items) if model.ranker else 0}
 
 
-def _examples(model: FittedItems, events: Events, feedback: Feedback) -> list[dict[str, Any]]:
-    """A few users of the first block, from the quiet to the active, with their favourites and their lists."""
+def _real_users(events: Events, feedback: Feedback) -> Histories:
+    """A few of the first block, from the quiet to the active."""
     first = Table(events.table.parts[:1], events.table.columns)
-    shared = load_ids(events.ids[:1])[0], events.date_loaders[0], feedback
-    [(block, days, users)] = first.map("pick-users", _some_users, *shared)
-    if not users:
+    return first.map("pick-users", _some_users, events.date_loaders[0], feedback)[0]
+
+
+def _made_up_users(model: FittedItems) -> Histories:
+    """A report may be shared, so each of these has one popular item and is nobody."""
+    popular = np.argsort(-model.counts, kind="stable")[: min(np.count_nonzero(model.counts), _POPULAR)]
+    items = popular[:: -(-len(popular) // _EXAMPLES)]
+    rows, values = np.arange(len(items)), np.full(len(items), model.liked_value)
+    return Histories.of_entries(rows, len(model.items), rows, items, values, None)
+
+
+def _examples(model: FittedItems, users: Histories, feedback: Feedback) -> list[dict[str, Any]]:
+    """Each user's favourites and list."""
+    if not len(users.users):
         return []
     names = [title or item for item, title in zip(model.items, model.titles, strict=True)]
-    lists = listed(model, Histories(np.array(users, object), block, days), Request(_SHOWN))
+    lists, block = listed(model, users, Request(_SHOWN)), users.block
     told, examples, block = model.line_format.because(lists).to_pylist(), [], merged(block)
-    for row, user in enumerate(users):
+    for row in range(block.n_rows):
         history = block.rows(row, row + 1)
         # Ties go to the rarer item, which says more about the user.
         best = np.lexsort((model.counts[history.indices], -history.values))
@@ -118,15 +137,11 @@ def _examples(model: FittedItems, events: Events, feedback: Feedback) -> list[di
             }
             for line in np.flatnonzero(lists.rows == row)
         ]
-        examples.append(
-            {"user": user, "events": len(history.values), "favourites": favourites, "list": lines}
-        )
+        examples.append({"events": len(history.values), "favourites": favourites, "list": lines})
     return examples
 
 
-def _some_users(
-    block: Block, ids: pa.Array, dates: Dates, feedback: Feedback
-) -> tuple[Block, np.ndarray | None, list[str]]:
+def _some_users(block: Block, dates: Dates, feedback: Feedback) -> Histories:
     likes = block.keep(feedback.liked(block)).row_counts
     order = np.argsort(likes, kind="stable")
     order = order[likes[order] >= max(min(_SHOWN // 2, likes.max()), 1)]
@@ -134,4 +149,4 @@ def _some_users(
         :_EXAMPLES
     ]
     history = block.take(rows)
-    return history, days_of(history, dates and (lambda: dates().take(rows))), ids.take(rows).to_pylist()
+    return Histories(rows, history, days_of(history, dates and (lambda: dates().take(rows))))

@@ -104,7 +104,9 @@ def learn_items(
         "scored_on": "holdout" if on_holdout else "probe",
         "scored_before_refit": on_holdout and (is_refitted or not model.predictor),
     }
-    summary = summary_of(trained, model, scored, training, options.metric, splitter.kind)
+    summary = summary_of(
+        trained, model, scored, training, options.metric, splitter.kind, settings.judging.show_rows
+    )
     output.announce_scores(EVERY_ITEM, summary)
     return Outcome(model, {EVERY_ITEM: summary | counts | about}, verdicts, trained.model, gated_by)
 
@@ -248,7 +250,8 @@ def _unused_flags(settings: RunSettings) -> list[str]:
         *(
             f"--{name.replace('_', '-')}"
             for name, value in settings.judging.given.items()
-            if name != "time" and not (name == "metric" and value in (RMSE.name, *LIST_METRICS))
+            if name not in ("time", "show_rows")
+            and not (name == "metric" and value in (RMSE.name, *LIST_METRICS))
         ),
         *(["--feature"] if settings.attributes else []),
         *([f"--task {CLASSIFICATION}"] if settings.task == CLASSIFICATION else []),

@@ -62,7 +62,8 @@ def test_a_run_lists_for_all_and_says_what_it_chose(shop):
     assert set(written.row) == set(CUSTOMERS.customer)
     assert written.title.tolist() == PRODUCTS.set_index("sku").name[written.target].tolist()
     assert all(
-        phrase in (shop / "out/report.html").read_text() for phrase in ("due again", "times, last", "segment")
+        phrase in (shop / "out/report.html").read_text()
+        for phrase in ("due again", "made-up user", "segment", "Fresh")
     )
     # The gate has the latest twentieth, and the holdout the tenth before it.
     held = results(shop / "out")[1].merge(EARLY, left_on=["row", "target"], right_on=["customer", "sku"])
@@ -190,7 +191,8 @@ def test_the_next_week_is_judged_and_an_erased_customer_stays_out(shop, shared_c
     with pytest.raises(InputError, match="None of the ids"):
         invoke(shared_cluster, "fit", week, *flags, f"--items={shop / 'users.csv'}")
     assert Store.open(Location.of(registry / "store")).fingerprint == before
-    invoke(shared_cluster, "fit", week, *flags)
+    invoke(shared_cluster, "fit", week, *flags, "--show-rows")
+    assert "times, last" in (tmp_path / "out/report.html").read_text()
     retraining = results(tmp_path / "out")[0]["retraining"]
     gate = retraining["history"][-1]["scores"]["all"]
     assert retraining["promoted"]
