@@ -1,4 +1,4 @@
-"""`pvdask.Recommender` beside EASE, implicit's ALS and myFM, and on a large simulated catalogue.
+"""`pvdask.Recommender` beside EASE, implicit's ALS and myFM, in a shop, and on a large simulated catalogue.
 
 python -m benchmarks.lists accuracy [--seed N]
 python -m benchmarks.lists repeats [--earlier N] [--show N]
@@ -239,51 +239,65 @@ def repeats(earlier: int, show: int) -> None:
         print(found[["title", "score", "bought", "because"]].to_string(index=False))
 
 
+seeds_option = click.option(
+    "--seed", "seeds", multiple=True, default=(0, 11, 12, 13, 14), help="Repeatable. Develop on 1 to 10."
+)
+
+
 def movielens(name: str, columns: list[str]) -> pd.DataFrame:
     path = data_folder() / "movielens-1m" / name
     return pd.read_csv(path, sep="::", engine="python", encoding="latin-1", names=columns)
 
 
 @main.command()
-@click.option("--seed", default=0, help="0 is the reported split. Develop on others.")
-def new_items(seed: int) -> None:
+@seeds_option
+def new_items(seeds: tuple[int, ...]) -> None:
     """15% of the films of MovieLens 1M have no rating in training, and are ranked alone."""
     events = movielens("ratings.dat.gz", ["user", "item", "rating"])
     films = movielens("movies.dat", ["item", "title", "genres"])
     films = films[films.item.isin(events.item)].assign(year=films.title.str[-5:-1].astype(int))
-    is_new = np.random.default_rng(seed).random(len(films)) < 0.15
-    new, shape = films.item[is_new].to_numpy(), (events.user.max() + 1, films.item.max() + 1)
-    train, test = events[~events.item.isin(new)], events[events.item.isin(new)]
 
-    seconds, model = timed(partial(pvdask.Recommender().fit, train, items=films[~is_new]))
-    adding, model = timed(partial(model.with_items, films[is_new]))
-    own = as_lists(model.recommend(user=train.user.unique(), items=new), shape[0])
-    peers = []
-    for texts in (films.title + " " + films.genres, films.genres + " " + films.year.astype(str)):
-        words = TfidfVectorizer().fit_transform(texts)
-        profiles = normalize(matrix(train, shape, 4)[:, films.item] @ words)
-        peers.append(new[np.argsort(-(profiles @ words[is_new].T).toarray(), kind="stable")[:, :_TOP]])
-    scores = [ndcg(lists, matrix(test, shape, 4)) for lists in (own, *peers)]
+    def row(seed: int) -> list[object]:
+        is_new = np.random.default_rng(seed).random(len(films)) < 0.15
+        new, shape = films.item[is_new].to_numpy(), (events.user.max() + 1, films.item.max() + 1)
+        train, test = events[~events.item.isin(new)], events[events.item.isin(new)]
+
+        seconds, model = timed(partial(pvdask.Recommender().fit, train, items=films[~is_new]))
+        adding, model = timed(partial(model.with_items, films[is_new]))
+        own = as_lists(model.recommend(user=train.user.unique(), items=new), shape[0])
+        peers = []
+        for texts in (films.title + " " + films.genres, films.genres + " " + films.year.astype(str)):
+            words = TfidfVectorizer().fit_transform(texts)
+            profiles = normalize(matrix(train, shape, 4)[:, films.item] @ words)
+            peers.append(new[np.argsort(-(profiles @ words[is_new].T).toarray(), kind="stable")[:, :_TOP]])
+        scores = [ndcg(lists, matrix(test, shape, 4)) for lists in (own, *peers)]
+        cells = map("{:.3f}".format, [*scores, scores[0] / max(scores[1:])])
+        return [seed, *cells, f"{seconds:.0f}", f"{adding:.1f}"]
+
     header = "pvdask", "TF-IDF of titles, years and genres", "of years and genres", "over the best peer"
-    cells = [*map("{:.3f}".format, [*scores, scores[0] / max(scores[1:])]), f"{seconds:.0f}", f"{adding:.1f}"]
-    print_table([*header, "seconds to fit", "to add the films"], [cells])
+    print_table(["seed", *header, "seconds to fit", "to add the films"], map(row, seeds))
 
 
 @main.command()
-@click.option("--seed", default=0, help="0 is the reported split. Develop on others.")
-def new_users(seed: int) -> None:
+@seeds_option
+def new_users(seeds: tuple[int, ...]) -> None:
     """A fifth of the users of MovieLens 1M have only their age, gender and occupation."""
     events = movielens("ratings.dat.gz", ["user", "item", "rating"])
     people = movielens("users.dat", ["user", "gender", "age", "occupation", "zip"]).drop(columns="zip")
-    new = people.user[np.random.default_rng(seed).random(len(people)) < 0.2].to_numpy()
-    train, test = events[~events.user.isin(new)], events[events.user.isin(new)]
-    shape = events.user.max() + 1, events.item.max() + 1
-    seconds, model = timed(partial(pvdask.Recommender().fit, train, users=people))
-    lists = [as_lists(model.recommend(user=new), shape[0])]
-    lists += [np.tile(np.argsort(-counts)[:_TOP], (shape[0], 1)) for _, counts in popular(train, shape, 4)]
-    own, *peers = (ndcg(found, matrix(test, shape, 4)) for found in lists)
-    cells = [*map("{:.3f}".format, [own, max(peers), own / max(peers)]), f"{seconds:.0f}"]
-    print_table(["pvdask", "most popular", "over it", "seconds to fit"], [cells])
+
+    def row(seed: int) -> list[object]:
+        new = people.user[np.random.default_rng(seed).random(len(people)) < 0.2].to_numpy()
+        train, test = events[~events.user.isin(new)], events[events.user.isin(new)]
+        shape = events.user.max() + 1, events.item.max() + 1
+        seconds, model = timed(partial(pvdask.Recommender().fit, train, users=people))
+        lists = [as_lists(model.recommend(user=new), shape[0])]
+        lists += [
+            np.tile(np.argsort(-counts)[:_TOP], (shape[0], 1)) for _, counts in popular(train, shape, 4)
+        ]
+        own, *peers = (ndcg(found, matrix(test, shape, 4)) for found in lists)
+        return [seed, *map("{:.3f}".format, [own, max(peers), own / max(peers)]), f"{seconds:.0f}"]
+
+    print_table(["seed", "pvdask", "most popular", "over it", "seconds to fit"], map(row, seeds))
 
 
 def with_myfm(train: pd.DataFrame, test: pd.DataFrame, shape: Any) -> np.ndarray:

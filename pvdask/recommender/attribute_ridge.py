@@ -28,7 +28,7 @@ from pvdask.preprocessing.target_statistics import statistic_folds
 from pvdask.preprocessing.text import with_texts
 
 MOST_CENTRES = 6144
-_MOST_COLUMNS, _RANK = 32, 128
+_MOST_COLUMNS, _RANK = 32, 256
 # The columns' weights and the ridge are chosen on this many rows.
 _SEARCHED_ROWS = 1536
 _RIDGES = np.geomspace(0.1, 1000, 13)
@@ -91,11 +91,17 @@ class AttributeRidge:
 
     @classmethod
     def fit(
-        cls, frame: pd.DataFrame, sizes: np.ndarray, outputs: tasks.Handle, seed: int
+        cls,
+        frame: pd.DataFrame,
+        sizes: np.ndarray,
+        outputs: tasks.Handle,
+        seed: int,
+        ridge_share: float = 1.0,
     ) -> "tuple[AttributeRidge, np.ndarray] | None":
         """Also the basis, as outputs × rank. None if no column varies.
 
-        `sizes` say how popular or active each row is. The encoder's target statistics are of these.
+        `sizes` say how popular or active each row is. The encoder's target statistics are of these. The ridge is
+        this share of the one with the least leave-one-out error.
         """
         with fewer_warnings(silent=True):
             table = as_table(_readable(frame))
@@ -107,7 +113,7 @@ class AttributeRidge:
             coded = rows.with_features(lambda table: schema.features(table, "the model", keeps_texts=True))
             encoder = Encoder.fit(coded.persist(), schema, {RAMPS, TERMS}, _MOST_COLUMNS, seed)
         given = table.collect(), table.columns, statistic_folds(rows, seed)
-        return tasks.run("fit-attributes", _fit, encoder, *given, outputs, seed)
+        return tasks.run("fit-attributes", _fit, encoder, *given, outputs, seed, ridge_share)
 
     @property
     def columns(self) -> Columns:
@@ -159,7 +165,13 @@ def _readable(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _fit(
-    encoder: Encoder, block: Block, columns: Columns, folds: np.ndarray, outputs: np.ndarray, seed: int
+    encoder: Encoder,
+    block: Block,
+    columns: Columns,
+    folds: np.ndarray,
+    outputs: np.ndarray,
+    seed: int,
+    ridge_share: float,
 ) -> tuple[AttributeRidge, np.ndarray] | None:
     rng, mean = np.random.default_rng(seed), outputs.mean(axis=0)
     outputs = outputs - mean
@@ -169,7 +181,7 @@ def _fit(
         return None
     scales, word_scales, shares = aligned
     features = _Features.of(sample, scales, word_scales)
-    ridge = _best_ridge(features.kernel(features), target)
+    ridge = np.float32(ridge_share * _best_ridge(features.kernel(features), target))
 
     centres = _Features.of(encoder.encode(block, columns, folds), scales, word_scales)
     matrix = centres.kernel(centres)
@@ -221,7 +233,7 @@ def _aligned(
     return scales[owners], {column: scale for column, scale in of_words if scale}, shares
 
 
-def _best_ridge(kernel: np.ndarray, target: np.ndarray) -> np.float32:
+def _best_ridge(kernel: np.ndarray, target: np.ndarray) -> float:
     """By the leave-one-out error of all the outputs."""
     energies, vectors = np.linalg.eigh(kernel)
 
@@ -229,4 +241,4 @@ def _best_ridge(kernel: np.ndarray, target: np.ndarray) -> np.float32:
         inverse = (vectors / (energies.clip(0) + np.float32(ridge))) @ vectors.T
         return float(np.sum(np.einsum("ij,ij->i", inverse @ target, inverse) / inverse.diagonal() ** 2))
 
-    return np.float32(min(_RIDGES, key=error))
+    return float(min(_RIDGES, key=error))

@@ -20,6 +20,8 @@ from pvdask.recommender.ridges import batches
 
 # The ridges give an item no weight from itself, but liking it does speak for a new one that is like it.
 _OWN_WEIGHT = 0.3
+# A list needs the few items that are much like one, such as a sequel, which the best ridge overall blurs.
+_RIDGE_SHARE = 1 / 3
 _NEIGHBOURS = 20
 _FEWEST_ROWS, _ROWS_AT_ONCE, _CELLS_AT_ONCE = 3, 2048, 2**24
 
@@ -43,16 +45,17 @@ class ItemRidge:
         rows = attributes.rows_of(ids)
         if len(places := np.flatnonzero(rows[ranker.head] != UNKNOWN)) < _FEWEST_ROWS:
             return None
-        weights, items = (
-            tasks.submit("list-weights", _weights, tasks.broadcast(ranker), places),
-            ranker.head[places],
-        )
-        frame = attributes.frame.iloc[rows[items]]
-        if not (fitted := AttributeRidge.fit(frame, ranker.likes[items], weights, seed)):
-            return None
-        (ridge, basis), likes = fitted, ranker.likes[ranker.head]
+        likes, items = ranker.likes[ranker.head], ranker.head[places]
         others = [] if ranker.feedback.is_implicit else [ranker.counts[ranker.head] - likes]
-        usual = (np.ravel([*others, likes], "F") / ranker.n_users @ basis).astype(np.float32)
+        inputs = np.ravel([*others, likes], "F") / ranker.n_users
+        # An error in a weight counts as often as users have its input.
+        scales = np.sqrt(inputs + 5 / ranker.n_users).astype(np.float32)
+        weights = tasks.submit("list-weights", _weights, tasks.broadcast(ranker), places, scales)
+        frame = attributes.frame.iloc[rows[items]]
+        if not (fitted := AttributeRidge.fit(frame, ranker.likes[items], weights, seed, _RIDGE_SHARE)):
+            return None
+        ridge, basis = fitted[0], fitted[1] / scales[:, None]
+        usual = (inputs @ basis).astype(np.float32)
         new = NewItems(np.empty(0, np.int32), np.empty((0, len(usual)), np.float32), basis, usual)
         model = cls(ridge, items, Block.empty(len(ids), len(ids)))
         if len(tail := np.flatnonzero((rows != UNKNOWN) & (ranker.places < 0) & (ranker.counts > 0))):
@@ -93,12 +96,12 @@ class ItemRidge:
         )
 
 
-def _weights(ranker: Ranker, places: np.ndarray) -> np.ndarray:
-    """These items of the head × the inputs."""
+def _weights(ranker: Ranker, places: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """These items of the head × the inputs, each times its scale."""
     factors, width = ranker.head_factors[places], len(ranker.weights) // len(ranker.head)
     weights = ranker.weights[:, places].T * factors[:, None]
     weights[np.arange(len(places)), width * places + width - 1] = _OWN_WEIGHT * factors / ranker.steps[places]
-    return weights
+    return weights * scales
 
 
 def _describe(model: ItemRidge, frame: pd.DataFrame) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
