@@ -100,8 +100,8 @@ class AttributeRidge:
     ) -> "tuple[AttributeRidge, np.ndarray] | None":
         """Also the basis, as outputs × rank. None if no column varies.
 
-        `sizes` say how popular or active each row is. The encoder's target statistics are of these. The ridge is
-        this share of the one with the least leave-one-out error.
+        `sizes` say how popular or active each row is. The encoder's target statistics are of these.
+        The ridge is this share of the one with the least leave-one-out error.
         """
         with fewer_warnings(silent=True):
             table = as_table(_readable(frame))
