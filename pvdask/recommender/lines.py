@@ -18,7 +18,8 @@ from pvdask.recommender.events import IdLoaders
 from pvdask.recommender.ratings import Scale
 
 _BETWEEN_REASONS = pa.scalar("; ", pa.large_string())
-_TEXT = pd.StringDtype("pyarrow", np.nan)
+# It differs between versions of pandas.
+_TEXT = pa.array([""]).to_pandas().dtype
 _TYPICAL = "popular with similar users"
 
 
