@@ -9,7 +9,7 @@ _LAPACK_FROM = 48
 
 
 @jit_part
-def _dot(x: np.ndarray, z: np.ndarray) -> float:
+def dot(x: np.ndarray, z: np.ndarray) -> float:
     total = x.dtype.type(0)
     for place in range(len(x)):
         total += x[place] * z[place]
@@ -28,7 +28,7 @@ def _factor(matrix: np.ndarray, places: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(np.linalg.cholesky(lower))
     for i in range(count):
         for j in range(i + 1):
-            rest = matrix[places[i], places[j]] - _dot(lower[i, :j], lower[j, :j])
+            rest = matrix[places[i], places[j]] - dot(lower[i, :j], lower[j, :j])
             lower[i, j] = rest / lower[j, j] if j < i else np.sqrt(rest)
     return lower
 
@@ -37,7 +37,7 @@ def _factor(matrix: np.ndarray, places: np.ndarray) -> np.ndarray:
 def _solve(lower: np.ndarray, right: np.ndarray) -> None:
     """Divide by the matrix whose Cholesky factor is given, in place."""
     for i in range(len(right)):
-        right[i] = (right[i] - _dot(lower[i, :i], right[:i])) / lower[i, i]
+        right[i] = (right[i] - dot(lower[i, :i], right[:i])) / lower[i, i]
     for i in range(len(right) - 1, -1, -1):
         right[i] = solved = right[i] / lower[i, i]
         for j in range(i):
@@ -66,11 +66,11 @@ def _from_gaps(
     for j in range(first, count):
         inverse[j, j] = 1 / lower[j, j]
         for i in range(j + 1, count):
-            inverse[j, i] = -_dot(lower[i, j:i], inverse[j, j:i]) / lower[i, i]
+            inverse[j, i] = -dot(lower[i, j:i], inverse[j, j:i]) / lower[i, i]
         column = inverse[j, j:]
-        variances[gaps[j]] = _dot(column, column)
+        variances[gaps[j]] = dot(column, column)
         for i in range(j + 1 if len(total) else 0):
-            total[gaps[j], gaps[i]] += _dot(column, inverse[i, j:])
+            total[gaps[j], gaps[i]] += dot(column, inverse[i, j:])
 
 
 @jit_part

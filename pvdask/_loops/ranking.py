@@ -8,6 +8,7 @@ each item's place among them, their latent factors, the inputs' latent factors).
 
 import numpy as np
 
+from pvdask._loops.gaussian import dot
 from pvdask._loops.jit import jit, jit_part
 
 Events = tuple[np.ndarray, ...]
@@ -93,7 +94,7 @@ def best_unseen(
             if places[item] >= 0:
                 score += dense[places[item]] * head_factors[item]
             elif new_places[item] >= 0 and priors[item] >= 0:
-                score += _dot(taste, new_factors[new_places[item]])
+                score += dot(taste, new_factors[new_places[item]])
             if priors[item] >= 0 and score > scores[row, count - 1]:
                 _insert(item, score, best[row], scores[row])
     return best, scores
@@ -117,7 +118,7 @@ def explain_pairs(
                 weight = np.float32(weights[inputs[entry], places[target]])
                 share = strengths[entry] * weight * head_factors[target]
             elif inputs[entry] >= 0 and new_places[target] >= 0:
-                share = strengths[entry] * _dot(input_factors[inputs[entry]], new_factors[new_places[target]])
+                share = strengths[entry] * dot(input_factors[inputs[entry]], new_factors[new_places[target]])
             elif tail_strengths[entry] > 0:
                 low, high = neighbour_indptr[items[entry]], neighbour_indptr[items[entry] + 1]
                 while high - low > 1:
@@ -129,14 +130,6 @@ def explain_pairs(
             if tail_strengths[entry] > 0 and share > shares[pair, count - 1]:
                 _insert(items[entry], share, reasons[pair], shares[pair])
     return totals, reasons, shares
-
-
-@jit_part
-def _dot(left: np.ndarray, right: np.ndarray) -> np.floating:
-    total = np.float32(0)
-    for place in range(len(left)):
-        total += left[place] * right[place]
-    return total
 
 
 @jit_part

@@ -244,8 +244,12 @@ class Table:
         if self.is_few and tasks.is_in_place():
             blocks = (_Apply(part.steps, _same)(part.source) for part in self.parts)
             return Table(tuple(Part(block, block.n_rows) for block in blocks), self.columns)
-        held = zip(self.handles(), self.parts, strict=True)
-        return Table(tuple(Part(handle, part.n_rows) for handle, part in held), self.columns)
+        return self.with_blocks(self.handles())
+
+    def with_blocks(self, sources: Iterable[Any], columns: Columns | None = None) -> "Table":
+        """A table cut as this one is, with a new source for each block."""
+        pairs = zip(sources, self.parts, strict=True)
+        return Table(tuple(Part(source, part.n_rows) for source, part in pairs), columns or self.columns)
 
     def regroup(self, sizes: Sequence[int]) -> "Table":
         """The same rows, cut into blocks of these sizes and held by the workers."""

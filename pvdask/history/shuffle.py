@@ -8,7 +8,7 @@ import numpy as np
 from dask.sizeof import sizeof
 
 from pvdask.data.block import Block
-from pvdask.data.table import Columns, Part, Table
+from pvdask.data.table import Columns, Table
 from pvdask.exceptions import InputError
 from pvdask.history.subjects import NOBODY
 from pvdask.parallel import tasks
@@ -78,7 +78,7 @@ def beside(table: Table, partitions: list[tasks.Handle], columns: Columns) -> Ta
     blocks = table.submit("add-summaries", _beside, each=each)
     # A few rows stay in this process, where they can be scored at once.
     blocks = tasks.gather(blocks) if tasks.is_in_place() else blocks
-    return Table(tuple(map(Part, blocks, (part.n_rows for part in table.parts))), columns)
+    return table.with_blocks(blocks, columns)
 
 
 def _rounds(count: int) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pvdask.data.block import Block
 from pvdask.data.labelled import hash_ids
 from pvdask.data.log import has_repeats, ordinals
-from pvdask.data.table import Part, Table
+from pvdask.data.table import Table
 from pvdask.parallel import tasks
 
 # Each share, and the number of ratings at which it stops growing.
@@ -53,7 +53,7 @@ class EntrySplitter:
         if self.dates is None:
             return gate
         blocks = gate.submit("split-ratings", _recent, each=self.dates)
-        return Table(tuple(map(Part, blocks, (part.n_rows for part in gate.parts))), gate.columns)
+        return gate.with_blocks(blocks)
 
     def validation(self, table: Table, seed: int) -> tuple[Table, Table]:
         choose = partial(_below_but_one, share=self._share(*_VALIDATION))
@@ -75,7 +75,7 @@ class EntrySplitter:
                 for by_block in zip(table.handles(), users, dates, strict=True)
             )
             blocks = tasks.submit_each("split-ratings", _keep, calls)
-            return Table(tuple(map(Part, blocks, (part.n_rows for part in table.parts))), table.columns)
+            return table.with_blocks(blocks)
 
         return side(take, True), side(hide, False)
 

@@ -1,9 +1,9 @@
-"""Recommendations from Python: `Recommender`, and the model that `--target all` writes."""
+"""Recommendations from Python: `Recommender`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -28,83 +28,16 @@ from pvdask.recommender.events import Events
 from pvdask.recommender.fitting import REPEATS, Options
 from pvdask.recommender.held_users import HeldUsers
 from pvdask.recommender.histories import Histories
-from pvdask.recommender.known_users import KnownUsers, StoredUsers
+from pvdask.recommender.items_model import ItemsModel
+from pvdask.recommender.known_users import KnownUsers
 from pvdask.recommender.list_scores import LIST_METRICS, NDCG
 from pvdask.recommender.model import FittedItems
 from pvdask.recommender.predictor import UNKNOWN
-from pvdask.recommender.ranking import SCORE
 from pvdask.recommender.splits import EventSplitter
 from pvdask.recommender.training import as_learnt, described_by, train, with_attributes
 from pvdask.validation import check_choice, check_number
 
 _Read = tuple[Events, Histories, dict[str, str], dict[str, Any], dict[str, Attributes]]
-
-
-@saved_as("items-view")
-@dataclass(frozen=True, eq=False, repr=False)
-class ItemsModel:
-    """Predicts and recommends items for any user, from that user's history.
-
-    Loaded from a run or a registry, it also knows the users in its store.
-
-    X is one user's history or several users', in any form that `Recommender.recommend` takes.
-
-    Attributes
-    ----------
-    targets : list of str
-        The items of which it has learnt.
-    """
-
-    _fitted: FittedItems
-    _store: str | None = None
-
-    @property
-    def targets(self) -> list[str]:
-        return self._fitted.targets
-
-    def predict(self, X: Any = None, items: Iterable[Any] | None = None, *, user: Any = None) -> np.ndarray:
-        """Ratings of shape (n_users, n_items), by default of the `targets`.
-
-        An unknown item gets the user's usual rating. Of implicit feedback, the scores that order lists.
-        """
-        users = queries.users_asked(self._fitted, self._known(user is not None), X, user)
-        return queries.predictions_for(self._fitted, users, items)
-
-    def recommend(
-        self,
-        X: Any = None,
-        top: int = 10,
-        *,
-        user: Any = None,
-        items: Any = None,
-        exclude: Any = None,
-        users: Any = None,
-        rank_by: str = SCORE,
-    ) -> pd.DataFrame:
-        """Each user's best items. See `Recommender.recommend`."""
-        known = self._known(user is not None or (X is None and users is not None))
-        return queries.recommend(self._fitted.ranking_by(rank_by), known, X, top, user, items, exclude, users)
-
-    def similar_items(
-        self, item: Any, top: int = 10, *, items: Any = None, exclude: Any = None
-    ) -> pd.DataFrame:
-        """See `Recommender.similar_items`."""
-        return queries.similar_to(self._fitted, item, top, items, exclude)
-
-    def with_items(self, items: Any) -> "ItemsModel":
-        """See `Recommender.with_items`."""
-        return replace(self, _fitted=_with_items(self._fitted, items))
-
-    def _known(self, is_needed: bool) -> KnownUsers | None:
-        return self._stored() if is_needed and self._stored else None
-
-    @cached_property
-    def _stored(self) -> StoredUsers | None:
-        return StoredUsers(self._fitted, Location.of(self._store)) if self._store else None
-
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a folder for `pvdask.load_model`. One that holds other files needs `overwrite`."""
-        save_model(self._fitted, path, overwrite)
 
 
 @saved_as("recommender")
@@ -225,7 +158,7 @@ class Recommender(BaseEstimator):
         items : data frame
             Attributes as in `fit`. An item that users have had only takes its title from them.
         """
-        model, twin = _with_items(self._fitted, items), copy(self)
+        model, twin = queries.with_items(self._fitted, items), copy(self)
         twin._adopt(model)  # noqa: SLF001
         return twin
 
@@ -309,8 +242,7 @@ class Recommender(BaseEstimator):
         if (found[:-1] == UNKNOWN).any():
             warn(f"The model does not know the items {name_some(names[found[:-1] == UNKNOWN])}.")
         known = queries.users_asked(model, self._known, None, users)
-        assert isinstance(known, Histories)
-        events, days = known.events(model.items, is_log=model.reads_logs), frames.days_in(history, columns)
+        events, days = model.events_of(known), frames.days_in(history, columns)
         return model.predict_pairs(events, rows, found[places], days).predictions
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -378,12 +310,6 @@ def unwrapped(model: Any) -> Any:
 def held_users(saved: Any, model: FittedItems) -> KnownUsers | None:
     """Those of a `Recommender`, whose model this is, perhaps with more items. Any other holds none."""
     return replace(saved._known, n_items=len(model.items)) if isinstance(saved, Recommender) else None  # noqa: SLF001
-
-
-def _with_items(model: FittedItems, items: Any) -> FittedItems:
-    if model.ranker is None:
-        raise InputError("This model ranks by rating alone. Fit it again, without --rank-by, to add items.")
-    return model.with_items(Attributes.of(items, "item", model.column("item")))
 
 
 def _with_titles(model: FittedItems, titles: Mapping[Any, str] | pd.Series) -> FittedItems:

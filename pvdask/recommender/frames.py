@@ -33,7 +33,7 @@ def find_columns(frame: pd.DataFrame, named: Mapping[str, Any]) -> dict[str, Any
 
 def named_columns(model: FittedItems) -> dict[str, str]:
     """By role, the columns that its training events had."""
-    return {role: name for role in ROLES if (name := model.reading.get(f"{role}_column"))}
+    return {role: name for role in ROLES if (name := model.column(role))}
 
 
 def training_histories(

@@ -44,7 +44,7 @@ class HeldUsers:
         return Histories(self.ids, self.block, self.days)
 
     def all_lists(self, model: FittedItems) -> Listed:
-        events = self._histories.events(model.items, is_log=model.reads_logs)
+        events = model.events_of(self._histories)
         return all_listed(model, events, Request(_READY_TOP, users=self.known.attributes))
 
     def ready(self, model: FittedItems, user: Any, top: int) -> pd.DataFrame | None:

@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from pvdask.data.block import Block
-from pvdask.data.table import Part, Table
 from pvdask.io.location import Location
 from pvdask.io.store.files import read_if_there
 from pvdask.io.store.manifest import MANIFEST, Manifest
@@ -68,13 +67,10 @@ class KnownUsers:
             source = self._source(self.ids.places(load_ids().to_pylist()))
             loaders.append(partial(_joined, source, load_ids, partial(_load, load, dates), today))
 
-        def table(field: str) -> Table:
-            pairs = zip(loaders, events.table.parts, strict=True)
-            return Table(
-                tuple(Part(partial(load, field), part.n_rows) for load, part in pairs), events.table.columns
-            )
-
-        return replace(events, table=table("block"), dates=table("dates"))
+        table, days = (
+            events.table.with_blocks(partial(load, field) for load in loaders) for field in ("block", "dates")
+        )
+        return replace(events, table=table, dates=days)
 
     def _source(self, rows: np.ndarray) -> Callable[[np.ndarray], Histories]:
         """It holds only the blocks that these rows need, and so can go into a task."""

@@ -20,6 +20,7 @@ from pvdask.recommender.catalogue import Catalogue
 from pvdask.recommender.cold_start import ItemRidge, UserRidge
 from pvdask.recommender.drift import RatingDrift
 from pvdask.recommender.events import Dates, Events, days_of
+from pvdask.recommender.histories import Histories
 from pvdask.recommender.lines import LineFormat
 from pvdask.recommender.list_scores import Lister
 from pvdask.recommender.predictor import UNKNOWN, Predictor, pairs_by_block
@@ -137,6 +138,10 @@ class FittedItems:
         if events.is_implicit and self.predictor:
             table = table.then(partial(_all_at, value=self.liked_value))
         return Events(table, events.ids, dates, self.predictor is None, self.reads_logs)
+
+    def events_of(self, users: Histories | Events) -> Events:
+        """Of users who already have the model's items as columns."""
+        return users.events(self.items, is_log=self.reads_logs) if isinstance(users, Histories) else users
 
     def check_scale(self, low: float, high: float) -> None:
         """Warn of ratings that lie well outside those of training."""

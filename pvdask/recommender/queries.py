@@ -118,10 +118,6 @@ def warn_of_strangers(ids: np.ndarray, known: KnownUsers | None, described: Attr
         warn(f"The model does not know the users {name_some(ids)}.")
 
 
-def _as_events(model: FittedItems, users: Histories | Events) -> Events:
-    return users.events(model.items, is_log=model.reads_logs) if isinstance(users, Histories) else users
-
-
 def last_day(model: FittedItems, users: Histories | Events, known: float = 0.0) -> float:
     """Of the model's events, these, and any that are `known`. It matters only to repeats."""
     return users.last_day(max(model.repeats.today, known)) if model.repeats else 0.0
@@ -130,7 +126,7 @@ def last_day(model: FittedItems, users: Histories | Events, known: float = 0.0) 
 def predictions_for(model: FittedItems, users: Histories | Events, items: Any) -> np.ndarray:
     places = model.catalogue.places(model.targets if items is None else frames.some_items(items))
     places = np.where(places < len(model.counts), places, UNKNOWN)
-    events, model = _as_events(model, users), model.as_of(last_day(model, users))
+    events, model = model.events_of(users), model.as_of(last_day(model, users))
     rows, by_pair = (
         np.arange(events.table.n_rows),
         np.flatnonzero((places == UNKNOWN) | (not model.predictor)),
@@ -204,7 +200,7 @@ def lists_for(model: FittedItems, users: Histories | Events, request: Request) -
     if isinstance(users, Histories) and 0 < len(users.users) <= FEW_ROWS:
         found = listed(model, users, request)
         return model.line_format.frame(users.users[found.rows], found)
-    slices = recommendations(model, _as_events(model, users), request)
+    slices = recommendations(model, model.events_of(users), request)
     return pa.concat_tables([RECOMMENDATION_SCHEMA.empty_table(), *slices]).to_pandas()
 
 
@@ -246,6 +242,12 @@ def similar_to(model: FittedItems, item: Any, top: int, items: Any, exclude: Any
         raise InputError("Similar items are the same for all users. Give only items to exclude.")
     lines = similar_lines(model, places, top, request.allowed)
     return (lines.drop_columns(["item", "item_title"]) if np.isscalar(item) else lines).to_pandas()
+
+
+def with_items(model: FittedItems, items: Any) -> FittedItems:
+    if model.ranker is None:
+        raise InputError("This model ranks by rating alone. Fit it again, without --rank-by, to add items.")
+    return model.with_items(Attributes.of(items, "item", model.column("item")))
 
 
 def known_places(model: FittedItems, names: Sequence[Any]) -> np.ndarray:

@@ -233,6 +233,11 @@ class Ranker:
         return self.weights, self.places, head, *self.neighbours.arrays, tail
 
 
+def ranks_within(rows: np.ndarray) -> np.ndarray:
+    """From 1 within each row. The rows ascend."""
+    return np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)
+
+
 def places_of(items: np.ndarray, n_items: int) -> np.ndarray:
     """Each item's place among these, or −1."""
     places = np.full(n_items, -1, np.int32)

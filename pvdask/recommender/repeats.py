@@ -16,7 +16,7 @@ from pvdask.recommender.events import Events
 from pvdask.recommender.habits import Habits, item_features_of, sum_habits
 from pvdask.recommender.histories import Histories
 from pvdask.recommender.list_scores import Judged
-from pvdask.recommender.ranker import Lists, Ranker
+from pvdask.recommender.ranker import Lists, Ranker, ranks_within
 from pvdask.trees.arrays import Trees
 from pvdask.trees.library import lightgbm
 
@@ -68,7 +68,7 @@ class Repeats:
         fallback = ~habits.has_history[found.rows]
         order = np.lexsort((found.ranks, -np.where(fallback, 0, logits), found.rows))
         found = found._replace(scores=np.where(fallback, found.scores, expit(logits)), fallback=fallback)
-        ranks = _ranks(found.rows[order])
+        ranks = ranks_within(found.rows[order])
         return found.take(order)._replace(ranks=ranks).take(ranks <= count)
 
     def pair_scores(
@@ -143,7 +143,7 @@ class Repeats:
     def _own(self, habits: Habits, usable: np.ndarray, count: int) -> Lists:
         own, rows = np.flatnonzero(usable), habits.pairs.entry_rows
         own = own[np.lexsort((-self._own_priors(habits)[own], rows[own]))]
-        ranks, nothing = _ranks(rows[own]), np.zeros(len(own))
+        ranks, nothing = ranks_within(rows[own]), np.zeros(len(own))
         return Lists(rows[own], habits.pairs.indices[own], ranks, nothing, nothing > 0).take(ranks <= count)
 
     def _logits(self, habits: Habits, rows: np.ndarray, items: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -175,11 +175,6 @@ class Repeats:
         columns = np.where(entries < 0, scores, np.nan), *counts, *ages, *by_user, *shares, *by_item
         own = np.append(self._own_priors(habits), 0)[entries]
         return np.array(columns, np.float32).T, np.where(entries < 0, _NEW_PRIOR + np.tanh(scores), own)
-
-
-def _ranks(rows: np.ndarray) -> np.ndarray:
-    """From 1 within each row. The rows ascend."""
-    return np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)
 
 
 def _boost(X: np.ndarray, priors: np.ndarray, y: np.ndarray, is_held: np.ndarray, seed: int) -> Trees | None:

@@ -16,7 +16,6 @@ from scipy.linalg.lapack import sposv
 from pvdask._loops.panels import Panel
 from pvdask._loops.recommender import compare_few, expand_all, expand_pairs, without_item
 from pvdask.data.block import Block
-from pvdask.data.table import Part, Table
 from pvdask.exceptions import InputError, RunError
 from pvdask.io.serialization import saved_as
 from pvdask.karma.kernel import Kernel
@@ -63,8 +62,7 @@ class Pool:
     def of(cls, ratings: Ratings, item_biases: np.ndarray, size: int) -> "Pool":
         _check_room(min(size, ratings.by_user.n_rows))
         residuals = ratings.by_user.submit("less-biases", less_item_biases, tasks.broadcast(item_biases))
-        sizes = (part.n_rows for part in ratings.by_user.parts)
-        table = Table(tuple(map(Part, residuals, sizes)), ratings.by_user.columns)
+        table = ratings.by_user.with_blocks(residuals)
         # No one with fewer ratings than this can be among the most active.
         least = max(int((np.cumsum(ratings.count_frequencies[::-1]) >= size).sum()) - 1, 0)
         active = table.submit("find-active", _most_active, size, least)

@@ -7,7 +7,7 @@ from pvdask.data.block import Block
 from pvdask.exceptions import InputError
 from pvdask.io.predictions import SIMILAR_SCHEMA
 from pvdask.recommender.model import FittedItems
-from pvdask.recommender.ranker import TIE_BREAK, Lists, Ranker
+from pvdask.recommender.ranker import TIE_BREAK, Lists, Ranker, ranks_within
 from pvdask.recommender.ranking import RATING
 
 _LIKES_OF_EQUAL_WEIGHT = 20
@@ -59,5 +59,5 @@ def _with_attributes(
         np.append(own, shares[rows] * alike.values),
     )
     order = np.lexsort((-both.values, owners := both.entry_rows))
-    ranks = np.arange(1, len(order) + 1) - both.indptr[owners]
+    ranks = ranks_within(owners)
     return Lists(owners, both.indices[order], ranks, both.values[order], np.zeros(len(order), bool))

@@ -8,7 +8,7 @@ import numpy as np
 
 from pvdask.data.block import Block
 from pvdask.data.log import merged
-from pvdask.data.table import Part, Table
+from pvdask.data.table import Table
 from pvdask.model_selection.entries import TUNED_USERS, EntrySplitter
 from pvdask.model_selection.folds import periods
 from pvdask.recommender.events import Dates, Events, days_of
@@ -68,7 +68,7 @@ def _latest_period(events: Events, count: int, stride: int = 1) -> tuple[Table, 
 
     def side(function: Callable[..., Block], *arguments: float) -> Table:
         blocks = table.submit("split-ratings", function, *arguments, each=events.date_loaders)
-        return Table(tuple(map(Part, blocks, (part.n_rows for part in table.parts))), table.columns)
+        return table.with_blocks(blocks)
 
     dates = events.dates.then(partial(_until, cut=cut))
     return side(_later, cut, stride), replace(events, table=side(_earlier, cut), dates=dates)

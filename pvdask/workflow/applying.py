@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from sklearn.base import is_classifier
 
 from pvdask.auto.ensemble import Ensemble
@@ -295,7 +294,7 @@ def reading_for(model: FittedRun | FittedItems, reading: ReadOptions) -> ReadOpt
 
 def asked_rows(model: FittedRun, store: Store, events: Store | None = None) -> Asked:
     stored = StoredTable.of(store, model.features.names or ())
-    _count_unknown_items(store, model.columns.names or ())
+    _note_unknown_items(store, model.columns.names or ())
     return Asked(features_in(model, stored, events), store.id_loaders(), store.n_rows)
 
 
@@ -344,8 +343,7 @@ def as_run_model(estimator: Any) -> FittedRun | FittedItems:
     return FittedRun((target,), replace(columns, names=names), reading, columns.ratings)
 
 
-def _count_unknown_items(store: Store, known: Sequence[str]) -> np.ndarray:
+def _note_unknown_items(store: Store, known: Sequence[str]) -> None:
     unknown = positions(store.columns.names or (), known) == UNKNOWN
     if store.columns.ratings and (count := store.column_counts[unknown].sum()):
         progress.note(f"Ignored {count:,} ratings of {unknown.sum():,} items unknown to the model.")
-    return unknown

@@ -116,11 +116,7 @@ def other_users(model: FittedItems, users: Attributes, store: Store | None) -> E
     if store:
         is_new = Catalogue(tuple(store.row_ids()), ()).places(ids) == UNKNOWN
         ids = ids[is_new & ~was_forgotten(store, ids.tolist())]
-    return (
-        Histories.empty(ids, len(model.items)).events(model.items, is_log=model.reads_logs)
-        if len(ids)
-        else None
-    )
+    return model.events_of(Histories.empty(ids, len(model.items))) if len(ids) else None
 
 
 def _pair_lines(model: FittedItems, store: Store, known: KnownUsers | None, pairs: Pairs | None) -> Lines:

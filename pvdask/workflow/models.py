@@ -30,7 +30,8 @@ from pvdask.io.location import Location
 from pvdask.io.predictions import prediction_schema
 from pvdask.io.readers.sources import OUTPUT_MARKER
 from pvdask.io.serialization import migration, saved_as
-from pvdask.recommender.estimator import ItemsModel, unwrapped
+from pvdask.recommender.estimator import unwrapped
+from pvdask.recommender.items_model import ItemsModel
 from pvdask.recommender.model import FittedItems
 from pvdask.workflow.output import MODEL
 from pvdask.workflow.registry import Registry, is_registry

@@ -15,7 +15,7 @@ from pvdask.io.store.options import ReadOptions
 from pvdask.model_selection.entries import EntrySplitter
 from pvdask.parallel import tasks
 from pvdask.recommender import fitting
-from pvdask.recommender.estimator import ItemsModel
+from pvdask.recommender.items_model import ItemsModel
 from pvdask.recommender.ranking import highest_unseen
 from pvdask.workflow.fit_items import learn_items
 from pvdask.workflow.settings import ModelSettings, RunSettings

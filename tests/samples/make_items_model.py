@@ -8,7 +8,7 @@ from pvdask.io.location import Location
 from pvdask.io.readers.ingest import ingest
 from pvdask.io.serialization import FORMAT_VERSION
 from pvdask.io.store.options import ReadOptions
-from pvdask.recommender.estimator import ItemsModel
+from pvdask.recommender.items_model import ItemsModel
 from pvdask.workflow.fit_items import learn_items
 from pvdask.workflow.settings import ModelSettings, RunSettings
 from tests.rigs.tastes import niches

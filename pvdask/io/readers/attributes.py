@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from pvdask.data.names import match_names
 from pvdask.exceptions import name_some
-from pvdask.io.readers.cells import as_ids, read_texts
+from pvdask.io.readers.cells import plain_ids, read_texts
 from pvdask.io.readers.roles import Roles, title_among
 from pvdask.io.readers.tabular import Format, Piece, Tabular
 from pvdask.io.store.options import ReadOptions
@@ -109,9 +109,7 @@ def _texts(source: _Source, ids: dict[str, int], further: dict[str, int], option
     piece, form = source
     rows, columns = form.read(piece), {}
     for name, place in ids.items():
-        columns[name] = as_ids(
-            rows.column(form.order[place]), "1" if form.order[place] in form.floats else ""
-        )
+        columns[name] = plain_ids(rows.column(form.order[place]), form.order[place] in form.floats)
     texts = (read_texts(rows.column(form.order[place]), options.missing) for place in further.values())
     filled = [pc.if_else(pc.equal(column, ""), None, column) for column in texts]
     return pa.table([*columns.values(), *filled], names=[*columns, *further])

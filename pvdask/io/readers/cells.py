@@ -154,6 +154,11 @@ def as_ids(column: pa.Array, like: str) -> pa.Array:
     )
 
 
+def plain_ids(column: pa.Array, is_floats: bool) -> pa.Array:
+    """The ids as text, without the ".0" of a column that `are_floats`."""
+    return as_ids(column, "1" if is_floats else "")
+
+
 def are_floats(ids: pa.Array) -> bool:
     """Whether every id is spelt as pandas spells a whole number in a column of floats."""
     pattern = r"^-?\d+\.0$"

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pvdask.data.names import match_names
 from pvdask.exceptions import InputError, fewer_warnings
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import as_ids, read_texts
+from pvdask.io.readers.cells import plain_ids, read_texts
 from pvdask.io.readers.files import File, list_files
 from pvdask.io.readers.pieces import LineError, read_pieces
 from pvdask.io.readers.prize import is_prize
@@ -122,5 +122,5 @@ def _with_key(name: str, table: pa.Table) -> pa.Table:
 
 def _cells(piece: Piece, form: Format, kept: list[int], missing: tuple[str, ...]) -> pa.Table:
     rows, places = form.read(piece), [form.order[j] for j in kept]
-    texts = [as_ids(read_texts(rows.column(j), missing), "1" if j in form.floats else "") for j in places]
+    texts = [plain_ids(read_texts(rows.column(j), missing), j in form.floats) for j in places]
     return pa.table(texts, names=[*map(str, kept)])

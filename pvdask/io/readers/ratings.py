@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pvdask.io.location import Location
-from pvdask.io.readers.cells import Convention, as_ids, as_text, read_cells
+from pvdask.io.readers.cells import Convention, as_text, plain_ids, read_cells
 from pvdask.io.readers.delimited import shown
 from pvdask.io.readers.pieces import read_pieces
 from pvdask.io.readers.roles import Roles, guest_ids, is_implicit, warn_of_guests
@@ -198,4 +198,4 @@ def _find_pair(piece: Piece, form: Format, roles: Roles, pair: tuple[str, str]) 
 
 
 def _ids(rows: PieceRows, position: int, floats: Container[int]) -> pa.Array:
-    return as_ids(rows.column(position), "1" if position in floats else "")
+    return plain_ids(rows.column(position), position in floats)
